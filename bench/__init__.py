@@ -1,0 +1,1 @@
+"""Benchmarks of shmloader. Run one from the repository's root, as `python -m bench.speed`."""

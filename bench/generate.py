@@ -1,0 +1,109 @@
+"""Writes the shards of a workload that are not on disk yet, and reads all into the page cache."""
+
+import io
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from bench.workloads import (
+    CATEGORY_COLUMNS,
+    DENSE_COLUMNS,
+    EMBEDDING_WIDTH,
+    IMAGE_SIDE,
+    SEQUENCE_LENGTH,
+    Workload,
+)
+
+VOCABULARY = 50_257
+
+Columns = dict[str, np.ndarray | pa.Array]
+
+
+def prepare(workload: Workload) -> None:
+    missing = {shard: path for shard, path in enumerate(workload.files) if not os.path.exists(path)}
+    if missing:
+        print(f"writing {len(missing):,} shards of {workload.name}", file=sys.stderr)
+        with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
+            list(pool.map(partial(_write_shard, workload), missing, missing.values()))
+        os.sync()  # Or the write-back would compete with the first trials.
+    buffer = bytearray(1 << 20)
+    for path in workload.files:
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def _write_shard(workload: Workload, shard: int, path: str) -> None:
+    rows = workload.shard_rows
+    ids = np.arange(shard * rows, (shard + 1) * rows, dtype=np.int32)
+    table = pa.table({"id": ids, **_COLUMNS[workload.kind](np.random.default_rng(shard), rows)})
+    # Renamed when whole, so that an interrupted run leaves no short shard.
+    unfinished = Path(path).with_name(f".{os.getpid()}-{shard}")
+    unfinished.parent.mkdir(parents=True, exist_ok=True)
+    if workload.is_parquet:
+        pq.write_table(table, unfinished, row_group_size=workload.group_rows, compression="snappy")
+    else:
+        with pa.ipc.new_file(str(unfinished), table.schema) as writer:
+            writer.write_table(table, max_chunksize=workload.group_rows)
+    unfinished.rename(path)
+
+
+def _tabular(rng: np.random.Generator, rows: int) -> Columns:
+    columns = {"label": rng.integers(2, size=rows).astype(np.float32)}
+    for name in DENSE_COLUMNS:
+        columns[name] = np.log1p(rng.zipf(1.5, rows) % 100_000).astype(np.float32)
+    for j, name in enumerate(CATEGORY_COLUMNS):
+        columns[name] = (rng.zipf(1.2, rows) % 10 ** (1 + j % 7)).astype(np.int32)
+    return columns
+
+
+def _token_lists(rng: np.random.Generator, lengths: np.ndarray) -> Columns:
+    offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+    values = (rng.zipf(1.2, offsets[-1]) % VOCABULARY).astype(np.int32)
+    return {"tokens": pa.ListArray.from_arrays(offsets, values)}
+
+
+def _tokens(rng: np.random.Generator, rows: int) -> Columns:
+    return _token_lists(rng, np.full(rows, SEQUENCE_LENGTH))
+
+
+def _documents(rng: np.random.Generator, rows: int) -> Columns:
+    """Log-normal lengths with a mean of half a sequence; one in nine is longer than a sequence."""
+    lengths = rng.lognormal(np.log(SEQUENCE_LENGTH / 2) - 0.5, 1.0, rows)
+    return _token_lists(rng, np.ceil(lengths).astype(np.int64))
+
+
+def _embeddings(rng: np.random.Generator, rows: int) -> Columns:
+    values = rng.standard_normal(rows * EMBEDDING_WIDTH, dtype=np.float32)
+    return {"embedding": pa.FixedSizeListArray.from_arrays(values, EMBEDDING_WIDTH)}
+
+
+def _images(rng: np.random.Generator, rows: int) -> Columns:
+    """Smooth colour with grain, which JPEG compresses to about the size of a photograph."""
+    from PIL import Image
+
+    images = []
+    for _ in range(rows):
+        coarse = Image.fromarray(rng.integers(256, size=(16, 16, 3), dtype=np.uint8))
+        smooth = np.asarray(coarse.resize((IMAGE_SIDE, IMAGE_SIDE), Image.Resampling.BICUBIC))
+        grain = rng.integers(-12, 13, size=(IMAGE_SIDE, IMAGE_SIDE, 1), dtype=np.int16)
+        encoded = io.BytesIO()
+        pixels = (smooth + grain).clip(0, 255).astype(np.uint8)
+        Image.fromarray(pixels).save(encoded, "JPEG", quality=85)
+        images.append(encoded.getvalue())
+    return {"image": pa.array(images, pa.binary())}
+
+
+_COLUMNS = {
+    "tabular": _tabular,
+    "tokens": _tokens,
+    "documents": _documents,
+    "embeddings": _embeddings,
+    "images": _images,
+}

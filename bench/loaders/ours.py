@@ -1,0 +1,48 @@
+"""shmloader, set up for the benchmark's workloads."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import shmloader
+from bench import images
+from bench.loaders import WORKERS, Epochs
+from bench.workloads import CATEGORY_COLUMNS, DENSE_COLUMNS, OUTPUTS, SEQUENCE_LENGTH, Workload
+
+# Mixes about as many rows as the hand-written loader's eight row groups.
+SHUFFLE_WINDOW = "96MiB"
+
+
+def make_spec(workload: Workload, **overrides: Any) -> "shmloader.Spec":
+    fields: dict[str, Any] = {
+        "shuffle": True,
+        "shuffle_window": SHUFFLE_WINDOW,
+        "columns": list(OUTPUTS[workload.kind]),
+    }
+    if workload.kind == "tabular":
+        stacked = {"dense": DENSE_COLUMNS, "cat": CATEGORY_COLUMNS}
+        fields["columns"] = {"id": "id", "label": "label", **stacked}
+    elif workload.kind == "images":
+        fields["transform"] = images.transform
+    elif workload.kind == "documents":
+        fields |= {"columns": ["tokens"], "pack": shmloader.Pack("tokens", SEQUENCE_LENGTH)}
+    return shmloader.Spec(workload.files, workload.batch_size, **(fields | overrides))
+
+
+def make_client(spec: "shmloader.Spec", **options: Any) -> "shmloader.Client":
+    pool = {} if "address" in options else {"workers": WORKERS}
+    return shmloader.Client(spec, **(pool | options))
+
+
+@contextmanager
+def start(
+    workload: Workload, seed: int = 0, shuffle_window: str = SHUFFLE_WINDOW, **options: Any
+) -> Iterator[Epochs]:
+    spec = make_spec(workload, seed=seed, shuffle_window=shuffle_window)
+    with make_client(spec, **options) as client:
+
+        def epoch(number: int) -> Iterator[dict[str, Any]]:
+            client.reset(number)
+            return iter(client)
+
+        yield epoch

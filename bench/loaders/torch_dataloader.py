@@ -1,0 +1,54 @@
+"""The hand-written loader's code in two persistent workers of torch's DataLoader."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from bench.arrays import Arrays
+from bench.loaders import WORKERS, Epochs
+from bench.loaders.row_groups import RowGroups
+from bench.workloads import Workload
+
+# One worker's batches, from the numbers of the epoch and the worker.
+Share = Callable[[int, int], Iterator[Arrays]]
+
+
+class _Batches(IterableDataset):
+    def __init__(self, share: Share) -> None:
+        self._share = share
+        self._epoch = -1
+
+    def __iter__(self) -> Iterator[Arrays]:
+        self._epoch += 1  # A persistent worker keeps its copy of the dataset.
+        return self._share(self._epoch, get_worker_info().id)
+
+
+def in_workers(share: Share) -> Epochs:
+    """Makes NumPy batches in a DataLoader, whose tensors cross in shared memory."""
+    # Forking starts the workers soonest and shares the most memory, and they never call JAX.
+    warnings.filterwarnings("ignore", message=r"os\.fork\(\) was called")
+    warnings.filterwarnings("ignore", message="The given NumPy array is not writable")
+    loader = DataLoader(
+        _Batches(share),
+        batch_size=None,
+        num_workers=WORKERS,
+        persistent_workers=True,
+        multiprocessing_context="fork",
+        prefetch_factor=8,
+        in_order=False,
+    )
+
+    def epoch(_: int) -> Iterator[dict[str, Any]]:
+        for batch in loader:
+            yield jax.device_put({name: tensor.numpy() for name, tensor in batch.items()})
+
+    return epoch
+
+
+@contextmanager
+def start(workload: Workload) -> Iterator[Epochs]:
+    yield in_workers(RowGroups(workload).shuffled_batches)

@@ -1,0 +1,141 @@
+"""Runs loaders in alternating rounds, and takes medians and ratios over the rounds."""
+
+import argparse
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
+from itertools import cycle
+from statistics import median
+from typing import Any
+
+from bench.isolation import ChildError
+from bench.loaders import Loader
+from bench.report import number, progress
+from bench.trial import Schedule, Trial, measure
+from bench.workloads import Workload
+
+METRICS = (
+    "rows_per_second",
+    "first_epoch_rows_per_second",
+    "first_batch_seconds",
+    "peak_pss_mib",
+    "cpu_ms_per_batch",
+)
+
+Key = tuple[str, str]  # The names of a workload and a loader.
+
+
+def make_parser(description: str | None, repeats: int = 3) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("--repeats", type=positive(int), default=repeats, help="alternating rounds")
+    parser.add_argument("--scale", type=positive(float), default=1.0, help="multiplies the shards")
+    return parser
+
+
+def add_trial_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags that `Rounds` reads, beside `--repeats`."""
+    for flag, kind, default, meaning in (
+        ("--slow-repeats", int, 1, "rounds that include the floor, Grain, Hugging Face and Ray"),
+        ("--seconds", float, Schedule.later_seconds, "least time for the epochs after the first"),
+        ("--cut", float, Schedule.cut_seconds, "seconds after which a slow peer's epoch is cut"),
+    ):
+        parser.add_argument(flag, type=positive(kind), default=default, help=meaning)
+
+
+def positive(kind: type) -> Callable[[str], Any]:
+    def positive_number(text: str) -> Any:
+        if not (value := kind(text)) > 0:
+            raise ValueError(text)
+        return value
+
+    return positive_number
+
+
+def median_ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    """The median of each round's ratio. If `theirs` has fewer rounds, they are used again."""
+    return median(a / b for a, b in zip(ours, cycle(theirs)))
+
+
+class Rounds:
+    """Trials by workload and loader. A loader that fails is reported, and the others go on."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._arguments = arguments
+        self.trials: dict[Key, list[Trial]] = {}
+        self.skipped: dict[str, str] = {}
+        self.failed: dict[Key, str] = {}
+
+    def run(self, entries: Iterable[tuple[Workload, Loader]]) -> None:
+        runnable = []
+        for workload, loader in entries:
+            if obstacle := loader.obstacle():
+                self.skipped[loader.name] = obstacle
+            else:
+                runnable.append((workload, loader))
+        for index in range(self._arguments.repeats):
+            # Every other round runs backwards, so that a drift in speed favours nobody.
+            for workload, loader in runnable[:: -1 if index % 2 else 1]:
+                in_every_round = loader.delivers and not loader.slow
+                sits_out = not in_every_round and index >= self._arguments.slow_repeats
+                if not sits_out and (workload.name, loader.name) not in self.failed:
+                    self._run_trial(workload, loader)
+
+    def _run_trial(self, workload: Workload, loader: Loader) -> None:
+        key = (workload.name, loader.name)
+        try:
+            trial = measure(
+                loader, workload, Schedule(self._arguments.seconds, self._arguments.cut)
+            )
+        except ChildError as error:
+            self.failed[key] = str(error)
+            self.trials.pop(key, None)
+            progress(f"{workload.name}, {loader.name}: FAILED: {error}")
+        else:
+            self.trials.setdefault(key, []).append(trial)
+            rate = f"{number(trial.rows_per_second)} rows/s{' (cut)' if trial.cut else ''}"
+            progress(f"{workload.name}, {loader.name}: {rate}")
+
+    def values(self, key: Key, metric: str = "rows_per_second") -> list[float]:
+        return [getattr(trial, metric) for trial in self.trials[key]]
+
+    def median(self, key: Key, metric: str = "rows_per_second") -> float:
+        return median(self.values(key, metric))
+
+    def ratio(self, ours: Key, theirs: Key, metric: str = "rows_per_second") -> float:
+        return median_ratio(self.values(ours, metric), self.values(theirs, metric))
+
+    def label(self, key: Key) -> str:
+        return key[1] + (" (cut)" if any(trial.cut for trial in self.trials[key]) else "")
+
+    def notes(self) -> list[str]:
+        notes = [f"Skipped {loader}: {reason}." for loader, reason in self.skipped.items()]
+        for (workload, loader), error in self.failed.items():
+            notes.append(f"FAILED: {loader} on {workload}: {error.strip().splitlines()[-1]}")
+        if any(trial.cut for trials in self.trials.values() for trial in trials):
+            notes.append(
+                f"(cut): stopped {self._arguments.cut:g} s after its first batch. The rate is over "
+                "that time, so rows buffered before it flatter the loader. The check is that no id "
+                "came twice."
+            )
+        return notes
+
+    def figures(self) -> dict[str, Any]:
+        results = [
+            {
+                "workload": key[0],
+                "loader": key[1],
+                "cut": any(trial.cut for trial in trials),
+                "median": {metric: self.median(key, metric) for metric in METRICS},
+                "runs": {metric: self.values(key, metric) for metric in METRICS},
+                "epochs": [[asdict(epoch) for epoch in trial.epochs] for trial in trials],
+            }
+            for key, trials in self.trials.items()
+        ]
+        devices = {trial.device for trials in self.trials.values() for trial in trials}
+        return {
+            "jax_device": ", ".join(sorted(devices)),
+            "results": results,
+            "skipped": self.skipped,
+            "failed": {", ".join(key): error for key, error in self.failed.items()},
+        }

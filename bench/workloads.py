@@ -1,0 +1,74 @@
+"""What each benchmark dataset holds and where it lives.
+
+Trials import this before their cold-start clock runs, so it must not import pyarrow or a loader.
+"""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal, Self
+
+DATA_FOLDER = Path(__file__).resolve().parent / "data"
+
+DENSE_COLUMNS = [f"dense_{j}" for j in range(13)]
+CATEGORY_COLUMNS = [f"cat_{j}" for j in range(26)]
+TABULAR_ROW_BYTES = 4 * (2 + len(DENSE_COLUMNS) + len(CATEGORY_COLUMNS))
+SEQUENCE_LENGTH = 2048
+EMBEDDING_WIDTH = 768
+IMAGE_SIDE = 256
+CROP_SIDE = 224
+
+Kind = Literal["tabular", "tokens", "documents", "embeddings", "images"]
+
+_ID = {"id": ("int32", ())}
+_TOKENS = ("int32", (SEQUENCE_LENGTH,))
+# The dtype and row shape of every array that a loader must deliver.
+OUTPUTS: dict[Kind, dict[str, tuple[str, tuple[int, ...]]]] = {
+    "tabular": {
+        **_ID,
+        "label": ("float32", ()),
+        "dense": ("float32", (len(DENSE_COLUMNS),)),
+        "cat": ("int32", (len(CATEGORY_COLUMNS),)),
+    },
+    "tokens": {**_ID, "tokens": _TOKENS},
+    "documents": {"tokens": _TOKENS, "segment_ids": _TOKENS, "positions": _TOKENS},
+    "embeddings": {**_ID, "embedding": ("float32", (EMBEDDING_WIDTH,))},
+    "images": {**_ID, "image": ("uint8", (CROP_SIDE, CROP_SIDE, 3))},
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Equal shards whose `id` column counts the rows from 0, and the batch size to load them in."""
+
+    name: str
+    kind: Kind
+    shard_rows: int
+    group_rows: int
+    batch_size: int
+    shards: int = 16
+
+    @property
+    def rows(self) -> int:
+        return self.shards * self.shard_rows
+
+    @property
+    def is_parquet(self) -> bool:
+        return self.kind != "embeddings"
+
+    @property
+    def files(self) -> list[str]:
+        folder = DATA_FOLDER / f"{self.kind}-{self.shard_rows}-{self.group_rows}"
+        suffix = "parquet" if self.is_parquet else "arrow"
+        return [str(folder / f"part-{shard:05}.{suffix}") for shard in range(self.shards)]
+
+    def scaled(self, scale: float) -> Self:
+        """The same shards, `scale` times as many; at least two, so that two workers have work."""
+        return replace(self, shards=max(2, round(self.shards * scale)))
+
+
+TABULAR = Workload("tabular", "tabular", 524_288, 65_536, 8192)
+TOKENS = Workload("tokens", "tokens", 8192, 1024, 64)
+EMBEDDINGS = Workload("embeddings", "embeddings", 32_768, 4096, 1024)
+IMAGES = Workload("images", "images", 512, 128, 64)
+# Documents average half a sequence, so shards and row groups hold as many tokens as in TOKENS.
+DOCUMENTS = Workload("documents", "documents", 16_384, 2048, 64)
