@@ -62,8 +62,8 @@ class Workload:
         return [str(folder / f"part-{shard:05}.{suffix}") for shard in range(self.shards)]
 
     def scaled(self, scale: float) -> Self:
-        """The same shards, `scale` times as many; at least two, so that two workers have work."""
-        return replace(self, shards=max(2, round(self.shards * scale)))
+        """The same shards, `scale` times as many; an even number, for two equal workers."""
+        return replace(self, shards=2 * max(1, round(self.shards * scale / 2)))
 
 
 TABULAR = Workload("tabular", "tabular", 524_288, 65_536, 8192)

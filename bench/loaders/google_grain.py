@@ -4,7 +4,8 @@ Each worker reads one file at a time, which is faster and smaller than interleav
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from itertools import islice
 from typing import Any
 
 import grain
@@ -43,29 +44,37 @@ def _stack_tokens(rows: list[Row]) -> Row:
 _STACK = {"tabular": _stack_rows, "images": _stack_images}
 
 
+def _batches(workload: Workload, seed: int) -> grain.IterDataset:
+    files = grain.MapDataset.source(workload.files).shuffle(seed)
+    readers = files.map(grain.experimental.ParquetIterDataset)
+    rows = grain.experimental.InterleaveIterDataset(readers, cycle_length=1)
+    rows = grain.experimental.WindowShuffleIterDataset(
+        rows, window_size=min(LARGEST_WINDOW_ROWS, 8 * workload.group_rows), seed=seed
+    )
+    if workload.kind == "documents":
+        rows = grain.experimental.ConcatThenSplitIterDataset(
+            rows.map(lambda row: {"tokens": row["tokens"]}),
+            length_struct={"tokens": SEQUENCE_LENGTH},
+        )
+    return rows.batch(workload.batch_size, batch_fn=_STACK.get(workload.kind, _stack_tokens))
+
+
+def _in_workers(batches: grain.IterDataset) -> closing:
+    options = grain.MultiprocessingOptions(num_workers=WORKERS, per_worker_buffer_size=8)
+    return closing(iter(batches.mp_prefetch(options)))
+
+
 @contextmanager
 def start(workload: Workload) -> Iterator[Epochs]:
-    def epoch(number: int) -> Iterator[Row]:
-        files = grain.MapDataset.source(workload.files).shuffle(number)
-        readers = files.map(grain.experimental.ParquetIterDataset)
-        rows = grain.experimental.InterleaveIterDataset(readers, cycle_length=1)
-        rows = grain.experimental.WindowShuffleIterDataset(
-            rows, window_size=min(LARGEST_WINDOW_ROWS, 8 * workload.group_rows), seed=number
-        )
-        if workload.kind == "documents":
-            rows = grain.experimental.ConcatThenSplitIterDataset(
-                rows.map(lambda row: {"tokens": row["tokens"]}),
-                length_struct={"tokens": SEQUENCE_LENGTH},
-            )
-        batches = rows.batch(workload.batch_size, batch_fn=_STACK.get(workload.kind, _stack_tokens))
-        batches = batches.mp_prefetch(
-            grain.MultiprocessingOptions(num_workers=WORKERS, per_worker_buffer_size=8)
-        )
-        iterator = iter(batches)
-        try:
-            for batch in iterator:
-                yield jax.device_put(batch)
-        finally:
-            iterator.close()
+    def packed_epoch(number: int) -> Iterator[Row]:
+        with _in_workers(_batches(workload, number)) as batches:
+            yield from map(jax.device_put, batches)
 
-    yield epoch
+    if workload.kind == "documents":
+        # The workers pack unequal numbers of rows, so an endless stream has no epoch boundaries.
+        yield packed_epoch
+    else:
+        # An endless stream spares Grain starting its workers again for each epoch.
+        with _in_workers(_batches(workload, 0).repeat()) as endless:
+            steps = workload.rows // workload.batch_size
+            yield lambda _: map(jax.device_put, islice(endless, steps))

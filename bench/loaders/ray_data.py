@@ -1,7 +1,7 @@
 """Ray Data on a local cluster of two CPUs.
 
-It shuffles the files, and the rows of each block in the task that reads it. That is faster than
-`local_shuffle_buffer_size`, which works in the trainer.
+It shuffles the files, and the rows of each block in the task that reads it. Shuffling in the
+trainer, with `local_shuffle_buffer_size`, is no faster on tokens and much slower on tabular rows.
 """
 
 import logging
