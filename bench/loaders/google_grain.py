@@ -75,6 +75,6 @@ def start(workload: Workload) -> Iterator[Epochs]:
         yield packed_epoch
     else:
         # An endless stream spares Grain starting its workers again for each epoch.
-        with _in_workers(_batches(workload, 0).repeat()) as endless:
+        with _in_workers(grain.experimental.RepeatIterDataset(_batches(workload, 0))) as endless:
             steps = workload.rows // workload.batch_size
             yield lambda _: map(jax.device_put, islice(endless, steps))
