@@ -1,0 +1,57 @@
+"""Parquet and Arrow shards to JAX, NumPy or PyTorch, through workers and shared memory.
+
+A `Spec` says what the batches contain; a `Client` delivers them. The names exported here are the
+whole public interface.
+"""
+
+from typing import TYPE_CHECKING
+
+from .errors import (
+    ClosedError,
+    DataError,
+    MemoryBudgetError,
+    ServiceError,
+    ShmloaderError,
+    SpecError,
+    StaleIteratorError,
+    StateError,
+    TransformError,
+    WorkerError,
+)
+from .spec import Column, Mix, Pack, Spec
+from .version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from .client.client import Client
+
+__all__ = [
+    "Client",
+    "ClosedError",
+    "Column",
+    "DataError",
+    "MemoryBudgetError",
+    "Mix",
+    "Pack",
+    "ServiceError",
+    "ShmloaderError",
+    "Spec",
+    "SpecError",
+    "StaleIteratorError",
+    "StateError",
+    "TransformError",
+    "WorkerError",
+    "__version__",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # The supervisor imports this package too, and must not pay for NumPy.
+        if name == "Client":
+            from .client.client import Client
+
+            return Client
+        raise AttributeError(f"module 'shmloader' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted(__all__)

@@ -1,0 +1,1 @@
+"""What the processes share: sockets, messages, memory segments and the layout of their bytes."""

@@ -1,0 +1,131 @@
+"""How files become blocks: what a client asks a worker to decode, and a block's layout.
+
+A block holds one record of dense values for each row, then its host columns as an Arrow stream.
+A block of packed documents holds int64 offsets, then tokens. Equal recipes share their blocks.
+"""
+
+import math
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..dtypes import dtype_of
+from ..spec import Number
+from .messages import Record
+
+ALIGNMENT = 64
+
+_N = TypeVar("_N", int, np.ndarray[Any, Any])
+
+#: A column, then the struct fields below it.
+FieldPath = tuple[str, ...]
+
+
+class File(Record, frozen=True):
+    """A file as it was listed. `stamp` changes with its content; `path` is encoded as the OS's."""
+
+    path: bytes
+    size: int
+    stamp: str
+    partition: tuple[tuple[str, str | None], ...] = ()
+
+
+class Piece(Record, frozen=True):
+    """Rows `start` to `stop` of a row group, which starts at the file's row `first_row`.
+
+    After the filter they are `rows` rows. `digest` and `etag` are those of the indexed footer.
+    """
+
+    file: File
+    digest: bytes
+    etag: str
+    group: int
+    first_row: int
+    start: int
+    stop: int
+    rows: int
+
+
+class Dense(Record, frozen=True):
+    """An output of one shape and dtype.
+
+    `source_shape` is a row of one source column, after `length`. With `raw`, a binary column is
+    read as values of that dtype. With `lossy`, the user asked for a float, so values may round.
+    """
+
+    name: str
+    sources: tuple[FieldPath, ...]
+    dtype: str
+    shape: tuple[int, ...]
+    source_shape: tuple[int, ...] = ()
+    length: int | None = None
+    raw: str = ""
+    pad: Number = 0
+    fill: Number | None = None
+    lossy: bool = False
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * dtype_of(self.dtype).itemsize
+
+
+class Host(Record, frozen=True):
+    """An output that stays Arrow."""
+
+    name: str
+    source: FieldPath
+
+
+class Tokens(Record, frozen=True):
+    """The documents to pack."""
+
+    name: str
+    source: FieldPath
+    dtype: str
+    eos: int | None
+
+
+class Recipe(Record, frozen=True):
+    """All that decides a block's bytes, but for the piece itself.
+
+    `dense` includes the outputs that have no source: lengths, and the mask of corrupt rows, which
+    are copies of the first row of `spare`. `host_schema` and `filter_schema` are serialised Arrow
+    schemas. `filter` and `storage` are pickles, which only workers open.
+    """
+
+    names: tuple[str, ...]
+    dense: tuple[Dense, ...] = ()
+    host: tuple[Host, ...] = ()
+    host_schema: bytes = b""
+    tokens: Tokens | None = None
+    filter: bytes = b""
+    filter_schema: bytes = b""
+    filter_sources: tuple[FieldPath, ...] = ()
+    masks: bool = False
+    spare: Piece | None = None
+    storage: bytes = b""
+
+
+class RecordLayout:
+    """Where each dense output lies in a block's records. Wide types come first, to stay aligned."""
+
+    def __init__(self, dense: tuple[Dense, ...]) -> None:
+        itemsizes = {output.name: dtype_of(output.dtype).itemsize for output in dense}
+        self.offsets: dict[str, int] = {}
+        size = 0
+        for output in sorted(dense, key=lambda output: -itemsizes[output.name]):
+            self.offsets[output.name] = size
+            size += output.row_bytes
+        widest = max(itemsizes.values(), default=1)
+        self.record_bytes = -(-size // widest) * widest
+
+    def host_offset(self, rows: _N) -> _N:
+        return aligned(rows * self.record_bytes)
+
+
+def aligned(size: _N) -> _N:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def tokens_offset(documents: _N) -> _N:
+    return aligned(8 * (documents + 1))

@@ -1,0 +1,53 @@
+"""Every random choice of the stream, each from its own key.
+
+Shuffles use `RandomState`, whose output NumPy keeps fixed; `Generator` methods may change.
+"""
+
+import enum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+
+#: A row is named by its block's index in the window, shifted by this, plus its row in the block.
+BLOCK_SHIFT = 32
+ROW_MASK = (1 << BLOCK_SHIFT) - 1
+
+
+class Purpose(enum.IntEnum):
+    GROUPS = 1
+    ROWS = 2
+    TRANSFORM = 3
+
+
+def make_key(purpose: Purpose, *numbers: int) -> bytes:
+    """Fixed-width fields, so that no two tuples give one key."""
+    return b"".join(int(number).to_bytes(16, "little") for number in (purpose, *numbers))
+
+
+def seed_sequence(key: bytes) -> np.random.SeedSequence:
+    return np.random.SeedSequence(np.frombuffer(key, "<u4").astype(np.uint32))
+
+
+def shuffle(key: bytes, values: NDArray[Any]) -> None:
+    """Shuffle in place, uniformly."""
+    np.random.RandomState(seed_sequence(key).generate_state(8)).shuffle(values)
+
+
+def ramps(starts: Integers, lengths: Integers) -> Integers:
+    """`arange(start, start + length)` for each pair, joined."""
+    ends = np.cumsum(lengths)
+    joined: Integers = np.repeat(starts - (ends - lengths), lengths)
+    joined += np.arange(len(joined))
+    return joined
+
+
+def row_codes(rows: list[int], skip: int, count: int, key: bytes) -> Integers:
+    """The rows of a window in the order of delivery. See `WindowRows`."""
+    lengths = np.array(rows, np.int64)
+    codes = ramps(np.arange(len(rows)) << BLOCK_SHIFT, lengths)[skip : skip + count]
+    if key:
+        shuffle(key, codes)
+    return codes

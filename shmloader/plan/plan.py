@@ -1,0 +1,200 @@
+"""The whole stream: from a batch's index to ranges of windows, without reading what lies before.
+
+A batch's index is `epoch * steps + step`. A global batch is `share` consecutive rows of each lane.
+With `steps_per_epoch` each lane is endless, and takes its turn at every pass over each source.
+"""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from . import quota
+from .keys import Integers, Purpose, make_key
+from .manifest import Manifest
+from .order import Order, file_order, shuffled_order
+
+_ORDERS_KEPT_A_SOURCE = 3
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that decides the order, but for the data. `pack_length` is None without packing."""
+
+    batch_size: int
+    lanes: int = 1
+    shuffle: bool = False
+    seed: int = 0
+    window_bytes: int = 256 << 20
+    remainder: str = "keep"
+    pack_length: int | None = None
+    steps_per_epoch: int | None = None
+    quotas: tuple[int, ...] = (1,)
+
+
+class WindowId(NamedTuple):
+    source: int
+    turn: int
+    number: int
+
+
+class Cut(NamedTuple):
+    """Items `start` to `stop` of a window, in its shuffled order."""
+
+    window: WindowId
+    start: int
+    stop: int
+
+
+class Window(NamedTuple):
+    """`count` rows of some pieces, after the first `skip`; shuffled by `key` unless it is empty."""
+
+    pieces: Integers
+    skip: int
+    count: int  # type: ignore[assignment]
+    key: bytes
+
+
+class Plan:
+    """Attributes:
+    steps: Batches an epoch.
+    full_steps: Those of them that are not short.
+    rest: Real rows of the short last batch; 0 if there is none.
+    share: Rows that a full batch takes from each lane.
+    """
+
+    def __init__(self, manifests: Sequence[Manifest], settings: Settings) -> None:
+        self.manifests = manifests
+        self.settings = settings
+        self.row_items = settings.pack_length or 1
+        self.share = settings.batch_size // settings.lanes
+        self.items = [int(manifest.items.sum()) for manifest in manifests]
+        self.sizes = [int(manifest.size.sum()) for manifest in manifests]
+        self.endless = settings.steps_per_epoch is not None
+        if settings.steps_per_epoch is not None:
+            self.full_steps, self.rest = settings.steps_per_epoch, 0
+        else:
+            rows = -(-self.items[0] // self.row_items)
+            self.full_steps, rest = divmod(rows, settings.batch_size)
+            self.rest = 0 if settings.remainder == "drop" else rest
+        self.steps = self.full_steps + (self.rest > 0)
+        #: Rows that the short batch takes from each lane.
+        self.extras = _deal(self.rest, settings.lanes, 0)
+        lengths = self.extras + (0 if self.endless else self.full_steps * self.share)
+        self._lane_starts = (np.cumsum(lengths) - lengths) * self.row_items
+        self._orders: OrderedDict[tuple[int, int], Order] = OrderedDict()
+
+    def first_row(self, index: int) -> int:
+        """Where batch `index` starts in each lane."""
+        return (index if self.endless else index % self.steps) * self.share
+
+    def cuts(self, index: int, lane: int, rows: int, shift: int = 0) -> list[list[Cut]]:
+        """For each source, what `rows` rows of a lane are made of, from batch `index` on.
+
+        `shift` moves the start by so many rows. The rows must lie in one epoch.
+        """
+        first = self.first_row(index) + shift
+        if not self.endless:
+            start = int(self._lane_starts[lane]) + first * self.row_items
+            return [self._in_pass(0, index // self.steps, start, start + rows * self.row_items)]
+        starts, stops = self._drawn(lane, first), self._drawn(lane, first + rows)
+        return [
+            self._in_lane(source, lane, start * self.row_items, stop * self.row_items)
+            for source, (start, stop) in enumerate(zip(starts, stops, strict=True))
+        ]
+
+    def ahead(self, index: int, lane: int, items: Sequence[int]) -> list[WindowId]:
+        """The windows of a lane's next `items` items of each source, soonest first.
+
+        Of the next epoch only the first batch counts, since a run may end with this epoch.
+        """
+        first = self.first_row(index)
+        if self.endless:
+            starts = [rows * self.row_items for rows in self._drawn(lane, first)]
+            cuts = [
+                cut
+                for source, start in enumerate(starts)
+                for cut in self._in_lane(source, lane, start, start + items[source])
+            ]
+        else:
+            left = self.full_steps * self.share + int(self.extras[lane]) - first
+            wanted = -(-items[0] // self.row_items)
+            cuts = self.cuts(index, lane, min(left, wanted))[0]
+            if left < wanted:
+                cuts += self.cuts((index // self.steps + 1) * self.steps, lane, self.share)[0]
+        return [cut.window for cut in cuts]
+
+    def window(self, window: WindowId) -> Window:
+        source, turn, number = window
+        pieces, skip, count = self._order(source, turn).window(number)
+        if self.settings.pack_length is not None:
+            count = int(self.manifests[source].rows[pieces].sum())
+        key = make_key(Purpose.ROWS, self.settings.seed, source, turn, number)
+        return Window(pieces, skip, count, key if self.settings.shuffle else b"")
+
+    def rows_drawn(self, index: int) -> list[int]:
+        """The rows that each source gave to an endless stream's first `index` global batches."""
+        lanes = [self._drawn(lane, index * self.share) for lane in range(self.settings.lanes)]
+        return [sum(counts) for counts in zip(*lanes, strict=True)]
+
+    def fits_one_window(self, source: int) -> bool:
+        return self.sizes[source] <= self.settings.window_bytes
+
+    def _drawn(self, lane: int, rows: int) -> list[int]:
+        return quota.counts(self.settings.quotas, lane, self.settings.lanes, rows)
+
+    def _in_lane(self, source: int, lane: int, start: int, stop: int) -> list[Cut]:
+        """Items of an endless lane. Lanes get as many of each pass as if dealt them in turn."""
+        total, lanes = self.items[source], self.settings.lanes
+        found: list[Cut] = []
+        while start < stop:
+            turn = (start * lanes + lane) // total
+            before, after = ((t * total + lanes - 1 - lane) // lanes for t in (turn, turn + 1))
+            origin = int(self._starts(source, turn)[lane]) - before
+            found += self._in_pass(source, turn, origin + start, origin + min(stop, after))
+            start = after
+        return found
+
+    def _in_pass(self, source: int, turn: int, start: int, stop: int) -> list[Cut]:
+        turn = turn if self.settings.shuffle else 0
+        overlaps = self._order(source, turn).overlaps(start, min(stop, self.items[source]))
+        return [Cut(WindowId(source, turn, number), low, high) for number, low, high in overlaps]
+
+    def _starts(self, source: int, turn: int) -> Integers:
+        """Where each lane's run starts in a pass."""
+        if not self.endless:
+            return self._lane_starts
+        total, lanes = self.items[source], self.settings.lanes
+        lengths = _deal(total, lanes, turn * total % lanes)
+        starts: Integers = np.cumsum(lengths) - lengths
+        return starts
+
+    def _order(self, source: int, turn: int) -> Order:
+        settings, manifest = self.settings, self.manifests[source]
+        fixed = not settings.shuffle or self.fits_one_window(source)
+        name = (source, 0 if fixed else turn)
+        if name in self._orders:
+            self._orders.move_to_end(name)
+            return self._orders[name]
+        while len(self._orders) >= _ORDERS_KEPT_A_SOURCE * len(self.manifests):
+            self._orders.popitem(last=False)
+        if fixed:
+            order = file_order(manifest, one_window=settings.shuffle)
+        else:
+            order = shuffled_order(
+                manifest,
+                make_key(Purpose.GROUPS, settings.seed, source, turn),
+                settings.window_bytes,
+                self._starts(source, turn),
+                whole_pieces=settings.pack_length is not None,
+            )
+        self._orders[name] = order
+        return order
+
+
+def _deal(total: int, lanes: int, first: int) -> Integers:
+    """How many of `total` things each lane gets, dealt in turn from lane `first`."""
+    dealt: Integers = total // lanes + ((np.arange(lanes) - first) % lanes < total % lanes)
+    return dealt

@@ -1,0 +1,51 @@
+"""How names, paths and sizes are written in messages."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+_USER_INFO = re.compile(r"(?<=://)[^/@\s]+@")
+_QUERY = re.compile(r"(\bhttps?://[^\s?'\"]+)\?[^\s'\"]*")
+
+
+def is_url(path: str) -> bool:
+    return "://" in path and re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", path) is not None
+
+
+def redact(text: str) -> str:
+    """Drop the passwords and signed queries of any URL in `text`."""
+    return _QUERY.sub(r"\1", _USER_INFO.sub("", text)) if "://" in text else text
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name from a file cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def shown(path: str) -> str:
+    """A path or URL as it may appear in a message, a log or a status."""
+    return printable(redact(path))
+
+
+def quoted(name: str) -> str:
+    return f'"{printable(name)}"'
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: its closest match, or what there is."""
+    names = list(known)
+    by_case = {other.lower(): other for other in names}
+    if close := difflib.get_close_matches(name.lower(), by_case, n=1):
+        return f"did you mean {quoted(by_case[close[0]])}?"
+    more = f" and {len(names) - 20} more" if len(names) > 20 else ""
+    return f"choose from {', '.join(map(quoted, names[:20]))}{more}"
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(size) < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"
