@@ -1,0 +1,209 @@
+"""Each client's ring, windows and fills, from request to answer, and the queue for memory.
+
+Memory goes to the oldest request first: rings, then fills. Decoding ahead gets what is left.
+"""
+
+import hashlib
+import itertools
+from collections import deque
+
+from ..errors import MemoryBudgetError
+from ..ipc import messages
+from ..ipc.segments import PAGE_BYTES
+from ..text import size_text
+from .events import DropRing, Instruction, MakeRing, Tell
+from .state import Block, Client, Fill, FillState, Window
+from .store import Store
+
+MAX_WINDOWS = 1 << 18
+MAX_BLOCKS = 1 << 20
+
+
+class Violation(Exception):
+    """A client asked for something that the protocol forbids."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Violation(reason)
+
+
+class Ledger:
+    def __init__(self, store: Store, out: list[Instruction]) -> None:
+        self.clients: dict[int, Client] = {}
+        self._store = store
+        self._out = out
+        self._rings: deque[Client] = deque()
+        self._waiting: dict[Fill, None] = {}
+        self._serials = itertools.count()
+
+    def open(self, client: Client, job: messages.Open) -> None:
+        require(client.job is None, "a second job on one connection")
+        client.job, client.recipe_hash = job, hashlib.blake2b(job.recipe, digest_size=16).digest()
+
+    def attach(self, client: Client, ring: messages.Attach) -> None:
+        require(client.job is not None, "a ring before a job")
+        require(not client.fills and client not in self._rings, "a new ring while one is in use")
+        require(ring.slot_bytes % PAGE_BYTES == 0, "slots that are not whole pages")
+        self._drop_ring(client)
+        client.ring = ring
+        admitted = [c for c in self.clients.values() if c.ring and c.job]
+        blocks = max(c.job.need_bytes for c in admitted if c.job)
+        if self._promised_bytes() + blocks > self._store.arena.budget_bytes:
+            failure = self._too_little(client, blocks)
+            client.ring = None
+            self._out.append(Tell(client.id, messages.Attached(failure)))
+        else:
+            self._rings.append(client)
+
+    def declare(self, client: Client, request: messages.Declare) -> None:
+        require(client.job is not None, "a window before a job")
+        require(request.window not in client.windows, "a window declared twice")
+        require(len(client.windows) < MAX_WINDOWS, f"over {MAX_WINDOWS} windows at once")
+        blocks = client.block_count + len(request.blocks)
+        require(blocks <= MAX_BLOCKS, f"over {MAX_BLOCKS} blocks at once; lower shuffle_window")
+        window = client.windows[request.window] = self._store.declare(client, request)
+        client.ahead[window] = None
+        client.ahead_tried = -1
+
+    def forget(self, client: Client, numbers: list[int]) -> None:
+        for number in numbers:
+            require(number in client.windows, "forgetting an unknown window")
+            window = client.windows.pop(number)
+            window.forgotten = True
+            if not window.fills:
+                self._store.forget(window)
+        client.ahead_tried = -1
+
+    def fill(self, client: Client, request: messages.Fill) -> None:
+        slots = client.ring.slots if client.ring and client.ring_bytes else 0
+        require(request.slot < slots, "a release of a slot that is not this client's")
+        require(request.slot not in client.fills, "a release of a slot that it does not hold")
+        require(all(n in client.windows for n in request.windows), "a fill from an unknown window")
+        require(len(set(request.windows)) == len(request.windows), "a window named twice")
+        windows = [client.windows[number] for number in request.windows]
+        fill = client.fills[request.slot] = Fill(client, next(self._serials), request, windows)
+        self._waiting[fill] = None
+        for window in windows:
+            window.fills += 1
+        if failure := next((w.failure for w in windows if w.failure), None):
+            self.answer(fill, failure=failure)
+
+    def cancel(self, client: Client, failure: messages.Failure | None = None) -> None:
+        for fill in list(client.fills.values()):
+            if fill.state is not FillState.RUNNING:
+                self.answer(fill, failure=failure)
+            elif failure is None:
+                fill.cancelled = True
+
+    def answer(
+        self, fill: Fill, result: bytes = b"", failure: messages.Failure | None = None
+    ) -> None:
+        """Hand the slot back. Its task, if it had one, has answered or been reaped."""
+        client, slot = fill.client, fill.request.slot
+        if not client.gone:
+            self._out.append(Tell(client.id, messages.Filled(slot, result, failure)))
+        elif client.ring:
+            client.spoiled.append((slot * client.ring.slot_bytes, client.ring.slot_bytes))
+        del client.fills[slot]
+        self._waiting.pop(fill, None)
+        for window in fill.windows:
+            window.fills -= 1
+            window.secured -= fill.state is not FillState.WAITING
+            if window.forgotten and not window.fills:
+                self._store.forget(window)
+
+    def fail_block(self, client: Client, block: Block, failure: messages.Failure) -> None:
+        """Fail the client's windows that hold `block`. Other clients will try it for themselves."""
+        for window in [w for w in block.holders if w.client is client]:
+            self.fail_window(window, failure)
+
+    def fail_window(self, window: Window, failure: messages.Failure) -> None:
+        window.failure = failure
+        for fill in [f for f in window.client.fills.values() if window in f.windows]:
+            self.answer(fill, failure=failure)
+        self._store.revoke(window)
+
+    def requeue(self, block: Block) -> None:
+        """`block` lost its memory, so all that relied on it waits again, in its old place."""
+        for window in list(block.holders):
+            for fill in window.client.fills.values():
+                if fill.state is FillState.SECURED and window in fill.windows:
+                    fill.state = FillState.WAITING
+                    self._waiting[fill] = None
+                    for other in fill.windows:
+                        other.secured -= 1
+            self._store.revoke(window)
+        self._waiting = dict.fromkeys(sorted(self._waiting, key=lambda fill: fill.serial))
+
+    def leave(self, client: Client) -> None:
+        del self.clients[client.id]
+        client.gone = True
+        client.asks.clear()
+        if client in self._rings:
+            self._rings.remove(client)
+        self.cancel(client)
+        self.forget(client, list(client.windows))
+        self.bury(client)
+
+    def bury(self, client: Client) -> None:
+        """Free what a client that has left still holds, once no task of its own is running."""
+        if client.gone and not client.running:
+            self._drop_ring(client)
+            self._store.arena.cool()
+
+    def grant(self) -> None:
+        store = self._store
+        while self._rings:
+            client = self._rings[0]
+            assert client.ring is not None and client.job is not None
+            size = client.ring.slots * client.ring.slot_bytes
+            if not store.make_room(size, keep=()):
+                return
+            store.arena.add_ring(size)
+            client.ring_bytes = size
+            self._out.append(MakeRing(self._rings.popleft().id, client.job, size))
+        while self._waiting:
+            fill = next(iter(self._waiting))
+            if not all(window.granted for window in fill.windows):
+                need = sum(block.size for block in {b for w in fill.windows for b in w.blocks})
+                if need + self._promised_bytes() > store.arena.budget_bytes:
+                    self.answer(fill, failure=self._too_little(fill.client, need))
+                    continue
+                if not store.grant(fill.windows, insist=True):
+                    return
+            del self._waiting[fill]
+            fill.state = FillState.SECURED
+            for window in fill.windows:
+                window.secured += 1
+        for client in self.clients.values():
+            if client.ahead and client.ring_bytes and client.ahead_tried != store.changes:
+                while client.ahead and store.grant([next(iter(client.ahead))], insist=False):
+                    pass
+                client.ahead_tried = store.changes
+
+    def _promised_bytes(self) -> int:
+        return sum(c.ring.slots * c.ring.slot_bytes for c in self.clients.values() if c.ring)
+
+    def _drop_ring(self, client: Client) -> None:
+        if client.ring_bytes:
+            self._store.arena.ring_bytes -= client.ring_bytes
+            self._store.changes += 1
+            self._out.append(DropRing(client.id, client.spoiled))
+        client.ring, client.ring_bytes, client.spoiled = None, 0, []
+
+    def _too_little(self, client: Client, block_bytes: int) -> messages.Failure:
+        assert client.ring is not None
+        ring, rings = client.ring.slots * client.ring.slot_bytes, self._promised_bytes()
+        parts = f"{size_text(block_bytes)} of decoded blocks, {size_text(ring)} of batches"
+        remedy = "Raise memory, or lower shuffle_window, batch_size, lanes or prefetch"
+        if rings > ring:
+            parts += f", {size_text(rings - ring)} of other clients' batches"
+            remedy += ", or close another client"
+        need = block_bytes + rings
+        return messages.Failure.of(
+            MemoryBudgetError(
+                f"{need} bytes of shared memory are needed ({size_text(need)}: {parts}), but the "
+                f"pool's memory is {size_text(self._store.arena.budget_bytes)}. {remedy}."
+            )
+        )

@@ -1,0 +1,315 @@
+"""The supervisor's mind: events in, instructions out, no I/O and no clock.
+
+    client --Declare--> window --grant--> blocks --Decode--> worker
+    client --Fill-----> fill --secure--> (blocks ready) --Assemble--> worker --Done--> Filled
+
+Every task is idempotent, so that of a dead worker is simply started again.
+"""
+
+from ..errors import DataError, WorkerError
+from ..ipc import messages
+from ..text import printable, size_text
+from .arena import Arena
+from .crew import Crew
+from .dispatch import Dispatcher
+from .events import (
+    ClientJoined,
+    ClientLeft,
+    ClientSpoke,
+    Event,
+    Expel,
+    Instruction,
+    Tell,
+    WorkerDied,
+    WorkerSpoke,
+)
+from .ledger import Ledger, Violation, require
+from .memo import Memo
+from .state import (
+    Ask,
+    Block,
+    BlockState,
+    Client,
+    Deaths,
+    Decoding,
+    Fill,
+    FillState,
+    Worker,
+    WorkerState,
+)
+from .store import Store
+
+MAX_ASKS = 256
+REVIEW_SECONDS = 0.25
+UNUSED_SECONDS = 300.0
+_SAMPLE_SECONDS = 0.5
+_RECENT_SECONDS = 5.0
+
+
+class Scheduler:
+    """Call `handle` for each event, then `advance`, and carry out its instructions in order.
+
+    `now` is any clock that does not run backwards. `advance` is due again at `wake_at`.
+    """
+
+    def __init__(self, workers: int, memory_bytes: int, span_bytes: int, worker_bytes: int) -> None:
+        self._out: list[Instruction] = []
+        self.arena = Arena(memory_bytes, span_bytes, self._out)
+        self.store = Store(self.arena)
+        self.crew = Crew(workers, self._out)
+        self.ledger = Ledger(self.store, self._out)
+        self.decoded_bytes = 0
+        self.wake_at: float | None = 0.0
+        self._dispatcher = Dispatcher(self.store, self.crew, self._out)
+        self._memo = Memo()
+        self._worker_bytes = worker_bytes
+        self._now = 0.0
+
+    def handle(self, event: Event, now: float) -> None:
+        self._now = now
+        self.wake_at = min(now + REVIEW_SECONDS, self.wake_at or now + REVIEW_SECONDS)
+        clients = self.ledger.clients
+        match event:
+            case WorkerSpoke(worker, messages.Done() as done):
+                self._done(self.crew.workers[worker], done)
+            case ClientSpoke(number, request) if number in clients:
+                try:
+                    self._serve(clients[number], request)
+                except Violation as violation:
+                    self.ledger.leave(clients[number])
+                    self._out.append(Expel(number, str(violation)))
+            case WorkerSpoke(worker):
+                self.crew.ready(self.crew.workers[worker], now)
+            case WorkerDied(worker, cause, unread):
+                self._died(self.crew.workers[worker], cause, unread)
+            case ClientJoined(number, pid, hello):
+                clients[number] = Client(number, pid, hello, now)
+            case ClientLeft(number) if number in clients:
+                self.ledger.leave(clients[number])
+
+    def advance(self, now: float) -> list[Instruction]:
+        self._now = now
+        if self.wake_at is not None and now >= self.wake_at:
+            self._review()
+        self.ledger.grant()
+        self._dispatcher.run(self.ledger.clients.values(), now)
+        self.crew.replenish(now)
+        if self._out:
+            self.wake_at = min(now + REVIEW_SECONDS, self.wake_at or now + REVIEW_SECONDS)
+        instructions = self._out.copy()
+        self._out.clear()
+        return instructions
+
+    def _serve(self, client: Client, request: messages.Request) -> None:
+        match request:
+            case messages.Fill():
+                self._note(client, request.progress)
+                self.ledger.fill(client, request)
+                self._warn_of_blocks(client, request)
+            case messages.Declare():
+                self.ledger.declare(client, request)
+            case messages.Forget():
+                self.ledger.forget(client, request.windows)
+            case messages.Cancel():
+                self.ledger.cancel(client)
+            case messages.Ping():
+                self._note(client, request.progress)
+                self._out.append(Tell(client.id, messages.Pong()))
+            case messages.Ask():
+                require(len(client.asks) < MAX_ASKS, f"over {MAX_ASKS} questions at once")
+                client.active_at = self._now
+                ask = Ask(client, request, [None] * len(request.items))
+                if request.remember:
+                    ask.results = self._memo.recall(request.question, request.items)
+                if None in ask.results:
+                    client.asks.append(ask)
+                else:
+                    self._answer(ask, [])
+            case messages.Open():
+                self.ledger.open(client, request)
+            case messages.Attach():
+                self.ledger.attach(client, request)
+            case _:
+                raise Violation("a second greeting")
+
+    def _note(self, client: Client, progress: messages.Progress) -> None:
+        client.active_at, client.progress = self._now, progress
+        if not client.samples or self._now - client.samples[-1][0] >= _SAMPLE_SECONDS:
+            client.samples.append((self._now, progress))
+        if client.job:
+            self.store.touch(client.job.dataset, self._now)
+
+    def _done(self, worker: Worker, done: messages.Done) -> None:
+        if worker.state is not WorkerState.BUSY or (work := worker.work) is None:
+            return  # It is being killed; its task is dealt with when it has been reaped.
+        client, seconds = work.client, self._now - worker.since
+        self.crew.free(worker, self._now)
+        self._charge(client, seconds, done.stage_seconds)
+        worker.private_bytes = done.private_bytes
+        grown = []
+        if isinstance(work, Decoding):
+            pairs = zip(work.blocks, done.blocks, strict=True)
+            grown = [block for block, result in pairs if self._decoded(client, block, result)]
+        elif isinstance(work, Ask):
+            self._answer(work, done.results, done.failure)
+        elif done.outdated:
+            self._retry(work)
+            self.crew.kill(worker)
+        else:
+            client.fill_seconds = seconds
+            self.ledger.answer(work, b"".join(done.results), done.failure)
+        if grown := [block for block in grown if block.state is BlockState.RESERVED]:
+            if client.ring_bytes and not client.gone:
+                # This worker still has them, decoded.
+                self._dispatcher.start(worker, Decoding(client, grown), self._now)
+        elif done.private_bytes > self._worker_bytes and worker.state is WorkerState.IDLE:
+            self.crew.restarts += 1
+            self.crew.kill(worker)
+            limit = size_text(self._worker_bytes)
+            text = f"Workers that pass worker_memory ({limit}) are being replaced."
+            self._warn(client, text, once=True)
+        self.ledger.bury(client)
+
+    def _decoded(self, client: Client, block: Block, result: messages.BlockResult) -> bool:
+        """Take one block's outcome, and say whether it has just got more room."""
+        if result.failure is not None:
+            if result.failure.kind == DataError.__name__:
+                self._memo.clear()  # A file may have changed in a way that its listing hid.
+            self._undo(block)
+            self.ledger.fail_block(client, block, result.failure)
+        elif result.size > block.size:
+            if self.store.grow(block, result.size):
+                return True
+            self.ledger.requeue(block)
+        else:
+            self.decoded_bytes += 0 if block.wish.is_order else result.size
+            block.warning, block.deaths = result.warning, Deaths()
+            if block.warning:
+                for reader in dict.fromkeys(window.client for window in block.holders):
+                    self._warn(reader, block.warning, once=True)
+            self.store.finish(block, result.size)
+        return False
+
+    def _warn_of_blocks(self, client: Client, request: messages.Fill) -> None:
+        """Pass on the warnings of blocks that were decoded for somebody else."""
+        for number in request.windows:
+            window = client.windows[number]
+            if not window.announced:
+                window.announced = True
+                for text in {block.warning for block in window.blocks if block.warning}:
+                    self._warn(client, text, once=True)
+
+    def _answer(
+        self, ask: Ask, fresh: list[bytes], failure: messages.Failure | None = None
+    ) -> None:
+        request, results = ask.request, []
+        if failure is None:
+            supply = iter(fresh)
+            results = [next(supply) if result is None else result for result in ask.results]
+            if request.remember and fresh:
+                self._memo.remember(request.question, request.items, results)
+        elif failure.kind == DataError.__name__:
+            self._memo.clear()
+        if not ask.client.gone:
+            self._out.append(Tell(ask.client.id, messages.Answer(request.ticket, results, failure)))
+
+    def _died(self, worker: Worker, cause: str, unread: bool) -> None:
+        planned = worker.state is WorkerState.DYING and not worker.verdict
+        cause = worker.verdict or cause
+        worker.state = WorkerState.DYING
+        if self.crew.remove(worker):
+            self._give_up(cause)
+        if planned:
+            return
+        self.crew.restarts += 1
+        if (work := worker.work) is None:
+            for client in self.ledger.clients.values():
+                self._warn(client, f"A worker died ({cause}) and is being replaced.")
+            return
+        client = work.client
+        self._charge(client, self._now - worker.since, {})
+        label = printable(
+            work.blocks[0].wish.label if isinstance(work, Decoding) else work.request.label
+        )
+        self._warn(client, f"A worker died ({cause}) during {label} and is being replaced.")
+        failure = messages.Failure.of(
+            WorkerError(
+                f"Three workers in a row died ({cause}) during {label}. If they ran out of memory "
+                "or time, lower batch_size or raise timeout; otherwise the file or the transform "
+                "crashes them."
+            )
+        )
+        if isinstance(work, Decoding):
+            for block in work.blocks:
+                self._undo(block)
+                if block.deaths.add(unread):
+                    block.deaths = Deaths()
+                    self.ledger.fail_block(client, block, failure)
+        elif isinstance(work, Ask):
+            if work.deaths.add(unread) or client.gone:
+                self._answer(work, [], failure)
+            else:
+                client.asks.appendleft(work)
+        elif work.deaths.add(unread):
+            self.ledger.answer(work, failure=failure)
+        else:
+            self._retry(work)
+        self.ledger.bury(client)
+
+    def _give_up(self, cause: str) -> None:
+        failure = messages.Failure.of(
+            WorkerError(
+                f"Workers cannot start ({cause}). Their error is on the supervisor's standard "
+                "error; check that this Python can import shmloader.workers, numpy and pyarrow."
+            )
+        )
+        for client in self.ledger.clients.values():
+            while client.asks:
+                self._answer(client.asks.popleft(), [], failure)
+            self.ledger.cancel(client, failure)
+            for window in list(client.decoding):
+                self.store.revoke(window)
+
+    def _retry(self, fill: Fill) -> None:
+        fill.state = FillState.SECURED
+        if fill.cancelled:
+            self.ledger.answer(fill)
+
+    def _undo(self, block: Block) -> None:
+        block.state = BlockState.RESERVED
+        self.store.settle(block)
+
+    def _charge(self, client: Client, seconds: float, stages: dict[str, float]) -> None:
+        client.running -= 1
+        client.used_seconds += seconds
+        fading = _RECENT_SECONDS / (_RECENT_SECONDS + seconds)
+        for stage in messages.STAGES:
+            spent = stages.get(stage, 0.0)
+            client.stage_seconds[stage] = client.stage_seconds.get(stage, 0.0) + spent
+            client.recent_seconds[stage] = client.recent_seconds.get(stage, 0.0) * fading + spent
+
+    def _warn(self, client: Client, text: str, *, once: bool = False) -> None:
+        if not client.gone:
+            self._out.append(Tell(client.id, messages.Notice(text, once)))
+
+    def _review(self) -> None:
+        """Look at what depends on time alone, and work out when to look again."""
+        now, clients = self._now, self.ledger.clients.values()
+        due = []
+        if self.crew.review({client.code for client in clients}, now) or any(
+            client.fills for client in clients
+        ):
+            due.append(now + REVIEW_SECONDS)
+        for window in [w for w in self.store.granted if not w.secured]:
+            if now - window.client.active_at >= UNUSED_SECONDS:
+                self.store.revoke(window)
+            else:
+                due.append(window.client.active_at + UNUSED_SECONDS)
+        if (expiry := self.store.expire(now, UNUSED_SECONDS)) is not None:
+            due.append(expiry)
+        if self.arena.warm_bytes:
+            if any(now - client.active_at < _RECENT_SECONDS for client in clients):
+                due.append(now + _RECENT_SECONDS)
+            else:
+                self.arena.cool()
+        self.wake_at = min(due, default=None)
