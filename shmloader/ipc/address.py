@@ -7,7 +7,6 @@ import contextlib
 import os
 import socket
 import struct
-import sys
 from collections.abc import Iterator
 
 ENVIRONMENT = "SHMLOADER_ADDRESS"
@@ -60,8 +59,3 @@ def peer(sock: socket.socket) -> tuple[int, int]:
     raw = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     pid, uid, _ = _CREDENTIALS.unpack(raw)
     return pid, uid
-
-
-def python_environment() -> str:
-    """Names the interpreter and its packages. Code moves only between equal environments."""
-    return f"Python {sys.version.split()[0]} in {os.path.realpath(sys.prefix)}"

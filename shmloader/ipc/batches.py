@@ -3,21 +3,21 @@
 import math
 
 from ..dtypes import dtype_of
+from ..spec import MASK
 from .messages import Record
-from .recipe import aligned
+from .recipe import Recipe, aligned
 
 
 class Code(Record, frozen=True):
     """A transform, with the trainer's import path, folder and own modules as they were.
 
-    `sources` maps a module's file to its text. Paths are encoded as the OS's.
+    `modules` maps a module's name to its file and its text. Paths are encoded as the OS's.
     """
 
     pickle: bytes
     path: list[bytes]
     folder: bytes
-    sources: dict[bytes, bytes]
-    modules: dict[str, bytes]
+    modules: dict[str, tuple[bytes, bytes]]
     made_at_ns: int
 
 
@@ -111,7 +111,21 @@ class Written(Record, frozen=True):
     need_bytes: int = 0
 
 
-def lay_out(outputs: list[tuple[str, str, tuple[int, ...]]]) -> Form:
+Outputs = list[tuple[str, str, tuple[int, ...]]]
+
+
+def dense_outputs(recipe: Recipe, rows: int, row_items: int, has_mask: bool) -> Outputs:
+    """The name, dtype and shape of each dense output of a batch, before any transform."""
+    outputs = [(output.name, output.dtype, (rows, *output.shape)) for output in recipe.dense]
+    if recipe.tokens is not None:
+        dtypes = (recipe.tokens.dtype, "int32", "int32")
+        outputs = [(n, d, (rows, row_items)) for n, d in zip(recipe.names, dtypes, strict=True)]
+    if has_mask and MASK not in recipe.names:
+        outputs.append((MASK, "bool", (rows,)))
+    return outputs
+
+
+def lay_out(outputs: Outputs) -> Form:
     """The form for (name, dtype, shape) triples. An Arrow stream has no dtype and shape (size,)."""
     fields, offset = [], 0
     for name, dtype, shape in outputs:

@@ -12,17 +12,22 @@ from .recipe import File, Recipe
 
 
 class ListFiles(Message, frozen=True):
-    """Each item is a list of paths, encoded as the OS's; its answer is a `Listing`."""
+    """Each item is a list of paths, encoded as the OS's; its answer is a `Listing`.
+
+    Files whose partition cannot pass `filter` are left out.
+    """
 
     folder: bytes
+    filter: bytes
     storage: bytes
 
 
 class Listing(Record, frozen=True):
-    """`named` are the indexes of the files that the user named one by one."""
+    """`named` indexes the files that the user named; `partitions` types each Hive column."""
 
     files: list[File]
     named: list[int]
+    partitions: dict[str, str]
     warnings: list[str]
 
 
@@ -151,6 +156,7 @@ class Probe(Message, frozen=True):
 
 class Probed(Record, frozen=True):
     problem: str
+    is_corrupt: bool
 
 
 Question: TypeAlias = ListFiles | ReadFooters | Resolve | Count | Probe

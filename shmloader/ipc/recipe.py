@@ -27,7 +27,7 @@ class File(Record, frozen=True):
     path: bytes
     size: int
     stamp: str
-    partition: tuple[tuple[str, str | None], ...] = ()
+    partition: tuple[tuple[str, int | str | None], ...] = ()
 
 
 class Piece(Record, frozen=True):
@@ -83,6 +83,7 @@ class Tokens(Record, frozen=True):
     source: FieldPath
     dtype: str
     eos: int | None
+    fill: Number | None
 
 
 class Recipe(Record, frozen=True):

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 from ..errors import MemoryBudgetError
 from ..ipc import messages, segments
-from ..ipc.address import python_environment
 from ..ipc.channel import ProtocolError
+from ..ipc.origin import python_environment
 from ..limits import PoolSettings
 from . import events
 from .arena import SPAN_A_BUDGET

@@ -1,0 +1,153 @@
+"""A worker's life: take a task, do it, answer, and tidy up when there is none."""
+
+import contextlib
+import gc
+import os
+import select
+import socket
+import traceback
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from ..errors import ShmloaderError, WorkerError
+from ..ipc import messages
+from ..ipc.batches import Assembly
+from ..ipc.channel import Channel, ProtocolError
+from ..ipc.recipe import Recipe
+from ..ipc.segments import Mapping
+from . import answers, stages, usercode
+from .assemble import Assembler
+from .decode import Decoder
+from .kernels import Bytes
+from .memory import PrivateMemory
+from .storage import scrubbed
+
+_IDLE_MILLISECONDS = 1000
+
+
+@dataclass
+class _Job:
+    """A client's job. It is opened by its first task, which is where a fault can be reported."""
+
+    load: messages.Load
+    ring: Bytes | OSError
+    decoder: Decoder | None = None
+    assembler: Assembler | None = None
+
+
+def serve(sock: socket.socket, span_bytes: int, worker_bytes: int) -> None:
+    pa.set_cpu_count(1)
+    _, (fd,), _, _ = socket.recv_fds(sock, 1, 1)
+    worker = _Worker(_map(fd, span_bytes), PrivateMemory(worker_bytes))
+    channel: Channel[messages.Order] = Channel(sock, messages.Order, takes_fds=True)
+    poll = select.poll()
+    poll.register(sock, select.POLLIN)
+    # A transform's child process must not be able to answer in this one's place.
+    os.register_at_fork(after_in_child=sock.close)
+    gc.freeze()
+    with contextlib.suppress(ConnectionError):
+        channel.put(messages.Ready())
+        while True:
+            channel.flush()
+            while (order := channel.parser.next()) is None:
+                if not poll.poll(_IDLE_MILLISECONDS):
+                    worker.memory.trim()
+                channel.read()
+            if isinstance(order, messages.Load):
+                worker.load(order, channel.fds.popleft())
+            elif isinstance(order, messages.Drop):
+                worker.drop(order.client)
+            else:
+                try:
+                    channel.put(worker.run(order))
+                except ProtocolError as error:
+                    failure = WorkerError(f"An answer is too large ({error}); use fewer files")
+                    channel.put(messages.Done(failure=messages.Failure.of(failure)))
+
+
+class _Worker:
+    def __init__(self, arena: Bytes, memory: PrivateMemory) -> None:
+        self.memory = memory
+        self._arena = arena
+        self._jobs: dict[int, _Job] = {}
+
+    def load(self, load: messages.Load, fd: int) -> None:
+        try:
+            self._jobs[load.client] = _Job(load, _map(fd, load.ring_bytes))
+        except OSError as error:
+            self._jobs[load.client] = _Job(load, error)
+
+    def drop(self, client: int) -> None:
+        job = self._jobs.pop(client)
+        if job.decoder is not None:
+            job.decoder.close()
+
+    def run(self, task: messages.Task) -> messages.Done:
+        done, ran_users_code = messages.Done(), False
+        try:
+            if isinstance(task, messages.Query):
+                done = messages.Done(results=answers.answer(task))
+            elif isinstance(task, messages.Decode):
+                done = messages.Done(blocks=self._decode(task))
+            else:
+                ran_users_code = bool(self._jobs[task.client].load.job.code)
+                done = self._assemble(task)
+        except Exception as error:
+            failure = _failure(error)
+            blocks = len(task.extents) if isinstance(task, messages.Decode) else 0
+            done = messages.Done(blocks=[messages.BlockResult(0, failure)] * blocks, failure=failure)
+        return msgspec.structs.replace(
+            done,
+            stage_seconds=stages.take_seconds(),
+            private_bytes=self.memory.after_task(ran_users_code=ran_users_code),
+        )
+
+    def _decode(self, task: messages.Decode) -> list[messages.BlockResult]:
+        job = self._jobs[task.client]
+        if job.decoder is None:
+            job.decoder = Decoder(msgspec.msgpack.decode(job.load.job.recipe, type=Recipe))
+        results = []
+        with stages.stage("decode"):
+            job.decoder.prepare(task.extents)
+            for extent in task.extents:
+                block = self._arena[extent.offset : extent.offset + extent.size]
+                try:
+                    results.append(job.decoder.decode(extent, block))
+                except Exception as error:
+                    results.append(messages.BlockResult(0, _failure(error)))
+        return results
+
+    def _assemble(self, task: messages.Assemble) -> messages.Done:
+        job = self._jobs[task.client]
+        if isinstance(job.ring, OSError):
+            raise WorkerError(f"A worker {job.ring.strerror}; raise ulimit -v or lower prefetch")
+        if job.assembler is None:
+            assembly = msgspec.msgpack.decode(job.load.job.assembly, type=Assembly)
+            if assembly.code is not None and usercode.is_outdated():
+                return messages.Done(outdated=True)
+            recipe = msgspec.msgpack.decode(job.load.job.recipe, type=Recipe)
+            job.assembler = Assembler(recipe, assembly, self._arena)
+        with stages.stage("gather"):
+            written = job.assembler.fill(task, job.ring[task.offset : task.offset + task.size])
+        return messages.Done(results=[messages.encode(written)])
+
+
+def _map(fd: int, size: int) -> Bytes:
+    """Map a segment and close its descriptor."""
+    try:
+        return np.frombuffer(Mapping(fd, size).view, np.uint8)
+    finally:
+        os.close(fd)
+
+
+def _failure(error: Exception) -> messages.Failure:
+    if not isinstance(error, ShmloaderError):
+        error = WorkerError(
+            "A worker met a fault that shmloader does not expect; please report it:\n"
+            + "".join(traceback.format_exception(error))
+        )
+    failure = messages.Failure.of(error)
+    return messages.Failure(failure.kind, scrubbed(failure.message))

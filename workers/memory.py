@@ -1,0 +1,47 @@
+"""A worker's private memory: kept hot between tasks, handed back when idle or large."""
+
+import gc
+import time
+
+import psutil
+import pyarrow as pa
+
+from ..ipc.segments import libc
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_HOT_BYTES = 96 << 20
+_LARGEST_HEAP_BLOCK_BYTES = 32 << 20
+_CHECK_SECONDS = 0.02
+
+
+class PrivateMemory:
+    def __init__(self, limit_bytes: int) -> None:
+        self._limit_bytes = limit_bytes
+        self._process = psutil.Process()
+        self._checked_at = 0.0
+        self._bytes = 0
+        # By default glibc unmaps each large buffer on free, and the next task faults it in again.
+        if hasattr(libc, "mallopt"):
+            libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK_BYTES)
+            libc.mallopt(_M_TRIM_THRESHOLD, _HOT_BYTES)
+
+    def after_task(self, *, ran_users_code: bool) -> int:
+        """Private resident bytes; over the limit only if trimming does not help."""
+        now = time.monotonic()
+        if ran_users_code or now - self._checked_at >= _CHECK_SECONDS:
+            self._checked_at, self._bytes = now, self._measure()
+            if self._bytes > self._limit_bytes:
+                self.trim()
+        return self._bytes
+
+    def trim(self) -> None:
+        gc.collect()
+        pa.default_memory_pool().release_unused()
+        if hasattr(libc, "malloc_trim"):
+            libc.malloc_trim(0)
+        self._bytes = self._measure()
+
+    def _measure(self) -> int:
+        info = self._process.memory_info()
+        return int(info.rss - info.shared)

@@ -1,0 +1,4 @@
+class ListColumn:
+    @classmethod
+    def match(cls, *a):
+        return None

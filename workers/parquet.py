@@ -1,0 +1,136 @@
+"""Parquet files."""
+
+from collections.abc import Collection, Iterator
+from typing import Any, ClassVar
+
+import pyarrow as pa
+from pyarrow._parquet import ParquetReader  # `pyarrow.parquet` would load every file system.
+
+from ..errors import DataError
+from ..ipc.recipe import FieldPath
+from . import pages
+from .shard import MAX_METADATA_BYTES, Columns, Layout, Shard, digest
+from .storage import Corruption, Handle, Splice
+
+MAGIC = b"PAR1"
+ENCRYPTED_MAGIC = b"PARE"
+
+_CHUNK_BYTES = 4 << 20
+_CHUNK_ROWS = 1 << 16
+_STREAM_ABOVE_BYTES = 16 << 20
+_BUFFER_BYTES = 1 << 20
+_BUFFERS_BYTES = 32 << 20
+_THRIFT_ITEMS = 10_000_000
+
+
+class ParquetShard(Shard):
+    needs_validation = False
+    # Shards come in long runs of one schema, which is slow to take apart.
+    _last: ClassVar[tuple[Any, Any, Layout] | None] = None
+
+    def __init__(self, handle: Handle, tail: bytes) -> None:
+        if tail.endswith(ENCRYPTED_MAGIC):
+            raise DataError("it is encrypted, which is not supported; write a decrypted copy")
+        if not tail.endswith(MAGIC) or handle.size < 12:
+            raise Corruption("it has no Parquet footer, so it is truncated or still being written")
+        size = int.from_bytes(tail[-8:-4], "little") + 8
+        if size > handle.size:
+            raise Corruption(f"its footer claims {size} bytes of a file of {handle.size}")
+        if size > MAX_METADATA_BYTES:
+            raise DataError(
+                f"its footer has {size} bytes, over the limit of {MAX_METADATA_BYTES}; "
+                "write it with fewer row groups"
+            )
+        if size > len(tail):
+            tail = bytes(handle.read(handle.size - size, size))
+        reader = _open(pa.BufferReader(tail))
+        self._metadata = metadata = reader.metadata
+        self.layout = self._layout(reader)
+        self.digest = digest(tail)
+        self.rows = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
+        self.cost_bytes = 10 * size
+        if min(self.rows, default=0) < 0 or len(self.layout.leaves) != metadata.num_columns:
+            raise Corruption("its footer contradicts itself")
+
+    def measures(self, handle: Handle) -> list[int]:
+        measures: list[int] = []
+        for group in range(len(self.rows) if self.layout.measured else 0):
+            for chunk in self._chunks(group, self.layout.measured):
+                measures += (chunk.num_values, chunk.total_uncompressed_size)
+        return measures
+
+    def streams(
+        self, handle: Handle, group: int, paths: Collection[FieldPath]
+    ) -> list[Iterator[Columns]]:
+        layout, rows = self.layout, self.rows[group]
+        leaves = layout.leaves_of(paths)
+        chunks = self._chunks(group, leaves)
+        ranges = [_byte_range(chunk) for chunk in chunks]
+        handle.fetch(ranges)
+        buffer_bytes = 0
+        if sum(size for _, size in ranges) > _STREAM_ABOVE_BYTES:
+            buffer_bytes = max(4096, min(_BUFFER_BYTES, _BUFFERS_BYTES // len(leaves)))
+        size = sum(
+            max(chunk.total_uncompressed_size, chunk.num_values * layout.leaves[leaf].width)
+            for leaf, chunk in zip(leaves, chunks, strict=True)
+        )
+        chunk_rows = max(1, min(_CHUNK_ROWS, rows * _CHUNK_BYTES // max(size, 1)))
+
+        def by_pyarrow(wanted: list[int]) -> Iterator[Columns]:
+            file = Splice(handle, [(0, handle.size)], mapped=False).arrow()
+            reader = _open(file, metadata=self._metadata, buffer_size=buffer_bytes)
+            names = list(dict.fromkeys(layout.leaves[leaf].path[0] for leaf in wanted))
+            for batch in reader.iter_batches(chunk_rows, [group], wanted, use_threads=False):
+                yield dict(zip(names, batch.columns, strict=True))
+
+        streams, others = [], []
+        for leaf, chunk, span in zip(leaves, chunks, ranges, strict=True):
+            column = pages.ListColumn.match(layout, leaf, self._metadata, chunk)
+            if column is None:
+                others.append(leaf)
+            else:
+                streams.append(column.stream(handle, span, rows, by_pyarrow([leaf])))
+        return [*streams, by_pyarrow(others)] if others else streams
+
+    def bounds(self, group: int, path: FieldPath) -> tuple[Any, Any, bool] | None:
+        leaves = self.layout.leaves_of([path])
+        if len(leaves) != 1 or self.layout.leaves[leaves[0]].path != path:
+            return None
+        statistics = self._chunks(group, leaves)[0].statistics
+        if statistics is None or not statistics.has_min_max:
+            return None
+        return statistics.min, statistics.max, statistics.null_count != 0
+
+    def _chunks(self, group: int, leaves: list[int]) -> list[Any]:
+        row_group = self._metadata.row_group(group)
+        return [row_group.column(leaf) for leaf in leaves]
+
+    def _layout(self, reader: Any) -> Layout:
+        schema, stored = self._metadata.schema, (self._metadata.metadata or {}).get(b"ARROW:schema")
+        last = ParquetShard._last
+        # `equals` compares the leaves alone; the text shows the groups above them too.
+        text = repr(schema).partition("\n")[2]
+        if last is None or last[:2] != (text, stored):
+            last = ParquetShard._last = (text, stored, Layout(reader.schema_arrow))
+        return last[2]
+
+
+def _open(source: Any, **options: Any) -> Any:
+    reader = ParquetReader()
+    reader.open(
+        source,
+        pre_buffer=False,
+        page_checksum_verification=True,
+        arrow_extensions_enabled=True,
+        thrift_string_size_limit=MAX_METADATA_BYTES,
+        thrift_container_size_limit=_THRIFT_ITEMS,
+        **options,
+    )
+    return reader
+
+
+def _byte_range(chunk: Any) -> tuple[int, int]:
+    start = chunk.data_page_offset
+    if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
+        start = chunk.dictionary_page_offset
+    return start, chunk.total_compressed_size

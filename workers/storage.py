@@ -1,0 +1,215 @@
+"""Reading ranges of a listed file, local or remote, and noticing when it has changed."""
+
+import mmap
+import os
+import re
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from ..errors import DataError
+from ..ipc.recipe import File
+from ..text import is_url, redact, shown
+from .stages import stage
+
+#: Credentials that this worker has been given, which must appear in no message.
+secrets: deque[str] = deque(maxlen=256)
+
+
+class Corruption(DataError):
+    """The bytes were read and make no sense. Only this may be masked: it does not go away."""
+
+
+def scrubbed(text: str) -> str:
+    for secret in secrets:
+        text = re.sub(rf"(?<![\w/]){re.escape(secret)}(?!\w)", "***", text)
+    return redact(text)
+
+
+def stamp_of(status: os.stat_result) -> str:
+    return f"{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
+
+
+def name_of(file: File) -> str:
+    return shown(os.fsdecode(file.path))
+
+
+class Handle:
+    """An open file. `identity` differs between any two versions of it that can be told apart.
+
+    Every fault of reading is a plain `DataError`, and is also kept in `failure`, because pyarrow
+    does not always let one through unchanged.
+    """
+
+    is_remote = False
+    identity = ""
+    etag = ""
+
+    def __init__(self, file: File) -> None:
+        self.name = name_of(file)
+        self.size = file.size
+        self.failure: DataError | None = None
+        self._file = file
+
+    def read(self, offset: int, size: int) -> Any:
+        """Exactly that range, as an object with the buffer protocol."""
+        if offset < 0 or size < 0 or offset + size > self.size:
+            raise Corruption(f"it refers to bytes {offset} to {offset + size} of {self.size}")
+        try:
+            data = self._read(offset, size) if size else b""
+            if len(data) != size:
+                raise self.changed()
+        except DataError as error:
+            self.failure = error
+            raise
+        return data
+
+    def view(self, offset: int, size: int) -> Any:
+        """Like `read`, but with no copy where that is possible. Valid until `close`."""
+        return self.read(offset, size)
+
+    def fetch(self, ranges: Sequence[tuple[int, int]]) -> None:
+        """A hint that these (offset, size) ranges are about to be read."""
+
+    def verify(self) -> None:
+        """Raise unless the file is still the one that was listed. Call after reading."""
+
+    def rest(self) -> None:
+        """Let go of what has been read so far."""
+
+    def close(self) -> None:
+        pass
+
+    def changed(self, how: str = "changed") -> DataError:
+        return DataError(
+            f"{self.name} was {how} after it was listed; restore it, or make a new client to read "
+            "the files as they are now"
+        )
+
+    def _read(self, offset: int, size: int) -> Any:
+        raise AssertionError("a subclass reads")
+
+
+class LocalHandle(Handle):
+    def __init__(self, file: File) -> None:
+        super().__init__(file)
+        self._mapping: mmap.mmap | None = None
+        try:
+            self._fd = os.open(file.path, os.O_RDONLY | os.O_NONBLOCK)
+        except OSError as error:
+            raise self._unreadable(error) from None
+        try:
+            self.identity = self._checked(os.fstat(self._fd))
+        except BaseException:
+            os.close(self._fd)
+            raise
+
+    def view(self, offset: int, size: int) -> Any:
+        if not 0 <= offset < offset + size <= self.size:
+            return self.read(offset, size)
+        if self._mapping is None:
+            try:
+                self._mapping = mmap.mmap(self._fd, self.size, prot=mmap.PROT_READ)
+            except (OSError, ValueError):
+                return self.read(offset, size)  # Some file systems cannot map.
+        return memoryview(self._mapping)[offset : offset + size]
+
+    def verify(self) -> None:
+        try:
+            self._checked(os.fstat(self._fd))
+            self._checked(os.stat(self._file.path))
+        except OSError as error:
+            raise self._unreadable(error) from None
+
+    def rest(self) -> None:
+        # Mapped pages count as resident, and would look like a leak.
+        if self._mapping is not None:
+            self._mapping.madvise(mmap.MADV_DONTNEED)
+
+    def close(self) -> None:
+        self._mapping = None  # Unmapped with the last array that points into it.
+        os.close(self._fd)
+
+    def _read(self, offset: int, size: int) -> bytes:
+        try:
+            data = os.pread(self._fd, size, offset)
+            while len(data) < size and (
+                more := os.pread(self._fd, size - len(data), offset + len(data))
+            ):
+                data += more
+        except OSError as error:
+            raise self._unreadable(error) from None
+        return data
+
+    def _checked(self, status: os.stat_result) -> str:
+        # A new ctime or inode alone may be a chmod or a restore. It changes `identity`, so the
+        # footer is read again and compared.
+        stamp = stamp_of(status)
+        if status.st_size != self.size or stamp.split(":")[0] != self._file.stamp.split(":")[0]:
+            raise self.changed()
+        return stamp
+
+    def _unreadable(self, error: OSError) -> DataError:
+        if isinstance(error, FileNotFoundError):
+            return self.changed("deleted")
+        return DataError(
+            f"{self.name} cannot be read ({error.strerror}); check its permissions and its disk"
+        )
+
+
+def open_file(file: File, storage: bytes) -> Handle:
+    if is_url(os.fsdecode(file.path)):
+        from .remote import RemoteHandle
+
+        return RemoteHandle(file, storage)
+    return LocalHandle(file)
+
+
+class Splice:
+    """Ranges of a file, joined, as the file object that pyarrow reads from.
+
+    A read that lies within one range is not copied.
+    """
+
+    closed = False
+
+    def __init__(self, handle: Handle, ranges: Sequence[tuple[int, int]], *, mapped: bool) -> None:
+        self._get = handle.view if mapped else handle.read
+        self._ranges = ranges
+        self._size = sum(size for _, size in ranges)
+        self._position = 0
+        self._index, self._start = 0, 0
+
+    def arrow(self) -> Any:
+        return pa.PythonFile(self, mode="r")
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def close(self) -> None:
+        pass
+
+    def read(self, size: int = -1) -> bytes:
+        return bytes(self.read_buffer(size if size >= 0 else self._size))
+
+    def read_buffer(self, size: int) -> Any:
+        if self._position < self._start:
+            self._index, self._start = 0, 0
+        parts = []
+        with stage("read"):
+            while size > 0 and self._index < len(self._ranges):
+                offset, length = self._ranges[self._index]
+                within = self._position - self._start
+                if within >= length:
+                    self._index, self._start = self._index + 1, self._start + length
+                    continue
+                count = min(size, length - within)
+                parts.append(self._get(offset + within, count))
+                self._position, size = self._position + count, size - count
+        return parts[0] if len(parts) == 1 else b"".join(parts)
