@@ -238,7 +238,9 @@ class Spec(_Value):
                 f"column can come with {name}; leave columns={list(outputs)} out"
             )
         column = outputs[self.pack.column]
-        if column != Column(column.source, dtype=column.dtype) or not isinstance(column.source, str):
+        if column != Column(column.source, dtype=column.dtype) or not isinstance(
+            column.source, str
+        ):
             raise SpecError(f"The packed column {name} takes one name and a dtype, not {column!r}")
 
     @classmethod

@@ -49,7 +49,9 @@ def answer(query: messages.Query) -> list[bytes]:
     return list(map(messages.encode, results))
 
 
-def _over(pieces: list[Piece], work: Callable[[Piece], _T], reader: RowReader | Decoder) -> list[_T]:
+def _over(
+    pieces: list[Piece], work: Callable[[Piece], _T], reader: RowReader | Decoder
+) -> list[_T]:
     try:
         with stage("decode"):
             return list(map(work, pieces))

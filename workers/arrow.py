@@ -48,12 +48,12 @@ class ArrowShard(Shard):
         self.digest = digest(tail, *(message.sample for message in self._messages))
         self.cost_bytes = len(self._messages) * (400 + 300 * len(self.layout.nodes))
         self._groups: list[list[int]] = []
-        size = GROUP_BYTES
+        size = 0
         for index, message in enumerate(self._messages):
             if message.header.kind == flatbuffers.RECORD_BATCH:
                 if len(message.header.nodes) != len(self.layout.nodes):
                     raise Corruption("a record batch does not have the schema's fields")
-                if size + message.header.body_bytes > GROUP_BYTES:
+                if not self._groups or size + message.header.body_bytes > GROUP_BYTES:
                     self._groups.append([])
                     size = 0
                 self._groups[-1].append(index)
@@ -119,7 +119,9 @@ class ArrowShard(Shard):
                 "cut short; check its row count"
             )
         elif handle.size - offset > 8:
-            self.warning = f"{handle.name} goes on after its Arrow stream ends; the rest is not read"
+            self.warning = (
+                f"{handle.name} goes on after its Arrow stream ends; the rest is not read"
+            )
         self._dictionaries = any(m.header.kind == flatbuffers.DICTIONARY for m in messages)
         return messages
 

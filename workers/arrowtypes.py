@@ -19,7 +19,11 @@ MAX_NESTING = 64
 
 NUMPY = {
     pa.type_for_alias(name).id: np.dtype(name)
-    for kind, widths in (("int", (8, 16, 32, 64)), ("uint", (8, 16, 32, 64)), ("float", (16, 32, 64)))
+    for kind, widths in (
+        ("int", (8, 16, 32, 64)),
+        ("uint", (8, 16, 32, 64)),
+        ("float", (16, 32, 64)),
+    )
     for name in (f"{kind}{width}" for width in widths)
 } | {pa.bool_().id: np.dtype(bool)}
 

@@ -76,7 +76,9 @@ class Assembler:
             forms.append((form, repeats + 1))
         return Written(forms, time.perf_counter() - started)
 
-    def _write(self, rows: Rows | PackedRows, batches: slice, chosen: Selection, out: Bytes) -> None:
+    def _write(
+        self, rows: Rows | PackedRows, batches: slice, chosen: Selection, out: Bytes
+    ) -> None:
         form = self._forms[chosen.rows]
         rows.write(self._arena, batches, form, out)
         if not self._assembly.has_mask:

@@ -96,7 +96,9 @@ class Decoder:
                 raise miscounted(piece)
             columns = self._dense_columns(piece, chunk, real=real)
             kernels.interleave(block[done * record_bytes :], record_bytes, rows, columns)
-            for part, output, field in zip(parts, self._recipe.host, self._host_schema, strict=True):
+            for part, output, field in zip(
+                parts, self._recipe.host, self._host_schema, strict=True
+            ):
                 with _blame(piece, output.source):
                     part.append(conform(chunk.columns[output.source], field.type))
             done += rows

@@ -141,4 +141,6 @@ def _describe(shown_name: str, path: str, head: bytes) -> NotData:
         remedy = "convert it, as with pyarrow.parquet.write_table(pyarrow.csv.read_csv(...), ...)"
     else:
         kind, remedy = "of no known format", "replace it, or remove it"
-    return NotData(f"{shown_name} is {kind}, not Parquet or Arrow; {remedy}", named_like_data, stray)
+    return NotData(
+        f"{shown_name} is {kind}, not Parquet or Arrow; {remedy}", named_like_data, stray
+    )

@@ -59,7 +59,9 @@ class Rows:
         """Write the dense outputs of these batches, each in `form`, back to back."""
         offsets = self._layout.offsets
         rows = self._codes.shape[1]
-        fields = [(offsets[f.name], f.size // rows, f.offset) for f in form.fields if f.name in offsets]
+        fields = [
+            (offsets[f.name], f.size // rows, f.offset) for f in form.fields if f.name in offsets
+        ]
         if fields:
             codes = np.ascontiguousarray(self._codes[batches])
             record_bytes = self._layout.record_bytes

@@ -98,7 +98,9 @@ class _Worker:
         except Exception as error:
             failure = _failure(error)
             blocks = len(task.extents) if isinstance(task, messages.Decode) else 0
-            done = messages.Done(blocks=[messages.BlockResult(0, failure)] * blocks, failure=failure)
+            done = messages.Done(
+                blocks=[messages.BlockResult(0, failure)] * blocks, failure=failure
+            )
         return msgspec.structs.replace(
             done,
             stage_seconds=stages.take_seconds(),

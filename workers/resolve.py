@@ -134,7 +134,9 @@ def _dense(
         fill=request.fill if wanted.fill is None else wanted.fill,
         lossy=wanted.dtype is not None and is_float(dtype),
     )
-    _check_constants(wanted.name, dtype, fill=wanted.fill, pad=wanted.pad if wanted.length else None)
+    _check_constants(
+        wanted.name, dtype, fill=wanted.fill, pad=wanted.pad if wanted.length else None
+    )
     return output
 
 
@@ -185,7 +187,9 @@ def _common_dtype(dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
         return np.dtype("float32")
     common = np.result_type(*dtypes)
     # NumPy makes floats of uint64 beside a signed type; here each value is checked instead.
-    return np.dtype("int64") if common.kind == "f" and all(d.kind != "f" for d in dtypes) else common
+    return (
+        np.dtype("int64") if common.kind == "f" and all(d.kind != "f" for d in dtypes) else common
+    )
 
 
 def _tokens(catalog: Catalog, wanted: Wanted, request: Resolve) -> Tokens:

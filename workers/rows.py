@@ -43,7 +43,9 @@ class Chunk(NamedTuple):
 class _Cursor:
     """An open row group, at row `position`."""
 
-    def __init__(self, handle: Handle, shard: Shard, group: int, paths: Sequence[FieldPath]) -> None:
+    def __init__(
+        self, handle: Handle, shard: Shard, group: int, paths: Sequence[FieldPath]
+    ) -> None:
         self.handle = handle
         self.shard = shard
         self.position = 0

@@ -1,0 +1,1 @@
+"""What runs in the trainer. It starts no thread, and imports JAX or torch only if asked to."""

@@ -142,6 +142,7 @@ class Welcome(Message, frozen=True):
     workers: int
     memory_bytes: int
     python: str
+    client: int = 0
 
 
 class Refused(Message, frozen=True):

@@ -154,7 +154,9 @@ def _can_run(fill: Fill) -> bool:
 
 
 def _is_slow(client: Client) -> bool:
-    return bool(client.code) and (client.fill_seconds is None or client.fill_seconds > _SLOW_SECONDS)
+    return bool(client.code) and (
+        client.fill_seconds is None or client.fill_seconds > _SLOW_SECONDS
+    )
 
 
 def _extent(block: Block) -> messages.Extent:

@@ -9,6 +9,8 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from ..errors import ServiceError
 from ..ipc import messages
 from ..ipc.address import peer
@@ -163,4 +165,4 @@ class Door:
             guest.joined, guest.channel.parser.limit_bytes = True, MAX_MESSAGE_BYTES
             log.info("Client %d (process %d) joined", guest.id, guest.pid)
             self._emit(ClientJoined(guest.id, guest.pid, request))
-            self.tell(guest.id, self._welcome)
+            self.tell(guest.id, replace(self._welcome, client=guest.id))

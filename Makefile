@@ -1,0 +1,44 @@
+# Each target makes the environment that it needs. On Linux, PyPI's torch is a CUDA build of several
+# GB; for the CPU build, point PIP_EXTRA_INDEX_URL at PyTorch's CPU index (see its install page).
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_FLAGS ?= -n 2 --dist worksteal
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint bench package-test clean
+.PRECIOUS: %/bin/python
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict shmloader workers
+
+package-test:
+	PYTHON=$(PYTHON) bash .ci/package
+
+bench: .venv-bench/.peers
+	.venv-bench/bin/python -m bench.speed $(BENCH_FLAGS)
+
+clean:
+	rm -rf .venv .venv-bench build dist *.egg-info workers/*.so bench/data bench/results
+
+%/bin/python:
+	$(PYTHON) -m venv $*
+
+$(VENV)/.demo: pyproject.toml workers/_native.c | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint: pyproject.toml workers/_native.c | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$(subst .,,$(@F))]'
+	touch $@
+
+.venv-bench/.peers: pyproject.toml workers/_native.c | .venv-bench/bin/python
+	.venv-bench/bin/python -m pip install --quiet --editable '.[bench,peers]'
+	touch $@

@@ -1,0 +1,79 @@
+"""Parses the command line, and turns errors into one message and an exit status.
+
+Each command's module is imported only when it runs: the daemon's workers import this one.
+"""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from ..errors import ShmloaderError, SpecError
+from ..text import printable
+from ..version import VERSION
+
+FAULT, WRONG_CALL, INTERRUPTED = 1, 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    is_daemon = options.command == "serve"
+    logging.basicConfig(
+        level=logging.INFO if is_daemon else logging.WARNING,
+        format="%(asctime)s %(message)s" if is_daemon else "warning: %(message)s",
+    )
+    try:
+        status: int = importlib.import_module(f".{options.command}", __package__).run(options)
+        sys.stdout.flush()
+    except ShmloaderError as error:
+        message = "\n".join(map(printable, str(error).split("\n")))
+        print(f"shmloader {options.command}: {message}", file=sys.stderr)
+        return WRONG_CALL if isinstance(error, SpecError) else FAULT
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="shmloader", description="Parquet and Arrow shards to JAX, through shared memory."
+    )
+    parser.add_argument("--version", action="version", version=f"shmloader {VERSION}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=text)
+
+    serve = command("serve", "Run one pool for all of this user's trainers on the machine.")
+    status = command("status", "Show a daemon's clients, workers and memory, and who waits.")
+    inspect = command("inspect", "Show files, columns as they will arrive, memory and problems.")
+    bench = command("bench", "Load your own data; report rate, memory and the limiting stage.")
+    for each in (serve, status):
+        each.add_argument(
+            "--address",
+            metavar="PATH",
+            help="the socket (default: $SHMLOADER_ADDRESS, or per user)",
+        )
+    for each in (inspect, bench):
+        each.add_argument(
+            "source", metavar="SOURCE_OR_SPEC", help="a file, folder, glob or URL, or a spec file"
+        )
+    for each in (status, inspect, bench):
+        each.add_argument("--json", action="store_true", help="print JSON")
+    for each in (serve, bench):
+        each.add_argument("--workers", type=int, metavar="N", help="tasks that run at once")
+        each.add_argument("--memory", metavar="SIZE", help="cap on shared memory, such as 8GiB")
+    serve.add_argument("--worker-memory", metavar="SIZE", help="replace a worker that passes this")
+    serve.add_argument(
+        "--metrics", metavar="HOST:PORT", help="serve Prometheus metrics (default host: loopback)"
+    )
+    status.add_argument("--watch", action="store_true", help="refresh every second")
+    inspect.add_argument("--verify", action="store_true", help="decode everything")
+    bench.add_argument("--batch-size", type=int, metavar="N", help="default: the spec's, or 256")
+    bench.add_argument("--seconds", type=float, default=5.0, metavar="S", help="default: 5")
+    return parser

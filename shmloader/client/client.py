@@ -1,0 +1,317 @@
+"""`Client`: the trainer's whole interface."""
+
+import os
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from .. import checks, limits
+from ..errors import SpecError, StaleIteratorError
+from ..ipc import messages
+from ..ipc.address import ENVIRONMENT
+from ..spec import Mix, Path, Spec, weighted_sources
+from ..specfile import to_spec
+from . import launch, ranks, state
+from .connection import log
+from .index import build_index
+from .link import Link
+from .outputs import Batch, make_output
+from .position import Position
+from .session import Session
+from .stream import Stream
+from .survey import label_of
+
+
+class Client:
+    """Delivers a `Spec`'s batches, each a dict of arrays that never change afterwards.
+
+    Args:
+        spec: A `Spec`, a dict of its fields, or the path of a spec file.
+        output: "jax", "numpy" or "torch".
+        device: A `jax.Device`, a `Sharding`, or a dict of them by output name; or a torch device.
+        rank, world_size: This rank gets that equal slice of each global batch. Default: from
+            `jax.distributed` or `torch.distributed` if started, else 0 of 1.
+        address: The socket of a `shmloader serve`. Default: `$SHMLOADER_ADDRESS`, or else an
+            embedded supervisor.
+        workers: How many tasks the embedded supervisor runs at once.
+        memory: The cap on all of its shared memory.
+        worker_memory: A worker whose private memory passes this is replaced between tasks.
+        cache: Keep decoded blocks, within `memory`, for later epochs and other clients.
+        prefetch: Batches made ready ahead. Default: enough to keep the workers busy.
+        timeout: Seconds before a task or a silent supervisor counts as hung.
+        storage_options: For remote sources. Never logged or saved.
+    """
+
+    def __init__(
+        self,
+        spec: Spec | Mapping[str, Any] | Path,
+        *,
+        output: str = "jax",
+        device: Any = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        address: Path | None = None,
+        workers: int | None = None,
+        memory: int | str | None = None,
+        worker_memory: int | str | None = None,
+        cache: bool = False,
+        prefetch: int | None = None,
+        timeout: float = 300,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._spec = spec = to_spec(spec)
+        self._kind = checks.choice("output", output, ("jax", "numpy", "torch"))
+        checks.flag("cache", cache)
+        ranks.detect(rank, world_size)
+        prefetch = None if prefetch is None else checks.integer("prefetch", prefetch, 0)
+        label = label_of([path for paths, _ in weighted_sources(spec) for path in paths])
+        hello = messages.Hello(label[:1000], min(checks.seconds("timeout", timeout), 1e9))
+        target = _target(address, workers, memory, worker_memory)
+        code = None
+        if callable(spec.transform):
+            from .snapshot import capture
+
+            code = capture(spec.transform)
+        # Started first, so that the workers come up while JAX or torch is being imported.
+        with launch.on_trial(target):
+            self._session = session = Session(Link(target, hello), prefetch)
+            try:
+                converter = make_output(output, device)
+                index = session.guarded(build_index, session.link, spec, storage_options)
+                self._stream = session.guarded(
+                    lambda: Stream(
+                        spec, index, session, converter, code, (rank, world_size), cache=cache
+                    )
+                )
+            except BaseException:
+                session.close()
+                raise
+        weakref.finalize(self, session.close)
+        plan = self._stream.job.plan
+        self._steps = plan.steps
+        self._position = Position(plan.steps, endless=plan.endless)
+        self._identity = state.identity(spec, index, plan)
+        if not plan.steps:
+            log.warning("An epoch of %s has no batch; check the filter and batch_size.", label)
+
+    def __iter__(self) -> Iterator[Batch]:
+        """The rest of the epoch. Its first `next` calls `reset()` and starts a pass."""
+        self._session.check_open()
+        return _Pass(self, endless=False)
+
+    def repeat(self) -> Iterator[Batch]:
+        """An endless iterator from the present position, epoch after epoch."""
+        self._session.check_open()
+        if not self._steps:
+            raise SpecError("An epoch has no batch to repeat; check the filter and batch_size")
+        return _Pass(self, endless=True)
+
+    def reset(self, epoch: int | None = None, step: int | None = None) -> None:
+        """End the running pass, and set the position.
+
+        With no arguments, go on to the next epoch if a batch of this one was taken. With `epoch`,
+        go to its start, unless a state was just loaded that lies in it. With both, go exactly there.
+        """
+        epoch = None if epoch is None else checks.integer("epoch", epoch, 0, 2**62)
+        step = None if step is None else checks.integer("step", step, 0, 2**62)
+
+        def move() -> None:
+            self._position.reset(epoch, step)
+            self._stream.let_go(self._position.index)
+
+        self._session.guarded(move)
+
+    def set_epoch(self, epoch: int) -> None:
+        """The same as `reset(epoch)`."""
+        self.reset(epoch)
+
+    @property
+    def sampler(self) -> "_Sampler":
+        """Has `set_epoch`, where Lightning and other PyTorch code look for it."""
+        return _Sampler(self)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch."""
+        return self._position.epoch
+
+    @property
+    def step(self) -> int:
+        """The step of the next batch within its epoch."""
+        return self._position.step
+
+    def __len__(self) -> int:
+        """Batches an epoch: exact, and equal on every rank."""
+        return self._steps
+
+    @property
+    def element_spec(self) -> dict[str, Any]:
+        """The `shape` and `dtype` of each dense output. A transform is run on the next batch."""
+        return self._session.guarded(lambda: self._stream.element_spec(self._position.index))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position, as a small JSON dict that is the same on every rank."""
+        self._session.check_open()
+        epoch, step = divmod(self._position.index, self._position.steps)
+        return state.save(self._identity, self._stream.lanes, epoch, step)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go to a saved position, under any ranks. If that fails, the client stays as it was."""
+
+        def load() -> None:
+            lanes, epoch, step = state.parse(state_dict, self._identity, self._steps)
+            self._stream.follow_ranks(lanes)
+            self._position.load(epoch, step)
+            self._stream.let_go(self._position.index)
+
+        self._session.guarded(load)
+
+    def check_ranks(self) -> None:
+        """Raise `SpecError` on every rank unless all have the same data, settings and position.
+
+        It is a collective of `jax.distributed` or `torch.distributed`: call it on every rank.
+        """
+        own = self.state_dict()
+        if self._stream.ranks[1] > 1 and not ranks.started():
+            raise SpecError(
+                "check_ranks needs jax.distributed or torch.distributed to be started; "
+                "without them, compare state_dict() between the ranks yourself"
+            )
+        states = ranks.gather(own)
+        for rank, other in enumerate(states):
+            if found := state.differences(other, states[0], f"on rank {rank}", "on rank 0"):
+                raise SpecError(
+                    f"Ranks 0 and {rank} have different streams: {'; '.join(found)}. "
+                    "Give every rank the same files, Spec and state."
+                )
+
+    def stats(self) -> dict[str, Any]:
+        """This client's counters, and its pool's."""
+        return self._session.guarded(self._stats)
+
+    def close(self) -> None:
+        """Free the client's memory. Batches that it gave stay valid."""
+        self._stream.let_go()
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        self._session.check_open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A Client cannot be pickled or copied; pass on its Spec and state_dict()")
+
+    def __repr__(self) -> str:
+        place = f"epoch {self.epoch}, step {self.step} of {len(self)}"
+        status = "closed" if self._session.link.closed else place
+        return f"<shmloader.Client of {self._spec!r}, output={self._kind!r}, {status}>"
+
+    def _stats(self) -> dict[str, Any]:
+        session, job = self._session, self._stream.job
+        pool = session.status()
+        self._stream.let_go(self._position.index)
+        leases, slots = session.ring_use()
+        own = next(c for c in pool.clients if c.id == session.link.welcome.client)
+        stats = {
+            "leases": leases,
+            "slots": slots,
+            "batches": session.batches,
+            "rows": session.rows,
+            "wait_seconds": session.wait_seconds,
+            "stage_seconds": own.stage_seconds,
+            "memory": pool.memory_bytes,
+            "shared_bytes": pool.shared_bytes,
+            "cached_bytes": pool.cached_bytes,
+            "decoded_bytes": pool.decoded_bytes,
+            "worker_restarts": pool.worker_restarts,
+            "supervisor_pid": pool.supervisor_pid,
+            "worker_pids": [worker.pid for worker in pool.workers],
+        }
+        if isinstance(self._spec.source, Mix):
+            plan = job.plan
+            drawn = zip(plan.rows_drawn(self._position.index), plan.items, strict=True)
+            stats["sources"] = sources = []
+            for paths, weight in weighted_sources(self._spec):
+                rows, items = next(drawn) if weight else (0, 1)
+                passes = rows * plan.row_items / items
+                sources.append({"source": label_of(paths), "rows": rows, "passes": passes})
+        return stats
+
+
+class _Sampler:
+    def __init__(self, client: Client) -> None:
+        self.set_epoch = client.set_epoch
+
+
+class _Pass:
+    """An iterator. It owns nothing, so abandoning it costs nothing."""
+
+    def __init__(self, client: Client, *, endless: bool) -> None:
+        self._client = client
+        self._endless = endless
+        self._number: int | None = None
+        self._end: int | None = None
+        self._is_over = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        undo: list[Any] = []
+        try:
+            return self._client._session.guarded(self._take, undo)
+        except BaseException:
+            # Ctrl-C came after the position had moved, so the batch never reaches the trainer.
+            if undo:
+                position, session = self._client._position, self._client._session
+                position.index, position.since, session.batches, session.rows = undo
+                self._is_over = False
+            raise
+
+    def _take(self, undo: list[Any]) -> Batch:
+        client = self._client
+        position, session, stream = client._position, client._session, client._stream
+        if self._number is None:
+            stream.follow_ranks()
+            if self._endless:
+                position.begin_endless_pass()
+            else:
+                self._end = position.begin_epoch_pass()
+            self._number, self._is_over = position.passes, position.index == self._end
+        if self._is_over:
+            raise StopIteration
+        if self._number != position.passes:
+            raise StaleIteratorError(
+                "This iterator's pass was ended by a reset, a load or a newer iterator; "
+                "iterate over the client again"
+            )
+        index = position.index
+        batch = stream.take(index)
+        undo += (index, position.since, session.batches, session.rows)
+        position.advance()
+        job = stream.job
+        session.batches += 1
+        session.rows += job.rows if index % position.steps < job.plan.full_steps else job.short_rows
+        self._is_over = position.index == self._end
+        return batch
+
+
+def _target(
+    address: Any, workers: Any, memory: Any, worker_memory: Any
+) -> str | limits.PoolSettings:
+    settings = limits.pool_settings(workers, memory, worker_memory, limits.local_ranks())
+    if address is None:
+        address = os.environ.get(ENVIRONMENT) or None
+    if address is None:
+        return settings
+    if not isinstance(address, str | os.PathLike) or not (path := os.fsdecode(address)):
+        raise SpecError(f"address must be the path of a daemon's socket, not {address!r}")
+    if (workers, memory, worker_memory) != (None, None, None):
+        log.warning(
+            "workers, memory and worker_memory have no effect with a daemon; "
+            "give them to `shmloader serve`."
+        )
+    return path if path.startswith("@") else os.path.abspath(os.path.expanduser(path))

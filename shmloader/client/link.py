@@ -1,0 +1,132 @@
+"""A client's way to its supervisor, mended when that dies, hangs or restarts."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from ..errors import ClosedError, ServiceError, ShmloaderError
+from ..ipc import messages
+from ..ipc.address import dial
+from ..limits import PoolSettings
+from . import launch
+from .connection import Connection, Lost, log, unreachable
+
+_MOST_LOSSES = 5
+_START_SECONDS = 30.0
+_REDIAL_SECONDS = 0.05
+_WARNINGS_KEPT = 100_000
+
+_T = TypeVar("_T")
+
+
+class Link:
+    """`target` is a daemon's address, or the settings of an embedded supervisor.
+
+    Attributes:
+        progress: Gives the trainer's counters, for the status.
+    """
+
+    def __init__(self, target: str | PoolSettings, hello: messages.Hello) -> None:
+        self.connection: Connection | None = None
+        self.closed = False
+        self.progress: Callable[[], messages.Progress] = messages.Progress
+        self._target = target
+        self._hello = hello
+        self._welcome: messages.Welcome | None = None
+        self._embedded: launch.Embedded | None = None
+        self._warned: set[int] = set()
+
+    @property
+    def welcome(self) -> messages.Welcome:
+        """What the supervisor last said of itself."""
+        if self._welcome is None:
+            self.run(lambda connection: None)
+        assert self._welcome is not None
+        return self._welcome
+
+    def run(self, action: Callable[[Connection], _T]) -> _T:
+        """Call `action`, and call it again on a new connection if that one is lost."""
+        losses, redials = 0, 0
+        while True:
+            try:
+                return action(self.connection or self._connect())
+            except Lost as lost:
+                had_joined = self.connection is not None
+                self.drop()
+                losses += had_joined or not isinstance(self._target, str)
+                redials = 0 if had_joined else redials + 1
+                self._recover(lost, had_joined, losses, redials)
+            except BaseException as error:
+                # An interrupt can land between any two steps, so nothing about the connection can
+                # be trusted after one. The position is the client's, so nothing is lost with it.
+                if isinstance(error, ServiceError) or not isinstance(error, ShmloaderError):
+                    self.drop()
+                raise
+
+    def attempt(self, action: Callable[[], _T]) -> _T | None:
+        """Call `action` on the present connection. If that is lost, leave the mending for later."""
+        try:
+            return action()
+        except BaseException as error:
+            self.drop()
+            if not isinstance(error, Lost):
+                raise
+            return None
+
+    def drop(self) -> None:
+        connection, self.connection = self.connection, None
+        if connection is not None:
+            connection.close()
+
+    def warn(self, notice: messages.Notice) -> None:
+        if notice.once:
+            if hash(notice.text) in self._warned:
+                return
+            if len(self._warned) < _WARNINGS_KEPT:
+                self._warned.add(hash(notice.text))
+        log.warning("%s", notice.text)
+
+    def _connect(self) -> Connection:
+        timeout = patience = self._hello.timeout_seconds
+        try:
+            if isinstance(self._target, str):
+                sock = dial(self._target, timeout)
+            else:
+                sock, embedded = launch.connect(self._target, timeout)
+                self._embedded = embedded
+                patience = timeout if embedded.has_answered else max(timeout, _START_SECONDS)
+        except OSError as error:
+            raise Lost(error.strerror or str(error)) from None
+        connection = Connection(sock, patience, self.warn, self._pulse)
+        try:
+            connection.put(self._hello)
+            self._welcome = connection.wait(messages.Welcome)
+        except BaseException:
+            connection.close()
+            raise
+        if self._embedded is not None:
+            self._embedded.has_answered = True
+        connection.timeout_seconds, self.connection = timeout, connection
+        return connection
+
+    def _recover(self, lost: Lost, had_joined: bool, losses: int, redials: int) -> None:
+        self._pulse()
+        if isinstance(self._target, str):
+            waited = redials * _REDIAL_SECONDS
+            if self._welcome is None or lost.hung or waited > self._hello.timeout_seconds:
+                raise unreachable(self._target, lost) from None
+            time.sleep(_REDIAL_SECONDS)
+        elif lost.hung and self._embedded is not None:
+            launch.kill(self._embedded)
+        if losses >= _MOST_LOSSES:
+            raise ServiceError(
+                f"The supervisor was lost {losses} times in a row ({lost}); its error is on "
+                "standard error. Check that the machine is not out of memory."
+            ) from None
+        if had_joined:
+            log.warning("The supervisor was lost (%s); reconnecting.", lost)
+
+    def _pulse(self) -> messages.Progress:
+        if self.closed:
+            raise ClosedError("The client was closed while it was waiting; make a new one")
+        return self.progress()

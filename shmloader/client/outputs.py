@@ -1,0 +1,113 @@
+"""Turns a batch of NumPy views into what the trainer asked for, and says which rows it holds."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import SpecError
+from ..plan.keys import Integers
+from ..spec import sizes_that_split
+
+Batch = dict[str, Any]
+
+
+class ArraySpec(NamedTuple):
+    """The shape and dtype of a NumPy or torch output."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+class Split(NamedTuple):
+    """A global batch has `batch_size` rows, or `short` at an epoch's end (0 if none is short)."""
+
+    batch_size: int
+    short: int
+    rank: int
+    world_size: int
+
+    def check(self, parts: int, among: str) -> None:
+        if self.batch_size % parts:
+            raise SpecError(
+                f"batch_size={self.batch_size} cannot be split evenly among {among}; "
+                f"use {sizes_that_split(self.batch_size, parts)}"
+            )
+        if self.short % parts:
+            raise SpecError(
+                f"The last batch has {self.short} rows, which cannot be split evenly among {among} "
+                f'(only multiples of {parts} can); use remainder="drop" or "pad"'
+            )
+
+
+class NumpyOutput:
+    """Attributes:
+    transfers: Whether `convert` starts a copy to an accelerator, which is worth starting early.
+    """
+
+    transfers = False
+
+    def __init__(self, device: Any = None) -> None:
+        if device is not None:
+            raise SpecError(f'device={device!r} has no meaning with output="numpy"; leave it out')
+
+    def narrows(self) -> bool:
+        return False
+
+    def rows(self, split: Split) -> tuple[Integers, Integers]:
+        """This rank's rows of a full global batch, and of the short one."""
+        split.check(split.world_size, f"{split.world_size} ranks")
+        full, short = (
+            np.arange(size // split.world_size) + size // split.world_size * split.rank
+            for size in (split.batch_size, split.short or split.batch_size)
+        )
+        return full, short
+
+    def check(self, shapes: dict[str, tuple[int, ...]], names: Collection[str]) -> None:
+        """Raise if batches with these outputs could not be converted."""
+
+    def convert(self, batch: Batch) -> Batch:
+        return batch
+
+    def describe(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        return ArraySpec(shape, dtype)
+
+    def collect(self) -> None:
+        """Have the framework let go of the batches that it has finished with."""
+
+
+class TorchOutput(NumpyOutput):
+    def __init__(self, device: Any) -> None:
+        try:
+            import torch
+        except ImportError:
+            raise SpecError('output="torch" needs PyTorch; install it') from None
+        self._torch = torch
+        try:
+            self._device = None if device is None else torch.device(device)
+        except (TypeError, RuntimeError):
+            raise SpecError(
+                f'With output="torch", device is a torch device such as "cuda", not {device!r}'
+            ) from None
+
+    def convert(self, batch: Batch) -> Batch:
+        return {k: self._tensor(v) if isinstance(v, np.ndarray) else v for k, v in batch.items()}
+
+    def describe(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        return ArraySpec(shape, getattr(self._torch, dtype.name))
+
+    def _tensor(self, array: np.ndarray[Any, Any]) -> Any:
+        if array.dtype.isbuiltin == 1:
+            tensor = self._torch.from_numpy(array)
+        else:
+            bits = self._torch.from_numpy(array.view(f"i{array.itemsize}"))
+            tensor = bits.view(getattr(self._torch, array.dtype.name))
+        return tensor if self._device is None else tensor.to(self._device)
+
+
+def make_output(kind: str, device: Any) -> NumpyOutput:
+    if kind == "jax":
+        from .jaxoutput import JaxOutput
+
+        return JaxOutput(device)
+    return TorchOutput(device) if kind == "torch" else NumpyOutput(device)

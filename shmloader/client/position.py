@@ -1,0 +1,77 @@
+"""Where the next batch comes from, and every way in which that can change."""
+
+import enum
+
+from ..errors import StateError
+
+
+class Since(enum.Enum):
+    """What has happened at this position. Taking a batch leads to BATCH, or to RESET at an epoch's end."""
+
+    RESET = enum.auto()
+    BATCH = enum.auto()
+    LOAD = enum.auto()
+    #: A load, then a reset to the epoch that the loaded position had just finished.
+    LOAD_FINISHED = enum.auto()
+
+
+class Position:
+    """`index` counts batches from the start of epoch 0. `passes` names the running pass."""
+
+    def __init__(self, steps: int, *, endless: bool) -> None:
+        self.index = 0
+        self.since = Since.RESET
+        self.passes = 0
+        self.steps = max(steps, 1)
+        self._is_empty = steps == 0
+        self._endless = endless
+
+    @property
+    def epoch(self) -> int:
+        return self.index // self.steps
+
+    @property
+    def step(self) -> int:
+        return self.index % self.steps
+
+    def reset(self, epoch: int | None = None, step: int | None = None) -> None:
+        loaded = self.since in (Since.LOAD, Since.LOAD_FINISHED)
+        if step is not None:
+            self._move((self.epoch if epoch is None else epoch) * self.steps + step, Since.RESET)
+        elif epoch is None:
+            moves_on = self.since is Since.BATCH and not self._endless
+            index = (self.epoch + 1) * self.steps if moves_on else self.index
+            self._move(index, self.since if loaded else Since.RESET)
+        elif not loaded or epoch > self.epoch:
+            self._move(epoch * self.steps, Since.RESET)
+        elif epoch == self.epoch:
+            self._move(self.index, Since.LOAD)
+        elif self.index == (epoch + 1) * self.steps:
+            self._move(self.index, Since.LOAD_FINISHED)
+        else:
+            raise StateError(
+                f"reset({epoch}) would throw away the loaded position, epoch {self.epoch}, step "
+                f"{self.step}; start the loop at client.epoch, or go back with reset({epoch}, 0)"
+            )
+
+    def load(self, epoch: int, step: int) -> None:
+        self._move(epoch * self.steps + step, Since.LOAD)
+
+    def begin_epoch_pass(self) -> int:
+        """Start a pass over the rest of the epoch. Returns the index at which it ends."""
+        self.reset()
+        if self.since is Since.LOAD_FINISHED:
+            self.since = Since.LOAD
+            return self.index
+        return self.index if self._is_empty else (self.epoch + 1) * self.steps
+
+    def begin_endless_pass(self) -> None:
+        self.passes += 1
+
+    def advance(self) -> None:
+        self.index += 1
+        self.since = Since.BATCH if self.index % self.steps else Since.RESET
+
+    def _move(self, index: int, since: Since) -> None:
+        self.index, self.since = index, since
+        self.passes += 1

@@ -1,0 +1,141 @@
+"""The trainer's side of a ring: leases, which keep a batch's bytes from being written again.
+
+A lease ends when its base array dies, and not before. Every output is built on that base, and JAX,
+torch and Arrow hold it for as long as they use the memory; on a CPU that is the array's whole life.
+"""
+
+import os
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from ..dtypes import dtype_of
+from ..ipc.batches import Form
+from ..ipc.recipe import ALIGNMENT
+from ..ipc.segments import Mapping
+from .sizing import Geometry
+
+Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+
+
+class Reader:
+    """Makes the outputs of one form. They are views, which keep `base` alive."""
+
+    def __init__(self, form: Form) -> None:
+        self.form = form
+        self._fields = [
+            (f.name, f.shape, dtype_of(f.dtype) if f.dtype else None, f.offset) for f in form.fields
+        ]
+
+    def __call__(self, base: Bytes) -> dict[str, Any]:
+        return {
+            name: _arrow(base[offset : offset + shape[0]])
+            if dtype is None
+            else np.ndarray(shape, dtype, base, offset)
+            for name, shape, dtype, offset in self._fields
+        }
+
+
+def _arrow(memory: Bytes) -> Any:
+    import pyarrow as pa
+
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    return pa.ipc.open_stream(pa.py_buffer(memory), options=options).read_next_batch().column(0)
+
+
+class _Lease(weakref.ref[Bytes]):
+    __slots__ = ("size", "start")
+    start: int
+    size: int
+
+
+class Ring:
+    """A slot is free, lent to the supervisor, being read, or pinned by leases after being read.
+
+    At most `held` slots are ever leased. Beyond that batches are copied out, so a trainer that
+    keeps every batch never starves the ring.
+    """
+
+    def __init__(self, fd: int, geometry: Geometry) -> None:
+        self.geometry = geometry
+        self._mapping = Mapping(fd, geometry.size)
+        self._owner = os.getpid()
+        self._free = list(reversed(range(geometry.slots)))
+        self._reading: int | None = None
+        self._leases: dict[int, _Lease] = {}
+        self._counts: dict[int, int] = {}
+        # A lease can end anywhere, in any thread, so its callback does no more than append here.
+        self._ended: deque[_Lease] = deque()
+
+    @property
+    def leases(self) -> int:
+        self._collect()
+        return len(self._counts)
+
+    def lend(self) -> int | None:
+        """A slot that no batch points into, if there is one."""
+        self._collect()
+        return self._free.pop() if self._free else None
+
+    def take_back(self, slot: int) -> None:
+        """No more will be read from a slot. It is free once its leases have ended."""
+        if self._reading == slot:
+            self._reading = None
+        if slot not in self._counts:
+            self._free.append(slot)
+
+    def read(self, slot: int, offset: int, size: int) -> Bytes:
+        """The base array of a batch. Its bytes do not change for as long as it lives."""
+        self._reading = slot
+        start = slot * self.geometry.slot_bytes + offset
+        # From the mapping itself: NumPy would skip over a base that is a slice of another array.
+        base = np.frombuffer(self._mapping.view, np.uint8, size, start)
+        counts = self._counts
+        if slot not in counts and self.leases >= self.geometry.held:
+            return _aligned_copy(base)
+        lease = _Lease(base, self._ended.append)
+        lease.start, lease.size = start, size
+        self._leases[id(lease)] = lease
+        counts[slot] = counts.get(slot, 0) + 1
+        return base
+
+    def retire(self) -> None:
+        """Give up all pages but those of living batches, and each of theirs when it dies."""
+        alive = [(x, base) for x in list(self._leases.values()) if (base := x()) is not None]
+        # Complete before any finalizer exists, since each frees all that is not in it.
+        living = {lease.start: lease.start + lease.size for lease, _ in alive}
+        for lease, base in alive:
+            remains = (self._mapping, living, lease.start, self._owner)
+            weakref.finalize(base, _release, *remains).atexit = False
+        _release(self._mapping, living, -1, self._owner)
+
+    def _collect(self) -> None:
+        while self._ended:
+            lease = self._leases.pop(id(self._ended.popleft()))
+            slot = lease.start // self.geometry.slot_bytes
+            self._counts[slot] -= 1
+            if not self._counts[slot]:
+                del self._counts[slot]
+                if slot != self._reading:
+                    self._free.append(slot)
+
+
+def _release(mapping: Mapping, living: dict[int, int], dead: int, owner: int) -> None:
+    if os.getpid() != owner:
+        return  # The pages are the parent's too.
+    living.pop(dead, None)
+    free_from = 0
+    for start, stop in sorted(living.copy().items()):
+        mapping.punch(free_from, start)
+        free_from = stop
+    mapping.punch(free_from, len(mapping.view))
+
+
+def _aligned_copy(source: Bytes) -> Bytes:
+    memory = np.empty(len(source) + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    copy = memory[start : start + len(source)]
+    copy[:] = source
+    return copy

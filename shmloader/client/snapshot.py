@@ -1,0 +1,135 @@
+"""Captures a transform, with the import path, folder and user's modules that it runs among."""
+
+import contextlib
+import dis
+import functools
+import importlib.machinery
+import io
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+
+from ..errors import SpecError
+from ..ipc import messages
+from ..ipc.batches import Code
+from ..ipc.origin import is_users_module
+from ..text import size_text
+from .index import short_digest
+from .launch import import_path
+
+MAX_CODE_BYTES = 256 << 20
+
+_CACHED_FUNCTION = type(functools.cache(len))
+_LATE_IMPORT = re.compile(
+    rb"^[ \t]+(?:from[ \t]+([\w.]+)[ \t]+import[ \t(]+|import[ \t]+)([\w., \t]+)", re.MULTILINE
+)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Also moves cached functions by value, and notes what the functions that it moves import."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.imports: set[str] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, _CACHED_FUNCTION):
+            module, name = value.__module__, getattr(value, "__qualname__", "<unnamed>")
+            if module == "__main__" or "<" in name:
+                limits = value.cache_parameters()
+                return _cache_again, (value.__wrapped__, limits["maxsize"], limits["typed"])
+        if isinstance(value, CodeType):
+            module = ""
+            for instruction in dis.get_instructions(value):
+                if instruction.opname == "IMPORT_NAME":
+                    self.imports.add(module := instruction.argval)
+                elif instruction.opname == "IMPORT_FROM":
+                    self.imports.add(f"{module}.{instruction.argval}")
+        return super().reducer_override(value)
+
+
+def _cache_again(function: Callable[..., Any], maxsize: int | None, typed: bool) -> Any:
+    return functools.lru_cache(maxsize, typed)(function)
+
+
+def capture(transform: Callable[..., Any]) -> tuple[Code, str]:
+    """The code, and a name that is equal for all transforms that one worker can run."""
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    try:
+        pickler.dump(transform)
+    except Exception as error:
+        raise SpecError(
+            f"The transform {transform!r} cannot be sent to workers ({type(error).__name__}: "
+            f"{error}); open files, locks and connections inside it, not outside"
+        ) from error
+    modules = _users_modules(pickler.imports)
+    size = file.tell() + sum(len(text) for _, text in modules.values())
+    if size > MAX_CODE_BYTES:
+        raise SpecError(
+            f"The transform and its modules take {size_text(size)}, over the limit of "
+            f"{size_text(MAX_CODE_BYTES)}; have it load large data from a file"
+        )
+    folder = b"/"
+    with contextlib.suppress(FileNotFoundError):
+        folder = os.getcwdb()
+    path = list(map(os.fsencode, import_path()))
+    name = short_digest([messages.encode([path, folder, sorted(modules.items())])])
+    return Code(file.getvalue(), path, folder, modules, time.time_ns()), name
+
+
+def _users_modules(imports: set[str]) -> dict[str, tuple[bytes, bytes]]:
+    """Those that are imported, and those that an import inside a function names."""
+    files = {}
+    for name, module in list(sys.modules.items()):
+        # Not by `getattr`, which would wake a lazy module.
+        with contextlib.suppress(AttributeError):
+            file = object.__getattribute__(module, "__dict__").get("__file__")
+            if is_users_module(name, file):
+                files[name] = file
+    modules: dict[str, tuple[bytes, bytes]] = {}
+    seen = set(sys.modules)
+    while files or imports:
+        for name in imports - seen:
+            files.update((n, file) for n, file in _locate(name) if n not in seen)
+        seen |= imports | files.keys()
+        imports = set()
+        for name, file in files.items():
+            with contextlib.suppress(OSError), open(file, "rb") as source:
+                modules[name] = (os.fsencode(os.path.abspath(file)), text := source.read())
+                package = name if file.endswith("__init__.py") else name.rpartition(".")[0]
+                imports.update(_late_imports(text, package))
+        files = {}
+    return modules
+
+
+def _late_imports(text: bytes, package: str) -> Iterator[str]:
+    for origin, names in _LATE_IMPORT.findall(text):
+        base = origin.decode()
+        if dots := len(base) - len(base.lstrip(".")):
+            base = f"{package.rsplit('.', dots - 1)[0]}.{base[dots:]}".strip(".")
+        for words in filter(None, (name.split() for name in names.decode().split(","))):
+            yield f"{base}.{words[0]}".lstrip(".")
+
+
+def _locate(name: str) -> Iterator[tuple[str, str]]:
+    """The user's modules along a dotted name, found without importing any."""
+    path, parts = None, name.split(".")
+    for depth in range(1, len(parts) + 1):
+        prefix = ".".join(parts[:depth])
+        try:
+            spec = importlib.machinery.PathFinder.find_spec(prefix, path)
+        except (ImportError, KeyError):
+            return
+        if spec is None or (spec.origin and not is_users_module(prefix, spec.origin)):
+            return
+        if spec.origin:
+            yield prefix, spec.origin
+        if not (path := list(spec.submodule_search_locations or ())):
+            return

@@ -1,0 +1,112 @@
+"""The saved state: a position, and enough about the data and the settings to refuse other ones.
+
+This is a stored format. A change to it, or to the order that it implies, needs a new version and
+a migration from each earlier one.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .. import checks
+from ..errors import SpecError, StateError
+from ..ipc import messages
+from ..plan.plan import Plan
+from ..spec import Spec
+from .index import Index, short_digest
+
+VERSION = 1
+
+_EXPLANATIONS = {
+    "weights": "the weights of the mix differ",
+    "filter": "the filter keeps other rows",
+    "data": "the data differs (a file was added, removed, reordered or rewritten)",
+    "windows": "the columns or their dtypes differ, so shuffle windows end at other rows",
+}
+
+
+def identity(spec: Spec, index: Index, plan: Plan) -> dict[str, Any]:
+    """All that decides the order, but for the lanes. A setting with no effect on it is None."""
+    settings = plan.settings
+    filters = [source.filter_digest for source in index.sources]
+    windows = [
+        array.astype("<i8").tobytes()
+        for number, manifest in enumerate(plan.manifests)
+        if spec.shuffle and not plan.fits_one_window(number)
+        for array in (manifest.size, manifest.items)
+    ]
+    return {
+        "batch_size": spec.batch_size,
+        "shuffle": spec.shuffle,
+        "seed": spec.seed,
+        "shuffle_window": settings.window_bytes if spec.shuffle else None,
+        "remainder": None
+        if plan.endless
+        else "drop"
+        if spec.remainder == "drop"
+        else "keep or pad",
+        "steps_per_epoch": spec.steps_per_epoch,
+        "pack": spec.pack and f"length={spec.pack.length}, eos={spec.pack.eos}",
+        "weights": short_digest([messages.encode(settings.quotas)]),
+        "filter": short_digest([messages.encode(filters)]) if any(filters) else None,
+        "data": index.data_digest,
+        "items": sum(plan.items),
+        "windows": short_digest(windows),
+    }
+
+
+def save(own: dict[str, Any], lanes: int, epoch: int, step: int) -> dict[str, Any]:
+    return {"version": VERSION, "epoch": epoch, "step": step, "lanes": lanes, **own}
+
+
+def parse(state: Any, own: dict[str, Any], steps: int) -> tuple[int, int, int]:
+    """The lanes, epoch and step of a state that suits this client."""
+    if not isinstance(state, Mapping):
+        raise StateError(
+            f"A state is the dict that state_dict() returned, not a {type(state).__name__}"
+        )
+    version = _number(state, "version", 1)
+    if version > VERSION:
+        raise StateError(
+            f"The state has format version {version}, and this shmloader reads up to {VERSION}; "
+            "upgrade shmloader"
+        )
+    lanes, epoch = _number(state, "lanes", 1), _number(state, "epoch", 0)
+    if missing := [key for key in own if key not in state]:
+        raise _malformed(f"it lacks {', '.join(missing)}")
+    if found := differences(state, own, "in the state", "here"):
+        raise StateError(
+            f"The state belongs to another stream: {'; '.join(found)}. Use the data and settings "
+            "that it was saved with, or start afresh without it."
+        )
+    if own["batch_size"] % lanes:
+        raise _malformed(f"lanes={lanes} does not divide batch_size={own['batch_size']}")
+    return lanes, epoch, _number(state, "step", 0, max(steps - 1, 0))
+
+
+def differences(theirs: Mapping[str, Any], own: dict[str, Any], there: str, here: str) -> list[str]:
+    keys = [key for key, value in own.items() if not _equal(theirs.get(key), value)]
+    if keys != ["windows"] and "windows" in keys:
+        keys.remove("windows")  # It follows from any of the others.
+    names = {"items": "the count of " + ("tokens" if own["pack"] else "rows")}
+    return [
+        _EXPLANATIONS.get(key)
+        or f"{names.get(key, key)} is {theirs.get(key)!r} {there} and {own[key]!r} {here}"
+        for key in keys
+    ]
+
+
+def _equal(theirs: Any, own: Any) -> bool:
+    # A checkpoint library may hand numbers back as arrays with no dimensions.
+    plain = theirs.item() if getattr(theirs, "shape", None) == () else theirs
+    return isinstance(plain, int | str | None) and bool(plain == own)
+
+
+def _number(state: Mapping[str, Any], key: str, least: int, most: int = checks.MAX_INTEGER) -> int:
+    try:
+        return checks.integer(key, state.get(key), least, most)
+    except SpecError as error:
+        raise _malformed(str(error)) from None
+
+
+def _malformed(reason: str) -> StateError:
+    return StateError(f"The state is malformed: {reason}; pass what state_dict() returned, whole")

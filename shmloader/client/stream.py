@@ -1,0 +1,113 @@
+"""This rank's stream of batches: the job that suits its ranks and lanes, and each batch by index."""
+
+import math
+from typing import Any
+
+from ..dtypes import dtype_of
+from ..errors import SpecError
+from ..ipc.batches import Code
+from ..spec import Spec
+from . import ranks
+from .index import Index
+from .job import Job, make_plan
+from .outputs import Batch, NumpyOutput, Split
+from .session import Session
+
+
+class Stream:
+    """Until a batch is taken, the job follows the ranks that are detected. Then they are fixed."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        index: Index,
+        session: Session,
+        output: NumpyOutput,
+        code: tuple[Code, str] | None,
+        given_ranks: tuple[int | None, int | None],
+        *,
+        cache: bool,
+    ) -> None:
+        self._spec, self._index, self._session, self._output = spec, index, session, output
+        self._code, self._given_ranks, self._cache = code, given_ranks, cache
+        self._lanes = spec.lanes
+        self._has_begun = False
+        self._early: tuple[int, Batch] | None = None
+        self._signs = (ranks.started(), output.narrows())
+        self.ranks = ranks.detect(*given_ranks)
+        self.job = self._start(self.ranks, self._lanes, self._signs[1])
+
+    @property
+    def lanes(self) -> int:
+        """Safe to read at any time, even in a signal handler."""
+        if self._has_begun or self._lanes is not None:
+            return self.job.plan.settings.lanes
+        return self._default_lanes(ranks.detect(*self._given_ranks)[1])
+
+    def follow_ranks(self, lanes: int | None = None) -> None:
+        """Change the job if the ranks or JAX's precision have changed, or to use `lanes`."""
+        signs = (ranks.started(), self._output.narrows())
+        found = ranks.detect(*self._given_ranks)
+        if found != self.ranks and self._has_begun:
+            raise SpecError(
+                f"This process was rank {self.ranks[0]} of {self.ranks[1]} at its first batch and is "
+                f"now rank {found[0]} of {found[1]}; start the process group before taking a batch, "
+                "or give rank and world_size"
+            )
+        relaned = lanes is not None and lanes != self.job.plan.settings.lanes
+        if found != self.ranks or signs[1] != self._signs[1] or relaned:
+            self._early = None
+            self.job = self._start(found, lanes or self._lanes, signs[1])
+        self._signs, self.ranks, self._lanes = signs, found, lanes or self._lanes
+
+    def take(self, index: int) -> Batch:
+        output, session = self._output, self._session
+        if self._signs != (ranks.started(), output.narrows()):
+            self.follow_ranks()
+        early, self._early = self._early, None
+        if early is not None and early[0] == index:
+            batch = early[1]
+        else:
+            batch = output.convert(session.take(index))
+        self._has_begun = True
+        # The transfer is asynchronous, so it runs beside the trainer's step with no thread.
+        if output.transfers and (following := session.take_if_ready(index + 1)) is not None:
+            try:
+                self._early = (index + 1, output.convert(following))
+            except SpecError:
+                return batch  # It is raised again when its own batch is due.
+        return batch
+
+    def let_go(self, keep_index: int | None = None) -> None:
+        """Drop a batch that was moved to the device early, unless it is still the next."""
+        if self._early is not None and self._early[0] != keep_index:
+            self._early = None
+        self._output.collect()
+
+    def element_spec(self, index: int) -> dict[str, Any]:
+        self.follow_ranks()
+        job = self.job
+        outputs = job.outputs
+        if job.has_transform:
+            if not job.plan.steps:
+                raise SpecError(
+                    "There is no batch to run the transform on; check the data and filter"
+                )
+            fields = self._session.peek(index).fields
+            outputs = [(f.name, f.dtype, (job.rows, *f.shape[1:])) for f in fields if f.dtype]
+        return {n: self._output.describe(n, shape, dtype_of(dtype)) for n, dtype, shape in outputs}
+
+    def _default_lanes(self, world_size: int) -> int:
+        return math.gcd(world_size, self._spec.batch_size) if self._spec.shuffle else 1
+
+    def _start(self, found: tuple[int, int], lanes: int | None, narrows: bool) -> Job:
+        spec = self._spec
+        plan = make_plan(spec, self._index, lanes or self._default_lanes(found[1]))
+        short = plan.rest if spec.remainder == "keep" else 0
+        rows = self._output.rows(Split(spec.batch_size, short, *found))
+        job = Job(spec, self._index, plan, rows, self._code, narrows=narrows, cache=self._cache)
+        if not job.has_transform:
+            shapes = {name: shape for name, _, shape in job.outputs}
+            self._output.check(shapes, [*job.recipe.names, *shapes])
+        self._session.start(job)
+        return job

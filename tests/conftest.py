@@ -1,0 +1,30 @@
+import os
+import time
+
+import pytest
+
+from support.data import write_shards
+from support.leaks import holdings, left_since
+
+# Set before JAX starts: several CPU devices for the sharding tests, beside a GPU if there is one.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.pop("SHMLOADER_ADDRESS", None)
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_behind():
+    """Fails any test that leaves a process, thread, descriptor or segment."""
+    before = holdings()
+    yield
+    deadline = time.monotonic() + 5
+    while (left := left_since(before)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not left, f"left behind: {sorted(left)}"
+
+
+@pytest.fixture(scope="session")
+def shards(tmp_path_factory):
+    """1,000 rows in uneven files. Shared, so not to be changed."""
+    return write_shards(tmp_path_factory.mktemp("shards"))
