@@ -4,6 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 PYTEST_FLAGS ?= -n 2 --dist worksteal
 BIN = $(VENV)/bin
+BUILD = pyproject.toml $(wildcard workers/*.[ch])
 
 .PHONY: demo test lint bench package-test clean
 .PRECIOUS: %/bin/python
@@ -31,14 +32,14 @@ clean:
 %/bin/python:
 	$(PYTHON) -m venv $*
 
-$(VENV)/.demo: pyproject.toml workers/_native.c | $(BIN)/python
+$(VENV)/.demo: $(BUILD) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint: pyproject.toml workers/_native.c | $(BIN)/python
+$(VENV)/.test $(VENV)/.lint: $(BUILD) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$(subst .,,$(@F))]'
 	touch $@
 
-.venv-bench/.peers: pyproject.toml workers/_native.c | .venv-bench/bin/python
+.venv-bench/.peers: $(BUILD) | .venv-bench/bin/python
 	.venv-bench/bin/python -m pip install --quiet --editable '.[bench,peers]'
 	touch $@

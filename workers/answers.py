@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from ..errors import DataError
-from ..ipc import messages, queries
-from ..ipc.recipe import File, Piece
-from ..text import is_url
+from shmloader.errors import DataError
+from shmloader.ipc import messages, queries
+from shmloader.ipc.recipe import File, Piece
+from shmloader.text import is_url
+
 from . import formats
 from .decode import Decoder, document_lengths
 from .listing import list_files

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from pyarrow import types
 
-from ..errors import DataError
-from ..ipc.recipe import FieldPath
+from shmloader.errors import DataError
+from shmloader.ipc.recipe import FieldPath
+
 from . import flatbuffers
 from .arrowtypes import Node
 from .flatbuffers import Header

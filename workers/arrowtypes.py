@@ -12,8 +12,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
 
-from ..errors import DataError
-from ..ipc.recipe import FieldPath
+from shmloader.errors import DataError
+from shmloader.ipc.recipe import FieldPath
 
 MAX_NESTING = 64
 

@@ -8,11 +8,21 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from ..dtypes import dtype_of
-from ..ipc import messages
-from ..ipc.batches import Assembly, Field, Form, Run, Selection, Written, dense_outputs, lay_out
-from ..ipc.recipe import Recipe, RecordLayout
-from ..spec import MASK
+from shmloader.dtypes import dtype_of
+from shmloader.ipc import messages
+from shmloader.ipc.batches import (
+    Assembly,
+    Field,
+    Form,
+    Run,
+    Selection,
+    Written,
+    dense_outputs,
+    lay_out,
+)
+from shmloader.ipc.recipe import Recipe, RecordLayout
+from shmloader.spec import MASK
+
 from .arrowtypes import conform
 from .decode import host_schema, stream_bytes, write_stream
 from .gather import PackedRows, Rows

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dtypes import is_float
-from ..spec import Number
+from shmloader.dtypes import is_float
+from shmloader.spec import Number
 
 
 class BadValue(Exception):

@@ -6,11 +6,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..errors import DataError, SpecError
-from ..ipc.queries import SourceSchemas, Variant
-from ..ipc.recipe import FieldPath
-from ..spec import FILE, ROW
-from ..text import printable, quoted, suggest
+from shmloader.errors import DataError, SpecError
+from shmloader.ipc.queries import SourceSchemas, Variant
+from shmloader.ipc.recipe import FieldPath
+from shmloader.spec import FILE, ROW
+from shmloader.text import printable, quoted, suggest
+
 from . import formats
 from .arrowtypes import field_type, plain_type
 from .shard import Shard

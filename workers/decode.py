@@ -9,14 +9,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..dtypes import dtype_of
-from ..errors import DataError
-from ..ipc import messages
-from ..ipc.batches import WindowRows
-from ..ipc.recipe import FieldPath, Piece, Recipe, RecordLayout, Tokens, tokens_offset
-from ..plan.keys import Integers, row_codes
-from ..spec import MASK
-from ..text import printable, quoted
+from shmloader.dtypes import dtype_of
+from shmloader.errors import DataError
+from shmloader.ipc import messages
+from shmloader.ipc.batches import WindowRows
+from shmloader.ipc.recipe import FieldPath, Piece, Recipe, RecordLayout, Tokens, tokens_offset
+from shmloader.plan.keys import Integers, row_codes
+from shmloader.spec import MASK
+from shmloader.text import printable, quoted
+
 from . import kernels
 from .arrowtypes import conform, decoded, list_parts, null_mask, roomy_type
 from .casts import BadValue, constant

@@ -7,10 +7,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..dtypes import dtype_of, is_float
-from ..ipc.recipe import Dense
-from ..plan.keys import Integers, ramps
-from ..spec import Number
+from shmloader.dtypes import dtype_of, is_float
+from shmloader.ipc.recipe import Dense
+from shmloader.plan.keys import Integers, ramps
+from shmloader.spec import Number
+
 from .arrowtypes import (
     NUMPY,
     conform,

@@ -4,7 +4,7 @@ import os
 import signal
 import socket
 
-from ..ipc.segments import libc
+from shmloader.ipc.segments import libc
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15

@@ -11,10 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ..errors import DataError, SpecError
-from ..ipc.recipe import FieldPath, File, Recipe
-from ..plan.keys import Integers
-from ..text import printable
+from shmloader.errors import DataError, SpecError
+from shmloader.ipc.recipe import FieldPath, File, Recipe
+from shmloader.plan.keys import Integers
+from shmloader.text import printable
+
 from .arrowtypes import conform, from_numpy, numbers
 from .shard import Shard
 

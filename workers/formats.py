@@ -8,10 +8,11 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 
-from ..errors import DataError, ShmloaderError
-from ..ipc.queries import NotData
-from ..ipc.recipe import File
-from ..text import printable, redact
+from shmloader.errors import DataError, ShmloaderError
+from shmloader.ipc.queries import NotData
+from shmloader.ipc.recipe import File
+from shmloader.text import printable, redact
+
 from . import arrow, parquet
 from .shard import TAIL_BYTES, Shard
 from .storage import Corruption, Handle, open_file

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..dtypes import dtype_of
-from ..ipc.batches import Assembly, Form, Run, Selection
-from ..ipc.recipe import Recipe, RecordLayout
-from ..plan import quota
-from ..plan.keys import BLOCK_SHIFT, ROW_MASK, Integers, ramps
+from shmloader.dtypes import dtype_of
+from shmloader.ipc.batches import Assembly, Form, Run, Selection
+from shmloader.ipc.recipe import Recipe, RecordLayout
+from shmloader.plan import quota
+from shmloader.plan.keys import BLOCK_SHIFT, ROW_MASK, Integers, ramps
+
 from . import kernels
 from .arrowtypes import from_numpy
 from .casts import constant

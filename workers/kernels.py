@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..plan.keys import BLOCK_SHIFT, ROW_MASK, Integers, ramps
+from shmloader.plan.keys import BLOCK_SHIFT, ROW_MASK, Integers, ramps
 
 Bytes = NDArray[np.uint8]
 

@@ -10,10 +10,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from ..errors import DataError, SpecError
-from ..ipc.queries import Listing
-from ..ipc.recipe import File
-from ..text import is_url, redact, shown, suggest
+from shmloader.errors import DataError, SpecError
+from shmloader.ipc.queries import Listing
+from shmloader.ipc.recipe import File
+from shmloader.text import is_url, redact, shown, suggest
+
 from .storage import open_file, stamp_of
 
 MAX_DEPTH = 64

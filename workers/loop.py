@@ -12,12 +12,13 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from ..errors import ShmloaderError, WorkerError
-from ..ipc import messages
-from ..ipc.batches import Assembly
-from ..ipc.channel import Channel, ProtocolError
-from ..ipc.recipe import Recipe
-from ..ipc.segments import Mapping
+from shmloader.errors import ShmloaderError, WorkerError
+from shmloader.ipc import messages
+from shmloader.ipc.batches import Assembly
+from shmloader.ipc.channel import Channel, ProtocolError
+from shmloader.ipc.recipe import Recipe
+from shmloader.ipc.segments import Mapping
+
 from . import answers, stages, usercode
 from .assemble import Assembler
 from .decode import Decoder

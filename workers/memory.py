@@ -6,7 +6,7 @@ import time
 import psutil
 import pyarrow as pa
 
-from ..ipc.segments import libc
+from shmloader.ipc.segments import libc
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3

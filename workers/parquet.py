@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 import pyarrow as pa
 from pyarrow._parquet import ParquetReader  # `pyarrow.parquet` would load every file system.
 
-from ..errors import DataError
-from ..ipc.recipe import FieldPath
+from shmloader.errors import DataError
+from shmloader.ipc.recipe import FieldPath
+
 from . import pages
 from .shard import MAX_METADATA_BYTES, Columns, Layout, Shard, digest
 from .storage import Corruption, Handle, Splice

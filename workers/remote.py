@@ -11,9 +11,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
-from ..errors import DataError, ShmloaderError, SpecError
-from ..ipc.recipe import File
-from ..text import shown
+from shmloader.errors import DataError, ShmloaderError, SpecError
+from shmloader.ipc.recipe import File
+from shmloader.text import shown
+
 from .storage import Handle, secrets
 
 ATTEMPTS = 7

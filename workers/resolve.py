@@ -7,12 +7,13 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from ..dtypes import dtype_of, is_float
-from ..errors import SpecError
-from ..ipc.queries import Resolution, Resolve, Sizing, SourceSchemas, Wanted
-from ..ipc.recipe import Dense, FieldPath, Host, Recipe, Tokens
-from ..spec import MASK, POSITIONS, SEGMENT_IDS, Number
-from ..text import printable, quoted
+from shmloader.dtypes import dtype_of, is_float
+from shmloader.errors import SpecError
+from shmloader.ipc.queries import Resolution, Resolve, Sizing, SourceSchemas, Wanted
+from shmloader.ipc.recipe import Dense, FieldPath, Host, Recipe, Tokens
+from shmloader.spec import MASK, POSITIONS, SEGMENT_IDS, Number
+from shmloader.text import printable, quoted
+
 from .arrowtypes import NUMPY, is_bytes, is_text
 from .casts import BadValue, constant
 from .catalog import Catalog, Member

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ..errors import DataError
-from ..ipc.recipe import FieldPath, Piece, Recipe
-from ..plan.keys import Integers
-from ..spec import FILE, ROW
-from ..text import is_url, quoted
+from shmloader.errors import DataError
+from shmloader.ipc.recipe import FieldPath, Piece, Recipe
+from shmloader.plan.keys import Integers
+from shmloader.spec import FILE, ROW
+from shmloader.text import is_url, quoted
+
 from . import formats
 from .arrowtypes import conform, field_values, from_numpy, plain_type
 from .shard import Columns, Shard

@@ -5,9 +5,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..errors import SpecError
-from ..ipc.recipe import FieldPath, Piece, Recipe
-from ..text import quoted
+from shmloader.errors import SpecError
+from shmloader.ipc.recipe import FieldPath, Piece, Recipe
+from shmloader.text import quoted
+
 from .arrowtypes import decoded, is_list, list_parts
 from .catalog import Catalog, Member
 from .rows import RowReader

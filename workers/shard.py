@@ -5,7 +5,8 @@ import hashlib
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from ..ipc.recipe import FieldPath
+from shmloader.ipc.recipe import FieldPath
+
 from .arrowtypes import Node, nodes, unique_names
 from .storage import Handle
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..errors import DataError
-from ..ipc.recipe import File
-from ..text import is_url, redact, shown
+from shmloader.errors import DataError
+from shmloader.ipc.recipe import File
+from shmloader.text import is_url, redact, shown
+
 from .stages import stage
 
 #: Credentials that this worker has been given, which must appear in no message.

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..dtypes import dtype_of, is_dense, narrowed
-from ..errors import DataError, TransformError
-from ..ipc.batches import Code, Selection
-from ..plan.keys import Purpose, make_key, seed_sequence
-from ..spec import MASK
-from ..text import quoted
+from shmloader.dtypes import dtype_of, is_dense, narrowed
+from shmloader.errors import DataError, TransformError
+from shmloader.ipc.batches import Code, Selection
+from shmloader.plan.keys import Purpose, make_key, seed_sequence
+from shmloader.spec import MASK
+from shmloader.text import quoted
+
 from . import usercode
 from .casts import BadValue, cast
 

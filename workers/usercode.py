@@ -15,8 +15,8 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 from typing import Any
 
-from ..ipc.batches import Code
-from ..ipc.origin import is_users_module
+from shmloader.ipc.batches import Code
+from shmloader.ipc.origin import is_users_module
 
 
 class _Loader(importlib.machinery.SourceFileLoader):

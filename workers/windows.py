@@ -9,10 +9,11 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from ..ipc import messages
-from ..ipc.batches import WindowRows
-from ..ipc.recipe import RecordLayout, tokens_offset
-from ..plan.keys import BLOCK_SHIFT, ROW_MASK, Integers, row_codes
+from shmloader.ipc import messages
+from shmloader.ipc.batches import WindowRows
+from shmloader.ipc.recipe import RecordLayout, tokens_offset
+from shmloader.plan.keys import BLOCK_SHIFT, ROW_MASK, Integers, row_codes
+
 from .kernels import Bytes
 
 _rows = msgspec.msgpack.Decoder(WindowRows)
