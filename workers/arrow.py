@@ -79,9 +79,12 @@ class ArrowShard(Shard):
             handle.fetch([span for index in batches for span in self._spans(index, wanted)])
 
         def stream() -> Iterator[Columns]:
-            reader = self._reader(handle, batches, fields, mapped=True)
+            # pyarrow copies the fields that it is told to pick, so a mapped batch is taken whole.
+            whole = not handle.is_remote and not self._messages[batches[0]].header.compressed
+            reader = self._reader(handle, batches, None if whole else fields, mapped=True)
             for index in batches:
                 batch = reader.get_batch(index) if self._is_file else next(reader)
+                batch = batch.select(fields) if whole else batch
                 batch.validate()
                 yield dict(zip(names, batch.columns, strict=True))
 

@@ -184,8 +184,9 @@ def _write_documents(piece: Piece, chunks: Iterable[Chunk], tokens: Tokens, bloc
         stop = size + int(sizes[-1].sum()) * dtype.itemsize
         block = _with_room(block, stop, keep=size)
         firsts = (np.cumsum(lengths) - lengths) * dtype.itemsize
-        runs = np.stack([firsts, np.full_like(firsts, -1)], 1), np.stack([lengths, ends], 1)
-        kernels.copy_runs(values.view(np.uint8), *map(np.ravel, runs), eos, block[size:stop])
+        addresses = np.stack([firsts, np.full_like(firsts, -1)], 1).ravel()
+        runs = np.stack([lengths, ends], 1).ravel()
+        kernels.copy_runs(values.view(np.uint8), addresses, runs, eos, block[size:stop])
         size = stop
     offsets = np.cumsum(np.concatenate(sizes))
     if len(offsets) != piece.rows + 1:

@@ -62,7 +62,8 @@ def gather(
     A field is (offset in the record, bytes a row, offset in the batch).
     """
     if native is not None:
-        native.gather(arena, bases, codes, codes.shape[1], record_bytes, fields, out, batch_bytes)
+        table = np.array(fields, np.int64)
+        native.gather(arena, bases, codes, codes.shape[1], record_bytes, table, out, batch_bytes)
         return
     addresses = bases[codes >> BLOCK_SHIFT] + (codes & ROW_MASK) * record_bytes
     for offset, width, place in fields:

@@ -7,15 +7,14 @@ A block of packed documents holds int64 offsets, then tokens. Equal recipes shar
 import math
 from typing import Any, TypeVar
 
-import numpy as np
-
 from ..dtypes import dtype_of
 from ..spec import Number
 from .messages import Record
 
 ALIGNMENT = 64
 
-_N = TypeVar("_N", int, np.ndarray[Any, Any])
+#: A number, or an array of them.
+_N = TypeVar("_N", bound=Any)
 
 #: A column, then the struct fields below it.
 FieldPath = tuple[str, ...]
@@ -121,12 +120,15 @@ class RecordLayout:
         self.record_bytes = -(-size // widest) * widest
 
     def host_offset(self, rows: _N) -> _N:
-        return aligned(rows * self.record_bytes)
+        offset: _N = aligned(rows * self.record_bytes)
+        return offset
 
 
 def aligned(size: _N) -> _N:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+    rounded: _N = -(-size // ALIGNMENT) * ALIGNMENT
+    return rounded
 
 
 def tokens_offset(documents: _N) -> _N:
-    return aligned(8 * (documents + 1))
+    offset: _N = aligned(8 * (documents + 1))
+    return offset

@@ -1,0 +1,23 @@
+/* The optional extension's table of functions. */
+#include "_native.h"
+
+PyObject *finish(const char *fault, Py_buffer *buffers, int count) {
+    for (int i = 0; i < count; i++) PyBuffer_Release(&buffers[i]);
+    if (fault && !PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, fault);
+    return fault ? NULL : Py_NewRef(Py_None);
+}
+
+static PyMethodDef methods[] = {
+    {"interleave", interleave, METH_VARARGS, NULL},
+    {"gather", gather, METH_VARARGS, NULL},
+    {"copy_runs", copy_runs, METH_VARARGS, NULL},
+    {"label_runs", label_runs, METH_VARARGS, NULL},
+    {"look_up", look_up, METH_VARARGS, NULL},
+    {"all_equal", all_equal, METH_VARARGS, NULL},
+    {"find_zeros", find_zeros, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) { return PyModuleDef_Init(&module); }

@@ -1,0 +1,30 @@
+/* What the files of the optional extension share. `kernels.py` and `pages.py` are its only callers,
+ * and document each function. Every function checks its addresses against its buffers. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdint.h>
+#include <string.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "Only for little-endian machines; NumPy and pyarrow will do the work."
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+
+/* Whether `count` items of `size` bytes from `offset` lie within `limit` bytes. */
+INLINE int within(int64_t offset, int64_t count, int64_t size, int64_t limit) {
+    int64_t bytes;
+    return offset >= 0 && count >= 0 && size >= 0 && offset <= limit &&
+           !__builtin_mul_overflow(count, size, &bytes) && bytes <= limit - offset;
+}
+
+/* Release the buffers, then return None, or raise ValueError with `fault` if there is one. */
+PyObject *finish(const char *fault, Py_buffer *buffers, int count);
+
+PyObject *interleave(PyObject *module, PyObject *args);
+PyObject *gather(PyObject *module, PyObject *args);
+PyObject *copy_runs(PyObject *module, PyObject *args);
+PyObject *label_runs(PyObject *module, PyObject *args);
+PyObject *look_up(PyObject *module, PyObject *args);
+PyObject *all_equal(PyObject *module, PyObject *args);
+PyObject *find_zeros(PyObject *module, PyObject *args);

@@ -1,0 +1,214 @@
+/* The loops that move rows: into blocks, and out of them into batches. */
+#include "_native.h"
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+enum { LINE = 64, TILE_BYTES = 16 << 10, AHEAD_BYTES = 2 << 10, STREAM_BYTES = 512 };
+
+static const char OUTSIDE[] = "an address lies outside its buffer";
+
+/* Blocks and slots are far larger than the caches, and are next read by another process. So long
+ * copies go past the caches, which also saves reading each line before it is overwritten. */
+static void stream(char *to, const char *from, size_t size) {
+#ifdef __SSE2__
+    size_t head = -(uintptr_t)to % LINE;
+    if (size >= STREAM_BYTES) {
+        memcpy(to, from, head);
+        to += head, from += head, size -= head;
+        for (; size >= LINE; to += LINE, from += LINE, size -= LINE)
+            for (int i = 0; i < LINE; i += 16)
+                _mm_stream_si128((__m128i *)(to + i), _mm_loadu_si128((const __m128i *)(from + i)));
+    }
+#endif
+    memcpy(to, from, size);
+}
+
+/* Streamed stores are not ordered before the message that announces them, unless fenced. */
+INLINE void fence(void) {
+#ifdef __SSE2__
+    _mm_sfence();
+#endif
+}
+
+/* A call to memcpy costs more than a short copy itself. */
+INLINE void copy(char *to, const char *from, size_t size) {
+    if (size > 256) {
+        memcpy(to, from, size);
+    } else if (size >= 16) {
+        for (size_t i = 0; i + 16 < size; i += 16) memcpy(to + i, from + i, 16);
+        memcpy(to + size - 16, from + size - 16, 16);
+    } else if (size >= 8) {
+        memcpy(to, from, 8), memcpy(to + size - 8, from + size - 8, 8);
+    } else if (size >= 4) {
+        memcpy(to, from, 4), memcpy(to + size - 4, from + size - 4, 4);
+    } else {
+        for (size_t i = 0; i < size; i++) to[i] = from[i];
+    }
+}
+
+INLINE void spread(char *to, int64_t stride, const char *from, int64_t width, int64_t rows) {
+    for (int64_t row = 0; row < rows; row++) copy(to + row * stride, from + row * width, width);
+}
+
+typedef struct {
+    Py_ssize_t offset, width;
+    Py_buffer values;
+} Column;
+
+/* Four neighbouring columns of four bytes, four rows at a time. Says whether these were such. */
+INLINE int spread_four(char *to, int64_t stride, const Column *four, int64_t first, int64_t rows) {
+#ifdef __SSE2__
+    for (int i = 0; i < 4; i++)
+        if (rows % 4 || four[i].width != 4 || four[i].offset != four[0].offset + 4 * i) return 0;
+    const float *a = four[0].values.buf, *b = four[1].values.buf;
+    const float *c = four[2].values.buf, *d = four[3].values.buf;
+    for (int64_t row = first; row < first + rows; row += 4, to += 4 * stride) {
+        __m128 w = _mm_loadu_ps(a + row), x = _mm_loadu_ps(b + row);
+        __m128 y = _mm_loadu_ps(c + row), z = _mm_loadu_ps(d + row);
+        _MM_TRANSPOSE4_PS(w, x, y, z);
+        _mm_storeu_ps((float *)to, w), _mm_storeu_ps((float *)(to + stride), x);
+        _mm_storeu_ps((float *)(to + 2 * stride), y), _mm_storeu_ps((float *)(to + 3 * stride), z);
+    }
+    return 1;
+#else
+    return 0;
+#endif
+}
+
+/* Records are put together in a tile that stays in the first cache, then written out whole. */
+static void write_records(char *out, int64_t record, int64_t rows, const Column *columns, int64_t count) {
+    char tile[TILE_BYTES] __attribute__((aligned(LINE))) = {0};
+    int64_t step = record && record <= TILE_BYTES / 4 ? TILE_BYTES / record / 4 * 4 : 0;
+    for (int64_t first = 0; first < rows; first += step ? step : 1) {
+        int64_t n = !step ? 1 : rows - first < step ? rows - first : step;
+        for (int64_t i = 0; i < count; i++) {
+            const Column *column = &columns[i];
+            const char *from = (const char *)column->values.buf + first * column->width;
+            char *to = tile + (step ? column->offset : 0);
+            if (!step) stream(out + first * record + column->offset, from, column->width);
+            else if (i + 4 <= count && spread_four(to, record, column, first, n)) i += 3;
+            else if (column->width == 4) spread(to, record, from, 4, n);
+            else if (column->width == 8) spread(to, record, from, 8, n);
+            else spread(to, record, from, column->width, n);
+        }
+        if (step) stream(out + first * record, tile, n * record);
+    }
+    fence();
+}
+
+PyObject *interleave(PyObject *module, PyObject *args) {
+    Py_buffer out;
+    Py_ssize_t record, rows, held = 0;
+    PyObject *list;
+    if (!PyArg_ParseTuple(args, "w*nnO!", &out, &record, &rows, &PyList_Type, &list)) return NULL;
+    Py_ssize_t count = PyList_GET_SIZE(list);
+    Column *columns = PyMem_Calloc(count + 1, sizeof(Column));
+    const char *fault = columns && rows > 0 && within(0, rows, record, out.len) ? NULL : OUTSIDE;
+    while (!fault && held < count) {
+        Column *column = &columns[held];
+        if (!PyArg_Parse(PyList_GET_ITEM(list, held), "(ny*)", &column->offset, &column->values)) {
+            fault = OUTSIDE;
+            break;
+        }
+        held++;
+        column->width = column->values.len / rows;
+        if (!within(column->offset, 1, column->width, record)) fault = OUTSIDE;
+    }
+    if (!fault) write_records(out.buf, record, rows, columns, count);
+    while (held) PyBuffer_Release(&columns[--held].values);
+    PyMem_Free(columns);
+    return finish(fault, &out, 1);
+}
+
+typedef struct {
+    int64_t offset, width, place;
+} Field;
+
+/* Rows lie at random, so each is asked for some way ahead of being copied. */
+static void copy_records(const char *arena, const int64_t *addresses, int64_t rows, int64_t record,
+                         const Field *fields, int64_t count, char *out) {
+    int64_t ahead = 1 + AHEAD_BYTES / (record + 32), span = record < 512 ? record : 512;
+    for (int64_t row = 0; row < rows; row++) {
+        if (row + ahead < rows) {
+            const char *next = arena + addresses[row + ahead];
+            for (int64_t at = 0; at < span; at += LINE) __builtin_prefetch(next + at);
+            __builtin_prefetch(next + span - 1);
+        }
+        const char *from = arena + addresses[row];
+        for (const Field *field = fields; field < fields + count; field++) {
+            char *to = out + field->place + row * field->width;
+            if (field->width >= STREAM_BYTES) stream(to, from + field->offset, field->width);
+            else copy(to, from + field->offset, field->width);
+        }
+    }
+}
+
+PyObject *gather(PyObject *module, PyObject *args) {
+    Py_buffer b[5];
+    Py_ssize_t rows, record, batch_bytes;
+    if (!PyArg_ParseTuple(args, "y*y*y*nny*w*n", &b[0], &b[1], &b[2], &rows, &record, &b[3], &b[4],
+                          &batch_bytes))
+        return NULL;
+    const int64_t *bases = b[1].buf, *codes = b[2].buf;
+    const Field *fields = b[3].buf;
+    int64_t count = b[3].len / sizeof(Field), batches = rows > 0 ? b[2].len / 8 / rows : 0;
+    if (!batches || !within(0, batches, batch_bytes, b[4].len)) return finish(OUTSIDE, b, 5);
+    for (int64_t i = 0; i < count; i++)
+        if (!within(fields[i].offset, 1, fields[i].width, record) ||
+            !within(fields[i].place, rows, fields[i].width, batch_bytes))
+            return finish(OUTSIDE, b, 5);
+    int64_t *addresses = PyMem_Malloc(8 * rows);
+    const char *fault = addresses ? NULL : "out of memory";
+    for (int64_t batch = 0; batch < batches && !fault; batch++, codes += rows) {
+        for (int64_t row = 0; row < rows && !fault; row++) {
+            uint64_t block = (uint64_t)codes[row] >> 32, number = (uint32_t)codes[row];
+            if (block < (uint64_t)b[1].len / 8 && within(bases[block], number + 1, record, b[0].len))
+                addresses[row] = bases[block] + number * record;
+            else fault = OUTSIDE;
+        }
+        char *out = (char *)b[4].buf + batch * batch_bytes;
+        if (!fault) copy_records(b[0].buf, addresses, rows, record, fields, count, out);
+    }
+    fence();
+    PyMem_Free(addresses);
+    return finish(fault, b, 5);
+}
+
+PyObject *copy_runs(PyObject *module, PyObject *args) {
+    Py_buffer b[5];
+    if (!PyArg_ParseTuple(args, "y*y*y*y*w*", &b[0], &b[1], &b[2], &b[3], &b[4])) return NULL;
+    const int64_t *addresses = b[1].buf, *lengths = b[2].buf;
+    const char *source = b[0].buf;
+    int64_t count = b[1].len / 8, size = b[3].len, at = 0;
+    if (b[1].len != b[2].len) return finish(OUTSIDE, b, 5);
+    for (int64_t run = 0; run < count; at += lengths[run++] * size) {
+        if (!within(at, lengths[run], size, b[4].len)) return finish(OUTSIDE, b, 5);
+        if (run + 2 < count && addresses[run + 2] >= 0 && addresses[run + 2] < b[0].len)
+            __builtin_prefetch(source + addresses[run + 2]);
+        char *to = (char *)b[4].buf + at;
+        if (addresses[run] < 0)
+            for (int64_t i = 0; i < lengths[run]; i++) copy(to + i * size, b[3].buf, size);
+        else if (within(addresses[run], lengths[run], size, b[0].len))
+            stream(to, source + addresses[run], lengths[run] * size);
+        else return finish(OUTSIDE, b, 5);
+    }
+    fence();
+    return finish(NULL, b, 5);
+}
+
+PyObject *label_runs(PyObject *module, PyObject *args) {
+    Py_buffer b[4];
+    if (!PyArg_ParseTuple(args, "y*y*w*w*", &b[0], &b[1], &b[2], &b[3])) return NULL;
+    const int64_t *ids = b[0].buf, *lengths = b[1].buf;
+    int64_t count = b[0].len / 8, at = 0;
+    if (b[0].len != b[1].len || b[2].len != b[3].len) return finish(OUTSIDE, b, 4);
+    for (int64_t run = 0; run < count; at += lengths[run++]) {
+        if (!within(4 * at, lengths[run], 4, b[2].len)) return finish(OUTSIDE, b, 4);
+        int32_t *labels = (int32_t *)b[2].buf + at, *positions = (int32_t *)b[3].buf + at;
+        int32_t id = ids[run], length = lengths[run], keep = id ? -1 : 0;
+        for (int32_t i = 0; i < length; i++) labels[i] = id, positions[i] = i & keep;
+    }
+    return finish(NULL, b, 4);
+}
