@@ -76,10 +76,8 @@ SIGNATURES = {
     "workers=None, memory=None, worker_memory=None, cache=False, prefetch=None, timeout=300, "
     "storage_options=None",
 }
-ERRORS = [
-    f"{name}Error"
-    for name in ["Spec", "Data", "Transform", "State", "MemoryBudget", "Worker", "Service", "StaleIterator", "Closed"]
-]
+KINDS = "Spec Data Transform State MemoryBudget Worker Service StaleIterator Closed"
+ERRORS = [f"{kind}Error" for kind in KINDS.split()]
 MEMBERS = {
     "check_ranks": "self",
     "close": "self",

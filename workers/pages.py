@@ -97,6 +97,8 @@ class ListColumn:
                 dictionary = self._inflate(page, header[2])
                 dictionary = dictionary[: max(0, header[7][1]) * self.stored.itemsize]
                 continue
+            if header[5 if header[1] == _DATA else 8][1] == 0:
+                continue
             starts, values = self._decode(header, page, dictionary, rows)
             left, rows = left - len(values), rows - len(starts)
             if left < 0 or (not left and rows) or not (open_row or starts[0] == 0):
