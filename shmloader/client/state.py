@@ -15,6 +15,7 @@ from ..spec import Spec
 from .index import Index, short_digest
 
 VERSION = 1
+_LAST_EPOCH = 2**62
 
 _EXPLANATIONS = {
     "weights": "the weights of the mix differ",
@@ -34,16 +35,13 @@ def identity(spec: Spec, index: Index, plan: Plan) -> dict[str, Any]:
         if spec.shuffle and not plan.fits_one_window(number)
         for array in (manifest.size, manifest.items)
     ]
+    remainder = "drop" if spec.remainder == "drop" else "keep or pad"
     return {
         "batch_size": spec.batch_size,
         "shuffle": spec.shuffle,
         "seed": spec.seed,
         "shuffle_window": settings.window_bytes if spec.shuffle else None,
-        "remainder": None
-        if plan.endless
-        else "drop"
-        if spec.remainder == "drop"
-        else "keep or pad",
+        "remainder": None if plan.endless else remainder,
         "steps_per_epoch": spec.steps_per_epoch,
         "pack": spec.pack and f"length={spec.pack.length}, eos={spec.pack.eos}",
         "weights": short_digest([messages.encode(settings.quotas)]),
@@ -70,7 +68,7 @@ def parse(state: Any, own: dict[str, Any], steps: int) -> tuple[int, int, int]:
             f"The state has format version {version}, and this shmloader reads up to {VERSION}; "
             "upgrade shmloader"
         )
-    lanes, epoch = _number(state, "lanes", 1), _number(state, "epoch", 0)
+    lanes, epoch = _number(state, "lanes", 1), _number(state, "epoch", 0, _LAST_EPOCH)
     if missing := [key for key in own if key not in state]:
         raise _malformed(f"it lacks {', '.join(missing)}")
     if found := differences(state, own, "in the state", "here"):

@@ -14,15 +14,24 @@ import numpy as np
 
 from .keys import Integers
 
-# Divisible by 1 to 16 and by 10,000, so that the weights people write are exact.
-_RESOLUTION = 720_720_000
+_MOST_ROWS_A_PERIOD = 1 << 30
+_LARGEST_DENOMINATOR = 10**6
 _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19)
 
 
 def quotas(weights: Sequence[float]) -> list[int]:
-    """Positive weights as the smallest integers in the same ratio, to about nine digits."""
+    """Positive weights as the smallest integers in the same ratio.
+
+    The weights that people write are exact; any others are kept to about nine digits.
+    """
     total = sum(map(Fraction, weights))
-    scaled = [max(1, round(Fraction(weight) / total * _RESOLUTION)) for weight in weights]
+    shares = [Fraction(weight) / total for weight in weights]
+    simple = [share.limit_denominator(_LARGEST_DENOMINATOR) for share in shares]
+    period = math.lcm(*(share.denominator for share in simple))
+    errors = (abs(near / share - 1) for near, share in zip(simple, shares, strict=True))
+    if period > _MOST_ROWS_A_PERIOD or max(errors) > 1e-14:
+        period = _MOST_ROWS_A_PERIOD
+    scaled = [max(1, round(share * period)) for share in shares]
     common = math.gcd(*scaled)
     return [quota // common for quota in scaled]
 

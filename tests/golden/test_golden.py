@@ -1,0 +1,70 @@
+"""The order and the state are stored formats: these files must keep giving these batches.
+
+A state holds a hash of the data's footers, so the data is committed too. A failure here means that
+users' checkpoints would break: raise `state.VERSION` and migrate, and leave these files alone.
+To record a new case, add it to `SPECS` and run this file with `tests` on the import path.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+from plan.reference import read_ranks
+
+from shmloader import Mix, Pack, Spec
+
+HERE = Path(__file__).parent
+ROWS, ARROW, WEB = (HERE / "data" / name for name in ("rows", "arrow", "web"))
+BEFORE, AFTER = 3, 9
+
+
+def draw(batch, rng):
+    return {"id": batch["id"], "bits": rng.bit_generator.random_raw(len(batch["id"])) >> 40}
+
+
+def shuffled(source=ROWS, **settings):
+    return Spec(source, 12, **{"columns": ["id"], "shuffle": True, "seed": 7, **settings})
+
+
+def packed(source=WEB, **settings):
+    return Spec(source, 4, pack=Pack("tokens", 8, eos=1), shuffle=True, seed=7, **settings)
+
+
+SPECS = {
+    "file_order": Spec(ROWS, 12, columns=["id"]),
+    "one_window": shuffled(),
+    "windows": shuffled(shuffle_window=96),
+    "windows_with_host_columns": shuffled(columns=None, shuffle_window=600),
+    "arrow_windows": shuffled(ARROW, shuffle_window=96),
+    "lanes": shuffled(shuffle_window=64, lanes=4, remainder="pad"),
+    "steps_per_epoch": shuffled(shuffle_window=96, lanes=3, steps_per_epoch=5),
+    "filter": shuffled(shuffle_window=96, filter=[("day", "!=", 1)], remainder="drop"),
+    "transform": shuffled(transform=draw),
+    "pack": packed(),
+    "pack_windows": packed(shuffle_window=300, lanes=2),
+    "mix": shuffled(Mix([ROWS, ARROW, ROWS / "part-1.parquet"], [5, 3, 2]), steps_per_epoch=4),
+    "packed_mix": HERE / "packed_mix.toml",
+}
+
+
+def saved(folder, name):
+    return json.loads((HERE / folder / f"{name}.json").read_text())
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_the_order_from_the_start_is_as_recorded(name):
+    assert read_ranks(SPECS[name], 1, BEFORE + AFTER)[0] == saved("batches", name)
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_a_committed_state_is_followed_by_the_recorded_batches(name):
+    batches, _ = read_ranks(SPECS[name], 1, AFTER, saved("states", name))
+    assert batches == saved("batches", name)[BEFORE:]
+
+
+if __name__ == "__main__":
+    for name, spec in SPECS.items():
+        if not (path := HERE / "states" / f"{name}.json").exists():
+            path.write_text(json.dumps(read_ranks(spec, 1, BEFORE)[1]) + "\n")
+            lines = ",\n".join(map(json.dumps, read_ranks(spec, 1, BEFORE + AFTER)[0]))
+            (HERE / "batches" / path.name).write_text(f"[\n{lines}\n]\n")

@@ -1,0 +1,67 @@
+"""The quotas of a mix: exact over a period, close over any stretch, and seekable."""
+
+import math
+
+import numpy as np
+import pytest
+
+from shmloader.plan import quota
+
+
+def cases():
+    for seed in range(80):
+        rng = np.random.default_rng(seed)
+        count, lanes = int(rng.integers(1, 10)), int(rng.integers(1, 9))
+        weights = rng.integers(1, 20, count) if seed % 2 else rng.random(count) ** 3 + 1e-6
+        yield quota.quotas(weights.tolist()), int(rng.integers(lanes)), lanes
+
+
+@pytest.mark.parametrize(
+    ("weights", "expected"),
+    [
+        ([0.7, 0.3], [7, 3]),
+        ([1 / 3, 2 / 3], [1, 2]),
+        ([5], [1]),
+        ([1e308, 1e308], [1, 1]),
+        ([1e-320, 1e-320], [1, 1]),
+        ([10, 7], [10, 7]),
+        ([0.1, 0.2, 0.4, 1.2], [1, 2, 4, 12]),
+    ],
+)
+def test_weights_become_the_smallest_integers_in_their_ratio(weights, expected):
+    assert quota.quotas(weights) == expected
+
+
+def test_a_tiny_weight_keeps_a_quota():
+    assert quota.quotas([1, 1e-30])[1] == 1
+
+
+def test_the_closed_form_counts_what_the_pattern_picks():
+    for shares, lane, lanes in cases():
+        picks = quota.sources(shares, lane, lanes, 0, 300)
+        for rows in (0, 1, 17, 300):
+            counted = np.bincount(picks[:rows], minlength=len(shares)).tolist()
+            assert quota.counts(shares, lane, lanes, rows) == counted
+        assert quota.sources(shares, lane, lanes, 123, 50).tolist() == picks[123:173].tolist()
+
+
+def test_every_stretch_is_within_a_row_a_split_of_the_weights():
+    for shares, lane, lanes in cases():
+        picks = quota.sources(shares, lane, lanes, 0, 2000)
+        for source, share in enumerate(shares):
+            lead = np.cumsum(np.append(0, (picks == source) - share / sum(shares)))
+            assert np.ptp(lead) <= math.ceil(math.log2(len(shares)))
+
+
+def test_the_pattern_repeats_exactly_however_far():
+    for shares, lane, lanes in cases():
+        periods = 10**15
+        far = periods * sum(shares)
+        assert quota.counts(shares, lane, lanes, far) == [share * periods for share in shares]
+        first = quota.sources(shares, lane, lanes, 0, 40)
+        assert quota.sources(shares, lane, lanes, far, 40).tolist() == first.tolist()
+
+
+def test_lanes_of_one_row_do_not_all_round_the_same_way():
+    picks = np.array([quota.sources([3, 1], lane, 8, 0, 20) for lane in range(8)])
+    assert picks.sum(axis=0).tolist() == [2] * 20
