@@ -74,7 +74,7 @@ class Parser(Generic[_M]):
         del buffer[:end]
         try:
             message: _M = self._decode(body)
-        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        except (msgspec.DecodeError, ValueError, RecursionError, MemoryError) as error:
             raise ProtocolError(f"a malformed message ({error})") from None
         return message
 
@@ -92,6 +92,10 @@ class Channel(Generic[_M]):
         self.backlog_bytes = 0
         self._takes_fds = takes_fds
         self._outbox: deque[tuple[memoryview, int | None]] = deque()
+
+    @property
+    def has_unsent_fd(self) -> bool:
+        return any(fd is not None for _, fd in self._outbox)
 
     def put(self, message: Message, fd: int | None = None) -> None:
         """Queue a message. The caller keeps `fd`."""

@@ -11,11 +11,15 @@ import msgspec
 from .. import errors
 
 MAX_SLOTS = 1024
+MAX_WINDOWS = 1 << 18
+MAX_BLOCKS = 1 << 20
+MAX_ITEMS = 1 << 20
 
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Positive: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=2**62)]
 Seconds: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
 Label: TypeAlias = Annotated[str, msgspec.Meta(max_length=8192)]
+Windows: TypeAlias = Annotated[list[Count], msgspec.Meta(max_length=MAX_WINDOWS)]
 
 
 class Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -64,7 +68,7 @@ class Ask(Message, frozen=True):
 
     ticket: Count
     question: bytes
-    items: list[bytes]
+    items: Annotated[list[bytes], msgspec.Meta(max_length=MAX_ITEMS)]
     remember: bool
     label: Label
 
@@ -102,18 +106,18 @@ class Declare(Message, frozen=True):
 
     window: Count
     payload: bytes
-    blocks: list[BlockWish]
+    blocks: Annotated[list[BlockWish], msgspec.Meta(max_length=MAX_BLOCKS)]
 
 
 class Forget(Message, frozen=True):
-    windows: list[Count]
+    windows: Windows
 
 
 class Fill(Message, frozen=True):
     """Give a slot back, to be filled with a run of batches. Answered by exactly one `Filled`."""
 
     slot: Count
-    windows: list[Count]
+    windows: Windows
     run: bytes
     label: Label
     progress: Progress

@@ -91,7 +91,7 @@ class Arena:
         self.cool(self.room_bytes)
 
     def cool(self, keep_bytes: int = 0) -> None:
-        """Give warm pages back until at most `keep_bytes` are left, those least likely used first."""
+        """Give warm pages back, the least likely used first, until `keep_bytes` are left."""
         while self._warm.total > keep_bytes:
             start, stop = self._warm.pairs[-1]
             start = max(start, stop - (self._warm.total - keep_bytes))

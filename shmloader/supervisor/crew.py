@@ -1,16 +1,19 @@
 """The workers: how many there are, which may run what, and when one is replaced.
 
-At most `size` run at once. A worker that has loaded a transform serves no other version of users'
-code, so trainers with different code get processes of their own beyond that number.
+At most `size` run at once, or one more while they are all stuck. A worker that has loaded a
+transform serves no other version of users' code, so trainers with different code get processes of
+their own beyond that number.
 """
 
 import itertools
 from collections.abc import Collection
 
 from .events import Instruction, Kill, Spawn
-from .state import Work, Worker, WorkerState
+from .state import Decoding, Work, Worker, WorkerState
 
 START_SECONDS = 60.0
+ORPHAN_SECONDS = 3.0
+STUCK_SECONDS = 5.0
 _SURPLUS_SECONDS = 30.0
 _FAILED_STARTS_A_WORKER = 3
 
@@ -76,13 +79,22 @@ class Crew:
                     break
             self._spawn(now)
 
+    def is_stuck(self, now: float) -> bool:
+        return self.running == self.size and all(
+            now - worker.since > STUCK_SECONDS for worker in self.workers.values() if worker.work
+        )
+
+    def add_spare(self, now: float) -> None:
+        if all(worker.work for worker in self.workers.values()):
+            self._spawn(now)
+
     def replenish(self, now: float) -> None:
         if not self._resting:
             for _ in range(self.size - len(self._alive())):
                 self._spawn(now)
 
     def review(self, live_codes: Collection[str], now: float) -> bool:
-        """Kill workers that are hung or surplus. Says whether to look again soon."""
+        """Kill workers that are hung, surplus or busy for nobody. Says whether to look again."""
         surplus = len(self._alive()) - self.size
         for worker in sorted(self._alive(), key=lambda w: (w.code in live_codes, w.since)):
             age = now - worker.since
@@ -91,6 +103,8 @@ class Crew:
             elif worker.work is not None:
                 if age > (limit := worker.work.client.hello.timeout_seconds):
                     self.kill(worker, f"hung for over timeout={limit:g} s, so killed by SIGKILL")
+                elif age > ORPHAN_SECONDS and _is_orphan(worker.work):
+                    self.kill(worker, "its client has left")
             elif surplus > 0 and worker.state is WorkerState.IDLE:
                 unused = worker.code and worker.code not in live_codes
                 if unused or age > _SURPLUS_SECONDS:
@@ -105,3 +119,10 @@ class Crew:
         worker = Worker(next(self._ids), now)
         self.workers[worker.id] = worker
         self._out.append(Spawn(worker.id))
+
+
+def _is_orphan(work: Work) -> bool:
+    """Such a task would keep a worker, and its client's ring, from the others until its timeout."""
+    return work.client.gone and not (
+        isinstance(work, Decoding) and any(block.holders for block in work.blocks)
+    )

@@ -52,6 +52,13 @@ class Dispatcher:
                 self._turn_seconds = max(self._turn_seconds, client.used_seconds)
             else:
                 waiting.remove(client)
+        shut_out = [client for client in waiting if not client.running]
+        if shut_out and self._crew.is_stuck(now):
+            # Or one trainer's hung transform would hold all others up until its timeout.
+            self._crew.add_spare(now)
+            for client in sorted(shut_out, key=lambda c: c.used_seconds):
+                if self._start_one(client, clients, now):
+                    break
 
     def start(self, worker: Worker, work: Work, now: float) -> None:
         client = work.client
@@ -97,6 +104,7 @@ class Dispatcher:
                 self.start(worker, fill, now)
                 return True
             crew.recruit(client.code, {c.code for c in clients if c.code}, now)
+            anyone = crew.idle_for("")  # The recruit may have taken that worker's place.
         if anyone is not None and (found := self._next_decode(client, anyone)):
             self.start(found[0], Decoding(client, found[1]), now)
             return True
@@ -139,9 +147,8 @@ class Dispatcher:
             return anyone
         key = (block.key[0], block.wish.after)
         before = self._store.blocks.get(key)
-        pending = (BlockState.RESERVED, BlockState.DECODING)
         # Waiting only for older blocks keeps a client's wishes from forming a circle.
-        if before is not None and before.state in pending and before.serial < block.serial:
+        if before is not None and before.serial < block.serial and _is_coming(before):
             return None
         reader = self._readers.get(key)
         if reader is None or reader.slow or reader.state is WorkerState.DYING:
@@ -151,6 +158,13 @@ class Dispatcher:
 
 def _can_run(fill: Fill) -> bool:
     return fill.state is FillState.SECURED and not any(w.missing for w in fill.windows)
+
+
+def _is_coming(block: Block) -> bool:
+    """Whether it will be decoded. No task runs for a client that has no ring."""
+    return block.state is BlockState.DECODING or (
+        block.state is BlockState.RESERVED and any(w.client.ring_bytes for w in block.holders)
+    )
 
 
 def _is_slow(client: Client) -> bool:

@@ -23,6 +23,8 @@ log = logging.getLogger("shmloader.supervisor")
 _GREETING_BYTES = 1 << 16
 _GREETING_SECONDS = 10.0
 _STRANGERS = 16
+_CROWDED_GREETING_SECONDS = 1.0
+_RETRY_SECONDS = 0.5
 _BACKLOG_BYTES = 1 << 20
 
 
@@ -60,26 +62,26 @@ class Door:
         self._status = status
         self._ids = itertools.count(1)
         self._unsent: set[Guest] = set()
+        self._strangers: dict[Guest, None] = {}
+        self._is_open = False
+        self._retry_at = 0.0
 
     def accept(self, now: float) -> None:
         try:
             sock, _ = self._listener.accept()
         except OSError as error:
             log.warning("Cannot accept a connection: %s", error)
+            self._retry_at = now + _RETRY_SECONDS
             return
         sock.setblocking(False)
         pid, uid = peer(sock)
         guest = Guest(next(self._ids), pid, Channel(sock, messages.Request), now)
         guest.channel.parser.limit_bytes = _GREETING_BYTES
         self.guests[guest.id] = self.by_fd[sock.fileno()] = guest
+        self._strangers[guest] = None
         self._poll.register(sock, guest.mask)
         if uid != os.geteuid():
             self.refuse(guest, f"it serves user {os.geteuid()} only; start a daemon of your own")
-        elif len(strangers := self._strangers()) > _STRANGERS:
-            # The oldest gets a last hearing, since many real clients may have come at once.
-            self.read(strangers[0])
-            if not strangers[0].joined:
-                self.close(strangers[0])
 
     def read(self, guest: Guest) -> None:
         try:
@@ -95,7 +97,12 @@ class Door:
         guest = self.guests.get(number)
         if guest is None:
             return
-        if isinstance(reply, messages.Notice) and guest.channel.backlog_bytes > _BACKLOG_BYTES:
+        backlog = guest.channel.backlog_bytes
+        if isinstance(reply, messages.Notice) and backlog > _BACKLOG_BYTES:
+            return
+        # A few bytes of request can ask for a large answer or a descriptor, so each has a bound.
+        if backlog > MAX_MESSAGE_BYTES or (fd is not None and guest.channel.has_unsent_fd):
+            self.refuse(guest, "it asks faster than it reads")
             return
         try:
             guest.channel.put(reply, fd)
@@ -134,21 +141,29 @@ class Door:
         del self.by_fd[guest.channel.socket.fileno()]
         self._poll.unregister(guest.channel.socket)
         self._unsent.discard(guest)
+        self._strangers.pop(guest, None)
         guest.channel.close()
         if guest.joined:
             log.info("Client %d (process %d) left", guest.id, guest.pid)
             self._emit(ClientLeft(guest.id))
 
     def review(self, now: float) -> float | None:
-        """Close connections that never said hello. Returns when the next is due."""
-        for guest in self._strangers():
-            if now - guest.since < _GREETING_SECONDS:
-                return guest.since + _GREETING_SECONDS
-            self.close(guest)
-        return None
+        """Close connections that never said hello, and open or shut the door. Says when next.
 
-    def _strangers(self) -> list[Guest]:
-        return [guest for guest in self.guests.values() if not guest.joined]
+        While it is shut, newcomers wait in the kernel's queue and cost no descriptor.
+        """
+        due = None
+        while self._strangers and due is None:
+            oldest, crowded = next(iter(self._strangers)), len(self._strangers) >= _STRANGERS
+            due = oldest.since + (_CROWDED_GREETING_SECONDS if crowded else _GREETING_SECONDS)
+            if now >= due:
+                self.close(oldest)
+                due = None
+        is_open = len(self._strangers) < _STRANGERS and now >= self._retry_at
+        if is_open != self._is_open:
+            self._is_open = is_open
+            self._poll.register(self._listener, select.POLLIN * is_open)
+        return self._retry_at if now < self._retry_at else due
 
     def _take(self, guest: Guest, request: messages.Request) -> None:
         if isinstance(request, messages.AskStatus):
@@ -159,9 +174,10 @@ class Door:
             self._emit(ClientSpoke(guest.id, request))
         elif not isinstance(request, messages.Hello):
             raise ProtocolError("a request before the greeting")
-        elif sum(other.joined for other in self.guests.values()) >= self._max_clients:
+        elif len(self.guests) - len(self._strangers) >= self._max_clients:
             raise ProtocolError(f"it has its limit of {self._max_clients} clients; close one")
         else:
+            del self._strangers[guest]
             guest.joined, guest.channel.parser.limit_bytes = True, MAX_MESSAGE_BYTES
             log.info("Client %d (process %d) joined", guest.id, guest.pid)
             self._emit(ClientJoined(guest.id, guest.pid, request))

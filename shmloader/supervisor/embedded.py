@@ -1,4 +1,4 @@
-"""The program of an embedded supervisor: `serve`, on an inherited socket, with an owner to watch."""
+"""An embedded supervisor's program: `serve`, on an inherited socket, with an owner to watch."""
 
 import os
 import signal

@@ -39,7 +39,14 @@ class WorkerDied:
     unread: bool = False
 
 
-Event: TypeAlias = ClientJoined | ClientSpoke | ClientLeft | WorkerSpoke | WorkerDied
+@dataclass(frozen=True, slots=True)
+class RingRefused:
+    """The system would not carry out a `MakeRing`."""
+
+    client: int
+
+
+Event: TypeAlias = ClientJoined | ClientSpoke | ClientLeft | WorkerSpoke | WorkerDied | RingRefused
 
 
 @dataclass(frozen=True, slots=True)

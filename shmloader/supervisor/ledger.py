@@ -9,14 +9,14 @@ from collections import deque
 
 from ..errors import MemoryBudgetError
 from ..ipc import messages
+from ..ipc.messages import MAX_BLOCKS, MAX_WINDOWS
 from ..ipc.segments import PAGE_BYTES
 from ..text import size_text
 from .events import DropRing, Instruction, MakeRing, Tell
 from .state import Block, Client, Fill, FillState, Window
 from .store import Store
 
-MAX_WINDOWS = 1 << 18
-MAX_BLOCKS = 1 << 20
+MAX_REQUEST_BYTES = 1 << 30
 
 
 class Violation(Exception):
@@ -26,6 +26,12 @@ class Violation(Exception):
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise Violation(reason)
+
+
+def require_room(request_bytes: int) -> None:
+    """Requests are kept in the supervisor's own memory, which no client may use up."""
+    if request_bytes > MAX_REQUEST_BYTES:
+        raise Violation(f"over {size_text(MAX_REQUEST_BYTES)} of requests at once")
 
 
 class Ledger:
@@ -45,7 +51,7 @@ class Ledger:
         require(client.job is not None, "a ring before a job")
         require(not client.fills and client not in self._rings, "a new ring while one is in use")
         require(ring.slot_bytes % PAGE_BYTES == 0, "slots that are not whole pages")
-        self._drop_ring(client)
+        self.drop_ring(client)
         client.ring = ring
         admitted = [c for c in self.clients.values() if c.ring and c.job]
         blocks = max(c.job.need_bytes for c in admitted if c.job)
@@ -62,7 +68,12 @@ class Ledger:
         require(len(client.windows) < MAX_WINDOWS, f"over {MAX_WINDOWS} windows at once")
         blocks = client.block_count + len(request.blocks)
         require(blocks <= MAX_BLOCKS, f"over {MAX_BLOCKS} blocks at once; lower shuffle_window")
-        window = client.windows[request.window] = self._store.declare(client, request)
+        size = len(request.payload)
+        size += sum(
+            len(wish.payload) + len(wish.after) + len(wish.label) for wish in request.blocks
+        )
+        require_room(client.request_bytes + size)
+        window = client.windows[request.window] = self._store.declare(client, request, size)
         client.ahead[window] = None
         client.ahead_tried = -1
 
@@ -81,6 +92,8 @@ class Ledger:
         require(request.slot not in client.fills, "a release of a slot that it does not hold")
         require(all(n in client.windows for n in request.windows), "a fill from an unknown window")
         require(len(set(request.windows)) == len(request.windows), "a window named twice")
+        client.request_bytes += _fill_bytes(request)
+        require_room(client.request_bytes)
         windows = [client.windows[number] for number in request.windows]
         fill = client.fills[request.slot] = Fill(client, next(self._serials), request, windows)
         self._waiting[fill] = None
@@ -106,6 +119,7 @@ class Ledger:
         elif client.ring:
             client.spoiled.append((slot * client.ring.slot_bytes, client.ring.slot_bytes))
         del client.fills[slot]
+        client.request_bytes -= _fill_bytes(fill.request)
         self._waiting.pop(fill, None)
         for window in fill.windows:
             window.fills -= 1
@@ -149,7 +163,7 @@ class Ledger:
     def bury(self, client: Client) -> None:
         """Free what a client that has left still holds, once no task of its own is running."""
         if client.gone and not client.running:
-            self._drop_ring(client)
+            self.drop_ring(client)
             self._store.arena.cool()
 
     def grant(self) -> None:
@@ -182,15 +196,15 @@ class Ledger:
                     pass
                 client.ahead_tried = store.changes
 
-    def _promised_bytes(self) -> int:
-        return sum(c.ring.slots * c.ring.slot_bytes for c in self.clients.values() if c.ring)
-
-    def _drop_ring(self, client: Client) -> None:
+    def drop_ring(self, client: Client) -> None:
         if client.ring_bytes:
             self._store.arena.ring_bytes -= client.ring_bytes
             self._store.changes += 1
             self._out.append(DropRing(client.id, client.spoiled))
         client.ring, client.ring_bytes, client.spoiled = None, 0, []
+
+    def _promised_bytes(self) -> int:
+        return sum(c.ring.slots * c.ring.slot_bytes for c in self.clients.values() if c.ring)
 
     def _too_little(self, client: Client, block_bytes: int) -> messages.Failure:
         assert client.ring is not None
@@ -207,3 +221,7 @@ class Ledger:
                 f"pool's memory is {size_text(self._store.arena.budget_bytes)}. {remedy}."
             )
         )
+
+
+def _fill_bytes(request: messages.Fill) -> int:
+    return len(request.run) + 48 * len(request.windows)

@@ -74,7 +74,6 @@ class Supervisor:
             signal.signal(number, self._stop)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         self._poll.register(wake, select.POLLIN)
-        self._poll.register(self._listener, select.POLLIN)
         try:
             clock = time.monotonic()
             while not self._stopping and not self._is_abandoned():
@@ -205,6 +204,9 @@ class Supervisor:
                 self._door.refuse(self._door.guests[client], reason)
 
     def _start(self, child: Child, task: messages.Task) -> None:
+        if not child.connected:
+            child.unread = True
+            return
         try:
             if not isinstance(task, messages.Query) and task.client not in child.clients:
                 ring = self._rings[task.client]
@@ -225,6 +227,7 @@ class Supervisor:
                 "raise the supervisor's limits (ulimit -n, ulimit -f) or close a client"
             )
             self._door.tell(load.client, messages.Attached(messages.Failure.of(failure)))
+            self._emit(events.RingRefused(load.client))
         else:
             self._rings[load.client] = _Ring(fd, load)
             self._door.tell(load.client, messages.Attached(), fd)

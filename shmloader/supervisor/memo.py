@@ -1,4 +1,4 @@
-"""Remembers workers' answers about unchanged files, so that footers are read and rows counted once."""
+"""Remembers workers' answers about unchanged files, so that each footer is read once."""
 
 import hashlib
 from collections import OrderedDict
@@ -8,7 +8,7 @@ _ENTRY_BYTES = 200
 
 
 class Memo:
-    """A question includes the client's storage options, so no answer crosses between credentials."""
+    """A question includes the client's credentials, so no answer crosses between them."""
 
     def __init__(self) -> None:
         self._answers: OrderedDict[bytes, bytes] = OrderedDict()

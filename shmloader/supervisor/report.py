@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 
 from ..ipc import messages
+from ..text import shown
 from .scheduler import Scheduler
 from .state import Client, Decoding, Fill, Worker
 
@@ -40,7 +41,7 @@ def _client_status(client: Client, workers: list[Worker], now: float) -> message
     return messages.ClientStatus(
         id=client.id,
         pid=client.pid,
-        label=client.hello.label,
+        label=shown(client.hello.label),
         slots=client.ring.slots if client.ring else 0,
         leases=progress.leases,
         ring_bytes=client.ring_bytes,

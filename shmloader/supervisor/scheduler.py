@@ -6,8 +6,9 @@
 Every task is idempotent, so that of a dead worker is simply started again.
 """
 
-from ..errors import DataError, WorkerError
+from ..errors import DataError, ServiceError, WorkerError
 from ..ipc import messages
+from ..ipc.channel import MAX_MESSAGE_BYTES
 from ..text import printable, size_text
 from .arena import Arena
 from .crew import Crew
@@ -19,11 +20,12 @@ from .events import (
     Event,
     Expel,
     Instruction,
+    RingRefused,
     Tell,
     WorkerDied,
     WorkerSpoke,
 )
-from .ledger import Ledger, Violation, require
+from .ledger import Ledger, Violation, require, require_room
 from .memo import Memo
 from .state import (
     Ask,
@@ -34,6 +36,7 @@ from .state import (
     Decoding,
     Fill,
     FillState,
+    Work,
     Worker,
     WorkerState,
 )
@@ -86,6 +89,8 @@ class Scheduler:
                 clients[number] = Client(number, pid, hello, now)
             case ClientLeft(number) if number in clients:
                 self.ledger.leave(clients[number])
+            case RingRefused(number) if number in clients:
+                self.ledger.drop_ring(clients[number])
 
     def advance(self, now: float) -> list[Instruction]:
         self._now = now
@@ -105,7 +110,6 @@ class Scheduler:
             case messages.Fill():
                 self._note(client, request.progress)
                 self.ledger.fill(client, request)
-                self._warn_of_blocks(client, request)
             case messages.Declare():
                 self.ledger.declare(client, request)
             case messages.Forget():
@@ -116,21 +120,26 @@ class Scheduler:
                 self._note(client, request.progress)
                 self._out.append(Tell(client.id, messages.Pong()))
             case messages.Ask():
-                require(len(client.asks) < MAX_ASKS, f"over {MAX_ASKS} questions at once")
-                client.active_at = self._now
-                ask = Ask(client, request, [None] * len(request.items))
-                if request.remember:
-                    ask.results = self._memo.recall(request.question, request.items)
-                if None in ask.results:
-                    client.asks.append(ask)
-                else:
-                    self._answer(ask, [])
+                self._ask(client, request)
             case messages.Open():
                 self.ledger.open(client, request)
             case messages.Attach():
                 self.ledger.attach(client, request)
             case _:
                 raise Violation("a second greeting")
+
+    def _ask(self, client: Client, request: messages.Ask) -> None:
+        require(len(client.asks) < MAX_ASKS, f"over {MAX_ASKS} questions at once")
+        size = len(request.question) + sum(map(len, request.items)) + 64 * len(request.items)
+        require_room(size + sum(ask.request_bytes for ask in client.asks))
+        client.active_at = self._now
+        ask = Ask(client, request, [None] * len(request.items), size)
+        if request.remember:
+            ask.results = self._memo.recall(request.question, request.items)
+        if None in ask.results:
+            client.asks.append(ask)
+        else:
+            self._answer(ask, [])
 
     def _note(self, client: Client, progress: messages.Progress) -> None:
         client.active_at, client.progress = self._now, progress
@@ -142,6 +151,9 @@ class Scheduler:
     def _done(self, worker: Worker, done: messages.Done) -> None:
         if worker.state is not WorkerState.BUSY or (work := worker.work) is None:
             return  # It is being killed; its task is dealt with when it has been reaped.
+        if not _is_complete(work, done):
+            self.crew.kill(worker, "its answer did not match its task")
+            return
         client, seconds = work.client, self._now - worker.since
         self.crew.free(worker, self._now)
         self._charge(client, seconds, done.stage_seconds)
@@ -157,12 +169,13 @@ class Scheduler:
             self.crew.kill(worker)
         else:
             client.fill_seconds = seconds
+            self._warn_of_blocks(work)
             self.ledger.answer(work, b"".join(done.results), done.failure)
         if grown := [block for block in grown if block.state is BlockState.RESERVED]:
             if client.ring_bytes and not client.gone:
                 # This worker still has them, decoded.
                 self._dispatcher.start(worker, Decoding(client, grown), self._now)
-        elif done.private_bytes > self._worker_bytes and worker.state is WorkerState.IDLE:
+        elif done.private_bytes > self._worker_bytes and not done.outdated:
             self.crew.restarts += 1
             self.crew.kill(worker)
             limit = size_text(self._worker_bytes)
@@ -190,14 +203,13 @@ class Scheduler:
             self.store.finish(block, result.size)
         return False
 
-    def _warn_of_blocks(self, client: Client, request: messages.Fill) -> None:
+    def _warn_of_blocks(self, fill: Fill) -> None:
         """Pass on the warnings of blocks that were decoded for somebody else."""
-        for number in request.windows:
-            window = client.windows[number]
+        for window in fill.windows:
             if not window.announced:
                 window.announced = True
                 for text in {block.warning for block in window.blocks if block.warning}:
-                    self._warn(client, text, once=True)
+                    self._warn(fill.client, text, once=True)
 
     def _answer(
         self, ask: Ask, fresh: list[bytes], failure: messages.Failure | None = None
@@ -208,6 +220,9 @@ class Scheduler:
             results = [next(supply) if result is None else result for result in ask.results]
             if request.remember and fresh:
                 self._memo.remember(request.question, request.items, results)
+            if sum(map(len, results)) > MAX_MESSAGE_BYTES:
+                error = ServiceError("An answer is too large to send; use fewer files")
+                results, failure = [], messages.Failure.of(error)
         elif failure.kind == DataError.__name__:
             self._memo.clear()
         if not ask.client.gone:
@@ -313,3 +328,11 @@ class Scheduler:
             else:
                 self.arena.cool()
         self.wake_at = min(due, default=None)
+
+
+def _is_complete(work: Work, done: messages.Done) -> bool:
+    if isinstance(work, Fill):
+        return True
+    if isinstance(work, Decoding):
+        return len(done.blocks) == len(work.blocks)
+    return done.failure is not None or len(done.results) == work.results.count(None)

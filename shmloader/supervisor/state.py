@@ -85,6 +85,7 @@ class Window:
     client: "Client"
     payload: bytes
     blocks: list[Block]
+    request_bytes: int
     granted: bool = False
     forgotten: bool = False
     announced: bool = False
@@ -113,6 +114,7 @@ class Ask:
     client: "Client"
     request: messages.Ask
     results: list[bytes | None]
+    request_bytes: int
     deaths: Deaths = field(default_factory=Deaths)
 
 
@@ -131,6 +133,7 @@ class Client:
 
     Attributes:
         ring: The ring that it has or waits for; `ring_bytes` is what it holds.
+        request_bytes: What its windows and fills keep of the supervisor's own memory.
         ahead: Declared windows that were never granted, soonest first.
         decoding: Granted windows with blocks missing, soonest first.
         used_seconds: Worker time, by which turns are given.
@@ -151,6 +154,7 @@ class Client:
     asks: deque[Ask] = field(default_factory=deque)
     windows: dict[int, Window] = field(default_factory=dict)
     block_count: int = 0
+    request_bytes: int = 0
     ahead: dict[Window, None] = field(default_factory=dict)
     ahead_tried: int = -1
     decoding: dict[Window, None] = field(default_factory=dict)

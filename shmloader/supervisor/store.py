@@ -30,24 +30,26 @@ class Store:
         self._used_at: dict[str, float] = {}
         self._serials = itertools.count()
 
-    def declare(self, client: Client, request: messages.Declare) -> Window:
+    def declare(self, client: Client, request: messages.Declare, size: int) -> Window:
         assert client.job is not None
         blocks = []
         for wish in request.blocks:
             key = (b"" if wish.is_order else client.recipe_hash, wish.payload)
             if (block := self.blocks.get(key)) is None:
-                size = whole_pages(wish.size)
-                block = Block(key, next(self._serials), wish, size, client.job.dataset)
+                pages = whole_pages(wish.size)
+                block = Block(key, next(self._serials), wish, pages, client.job.dataset)
                 self.blocks[key] = block
             block.wanted += 1
             block.cached |= client.job.cache and not wish.is_order
             blocks.append(block)
         client.block_count += len(blocks)
-        return Window(client, request.payload, blocks)
+        client.request_bytes += size
+        return Window(client, request.payload, blocks, size)
 
     def forget(self, window: Window) -> None:
         self.revoke(window)
         window.client.block_count -= len(window.blocks)
+        window.client.request_bytes -= window.request_bytes
         for block in window.blocks:
             block.wanted -= 1
             self.settle(block)
@@ -93,7 +95,7 @@ class Store:
             self.changes += 1
 
     def make_room(self, size: int, keep: Sequence[Window] | None) -> bool:
-        """Evict until `size` bytes are free. Unless `keep` is None, revoke other idle grants too."""
+        """Evict until `size` bytes are free. With a `keep`, revoke other idle grants too."""
         idle: Iterator[Window] | None = None
         while self.arena.room_bytes < size:
             if self._spare:
