@@ -60,7 +60,7 @@ def local_ranks() -> int:
 def allowed_cpus(ranks: int = 1, root: Path = Path("/")) -> int:
     usable, quota = len(os.sched_getaffinity(0)), _quota_cpus(root)
     # A launcher that pins each rank to CPUs of its own has shared them out already.
-    pinned = usable * ranks <= (os.cpu_count() or 1)
+    pinned = usable * ranks <= _cpuset_cpus(root)
     return min(usable if pinned else usable // ranks, quota // ranks)
 
 
@@ -70,6 +70,17 @@ def allowed_memory_bytes(root: Path = Path("/")) -> int:
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             limits += _numbers(folder / name)
     return min(limits)
+
+
+def _cpuset_cpus(root: Path) -> int:
+    """The CPUs that all ranks have between them: the container's, or else the machine's."""
+    cpus = [os.cpu_count() or 1]
+    for folder in _cgroups(root, "cpuset"):
+        for name in ("cpuset.cpus.effective", "cpuset.effective_cpus"):
+            with contextlib.suppress(OSError, ValueError):
+                spans = [span.split("-") for span in (folder / name).read_text().split(",")]
+                cpus.append(sum(int(span[-1]) - int(span[0]) + 1 for span in spans))
+    return min(cpus)
 
 
 def _quota_cpus(root: Path) -> int:

@@ -12,13 +12,15 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("SHMLOADER_ADDRESS", None)
 
+SETTLE_SECONDS = 5
+
 
 @pytest.fixture(autouse=True)
 def nothing_left_behind():
     """Fails any test that leaves a process, thread, descriptor or segment."""
     before = holdings()
     yield
-    deadline = time.monotonic() + 5
+    deadline = time.monotonic() + SETTLE_SECONDS
     while (left := left_since(before)) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert not left, f"left behind: {sorted(left)}"

@@ -1,5 +1,6 @@
 """Runs the user's transform on one batch: seeded, checked, and narrowed afterwards."""
 
+import contextlib
 import inspect
 import random
 import sys
@@ -23,6 +24,7 @@ from .casts import BadValue, cast
 
 class Transform:
     def __init__(self, code: Code, seed: int, narrows: bool) -> None:
+        self._code = code
         self._seed = seed
         self._narrows = narrows
         try:
@@ -51,7 +53,8 @@ class Transform:
                 f"with client.reset(client.epoch, client.step + 1).\n{_traceback(error)}"
             ) from None
         finally:
-            sys.stdout.flush()
+            with contextlib.suppress(AttributeError, OSError, ValueError):  # It may be closed.
+                sys.stdout.flush()
         if not isinstance(result, Mapping) or not all(isinstance(name, str) for name in result):
             raise TransformError(
                 f"The transform returned {type(result).__name__} {place}; "
@@ -65,6 +68,7 @@ class Transform:
         return outputs if mask is None else {**outputs, MASK: mask}
 
     def _run(self, batch: dict[str, Any], key: bytes) -> Any:
+        usercode.enter(self._code)
         own, legacy = seed_sequence(key).spawn(2)
         words = legacy.generate_state(8)
         random.seed(words[:4].tobytes())

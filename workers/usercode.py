@@ -15,6 +15,8 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 from typing import Any
 
+import cloudpickle
+
 from shmloader.ipc.batches import Code
 from shmloader.ipc.origin import is_users_module
 
@@ -35,7 +37,9 @@ class _Finder(importlib.abc.MetaPathFinder):
 
     def __init__(self) -> None:
         self.code: Code | None = None
-        self.from_disk: dict[str, int] = {}
+        # By name, each module's file and the time at which that was last changed.
+        self.from_disk: dict[str, tuple[str, int]] = {}
+        self.withheld: dict[str, ModuleType] = {}
         self.torch_seed = 0
 
     def find_spec(
@@ -56,7 +60,7 @@ class _Finder(importlib.abc.MetaPathFinder):
             return spec
         if (changed_at := os.stat(spec.origin).st_mtime_ns) > self.code.made_at_ns:
             raise ImportError(f"{spec.origin} changed after the client was made; make a new client")
-        self.from_disk[spec.origin] = changed_at
+        self.from_disk[name] = (spec.origin, changed_at)
         with open(spec.origin, "rb") as source:
             return _spec(name, spec.origin, source.read())
 
@@ -80,17 +84,29 @@ def load(code: Code) -> Callable[..., Any]:
     if _finder.code is None:
         sys.meta_path.insert(0, _finder)
         sys.path[:] = map(os.fsdecode, code.path)
-    _finder.code = code
+    enter(code)
     os.chdir(code.folder)
     importlib.invalidate_caches()
+    # cloudpickle updates in place a class that it has met before, which would change the methods
+    # and attributes of an earlier client's transform.
+    cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()
     function: Callable[..., Any] = pickle.loads(code.pickle)
     return function
+
+
+def enter(code: Code) -> None:
+    """Turn to this client's code, and hide from it the modules that are newer than it is."""
+    if _finder.code is not code:
+        _finder.code = code
+        sys.modules.update(_finder.withheld)
+        newer = [name for name, (_, at) in _finder.from_disk.items() if at > code.made_at_ns]
+        _finder.withheld = {name: sys.modules.pop(name) for name in newer if name in sys.modules}
 
 
 def is_outdated() -> bool:
     """Whether a module that this worker took from disk has been edited since."""
     try:
-        return any(os.stat(file).st_mtime_ns != at for file, at in _finder.from_disk.items())
+        return any(os.stat(file).st_mtime_ns != at for file, at in _finder.from_disk.values())
     except OSError:
         return True
 

@@ -87,6 +87,7 @@ class Client:
                 session.close()
                 raise
         weakref.finalize(self, session.close)
+        session.on_park = weakref.WeakMethod(self._stream.let_go)
         plan = self._stream.job.plan
         self._steps = plan.steps
         self._position = Position(plan.steps, endless=plan.endless)
@@ -110,7 +111,7 @@ class Client:
         """End the running pass, and set the position.
 
         With no arguments, go on to the next epoch if a batch of this one was taken. With `epoch`,
-        go to its start, unless a state was just loaded that lies in it. With both, go exactly there.
+        go to its start, unless a state that lies in it was just loaded. With both, go just there.
         """
         epoch = None if epoch is None else checks.integer("epoch", epoch, 0, 2**62)
         step = None if step is None else checks.integer("step", step, 0, 2**62)
@@ -191,7 +192,6 @@ class Client:
 
     def close(self) -> None:
         """Free the client's memory. Batches that it gave stay valid."""
-        self._stream.let_go()
         self._session.close()
 
     def __enter__(self) -> Self:
@@ -212,9 +212,9 @@ class Client:
     def _stats(self) -> dict[str, Any]:
         session, job = self._session, self._stream.job
         pool = session.status()
-        self._stream.let_go(self._position.index)
-        leases, slots = session.ring_use()
         own = next(c for c in pool.clients if c.id == session.link.welcome.client)
+        self._stream.let_go(self._position.index)
+        leases, slots = session.link.run(lambda connection: session.ring_use())
         stats = {
             "leases": leases,
             "slots": slots,

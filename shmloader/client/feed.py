@@ -185,21 +185,28 @@ class Feed:
         assert request.answer is not None
         failure, result = request.answer.failure, request.answer.result
         self._seek(request.start)
-        if result:
-            need = _written.decode(result).need_bytes
+        need = _written.decode(result).need_bytes if result else 0
+        if need <= ring.geometry.slot_bytes:
             self._job.batch_bytes = max(self._job.batch_bytes, need)
-            if need > ring.geometry.slot_bytes:
-                self.attach()
-            else:
-                self._singly_until = request.start + request.count
-        elif request.count > 1:
+        if request.count > 1:
             # The fault may be a later batch's, and the error belongs to that one.
             self._singly_until = request.start + request.count
+        elif need > ring.geometry.slot_bytes:
+            self._grow(need)
         elif failure is not None:
             if failure.kind != TransformError.__name__:
                 self._forget(list(self._windows))  # So that another try reads the files again.
             self.connection.flush()
             raise failure.error()
+
+    def _grow(self, batch_bytes: int) -> None:
+        earlier = self._job.batch_bytes
+        try:
+            self._job.batch_bytes = batch_bytes
+            self.attach()
+        except BaseException:
+            self._job.batch_bytes = earlier  # Or one batch over the budget would bar all others.
+            raise
 
     def _request(self, ring: Ring) -> None:
         job, connection = self._job, self.connection

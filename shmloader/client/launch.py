@@ -38,9 +38,9 @@ _lock = threading.RLock()
 def start(settings: PoolSettings) -> Embedded:
     """The supervisor for these settings. It can be dialled at once, even while it is starting."""
     with _lock:
-        for key, other in list(_running.items()):
-            if other.process.poll() is not None:
-                del _running[key]
+        for other in list(_running.values()):
+            if _has_ended(other.process):
+                kill(other)
         if settings not in _running:
             _running[settings] = _spawn(settings)
         return _running[settings]
@@ -48,7 +48,7 @@ def start(settings: PoolSettings) -> Embedded:
 
 @contextlib.contextmanager
 def on_trial(target: str | PoolSettings) -> Iterator[None]:
-    """Start a client's supervisor. If making the client fails, and it was started for that one, stop it."""
+    """Start a client's supervisor, and stop it if making its only client fails."""
     if isinstance(target, str):
         yield
         return
@@ -79,6 +79,7 @@ def kill(embedded: Embedded) -> None:
     with _lock:
         for key in [key for key, other in _running.items() if other is embedded]:
             del _running[key]
+        _has_ended(embedded.process)  # Finds out whether somebody else has reaped it.
         # Until it is reaped, its id cannot have gone to another process.
         if embedded.process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
@@ -100,6 +101,16 @@ def _stop(running: list[Embedded]) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             embedded.process.wait(_STOP_SECONDS)
         kill(embedded)
+
+
+def _has_ended(process: subprocess.Popen[bytes]) -> bool:
+    """Without reaping it, so that `kill` can still end the rest of its group."""
+    if process.returncode is not None:
+        return True
+    try:
+        return os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+    except ChildProcessError:  # The trainer reaps its children itself, or ignores SIGCHLD.
+        return process.poll() is not None
 
 
 def _spawn(settings: PoolSettings) -> Embedded:

@@ -4,7 +4,15 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..errors import ClosedError, ServiceError, ShmloaderError
+from ..errors import (
+    ClosedError,
+    DataError,
+    MemoryBudgetError,
+    ServiceError,
+    SpecError,
+    TransformError,
+    WorkerError,
+)
 from ..ipc import messages
 from ..ipc.address import dial
 from ..limits import PoolSettings
@@ -15,6 +23,8 @@ _MOST_LOSSES = 5
 _START_SECONDS = 30.0
 _REDIAL_SECONDS = 0.05
 _WARNINGS_KEPT = 100_000
+# Errors that are raised as the answer to a request, and so leave the connection in order.
+_ANSWERS = (DataError, MemoryBudgetError, SpecError, TransformError, WorkerError)
 
 _T = TypeVar("_T")
 
@@ -59,8 +69,12 @@ class Link:
             except BaseException as error:
                 # An interrupt can land between any two steps, so nothing about the connection can
                 # be trusted after one. The position is the client's, so nothing is lost with it.
-                if isinstance(error, ServiceError) or not isinstance(error, ShmloaderError):
-                    self.drop()
+                # It is set aside before any call, since a second interrupt could land in that.
+                connection, self.connection = self.connection, None
+                if isinstance(error, _ANSWERS):
+                    self.connection = connection
+                elif connection is not None:
+                    connection.close()
                 raise
 
     def attempt(self, action: Callable[[], _T]) -> _T | None:
@@ -68,7 +82,9 @@ class Link:
         try:
             return action()
         except BaseException as error:
-            self.drop()
+            connection, self.connection = self.connection, None
+            if connection is not None:
+                connection.close()
             if not isinstance(error, Lost):
                 raise
             return None
@@ -124,7 +140,8 @@ class Link:
                 "standard error. Check that the machine is not out of memory."
             ) from None
         if had_joined:
-            log.warning("The supervisor was lost (%s); reconnecting.", lost)
+            # As text: a handler that keeps the record would keep the traceback, and its batches.
+            log.warning("The supervisor was lost (%s); reconnecting.", str(lost))
 
     def _pulse(self) -> messages.Progress:
         if self.closed:

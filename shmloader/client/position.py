@@ -6,7 +6,7 @@ from ..errors import StateError
 
 
 class Since(enum.Enum):
-    """What has happened at this position. Taking a batch leads to BATCH, or to RESET at an epoch's end."""
+    """What last happened here. Taking a batch leads to BATCH, or to RESET at an epoch's end."""
 
     RESET = enum.auto()
     BATCH = enum.auto()

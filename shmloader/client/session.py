@@ -21,6 +21,8 @@ from .job import Job
 from .link import Link
 
 UNPARKED_CLIENTS = 4
+#: Clients that are used in turn stay connected up to this number, so that they keep their prefetch.
+CONNECTED_CLIENTS = 16
 
 _T = TypeVar("_T")
 _sessions: weakref.WeakSet["Session"] = weakref.WeakSet()
@@ -28,13 +30,18 @@ _sessions_lock = threading.RLock()
 
 
 class Session:
-    """All but `guarded`, `close`, `park` and `disown` must be called through `guarded`."""
+    """All but `guarded`, `close`, `park` and `disown` must be called through `guarded`.
+
+    Attributes:
+        on_park: Drops what else the client holds, such as a batch moved to a device early.
+    """
 
     def __init__(self, link: Link, prefetch: int | None) -> None:
         self.link = link
         self.lock = threading.RLock()
         self.batches = self.rows = 0
         self.wait_seconds = 0.0
+        self.on_park: weakref.WeakMethod[Callable[[], None]] | None = None
         self._prefetch = prefetch
         self._job: Job | None = None
         self._feed: Feed | None = None
@@ -60,6 +67,7 @@ class Session:
         """Run `action` as the only work on this client."""
         with self.lock:
             if self.link.closed:
+                self.park()  # A `close` in another thread may have found the lock taken.
                 self.check_open()
             if self._busy:
                 raise ShmloaderError(
@@ -72,7 +80,7 @@ class Session:
             finally:
                 self._busy = False
                 if self.link.closed:
-                    self._disconnect()
+                    self.park()
 
     def start(self, job: Job) -> None:
         """Change to another job. If the pool refuses it, the earlier one stays."""
@@ -81,7 +89,7 @@ class Session:
             self._disconnect()
         self._job = job
         try:
-            self.link.run(self._connected)
+            self._run(lambda connection: self._connected(connection).attach())
         except BaseException:
             self._job = earlier
             self._disconnect()
@@ -100,7 +108,7 @@ class Session:
         return self.link.attempt(lambda: feed.take(index) if feed.is_ready(index) else None)
 
     def status(self) -> messages.PoolStatus:
-        return self.link.run(Connection.status)
+        return self._run(Connection.status)
 
     def progress(self) -> messages.Progress:
         waited = self.wait_seconds
@@ -109,7 +117,7 @@ class Session:
         return messages.Progress(self.batches, self.rows, self.ring_use()[0], waited)
 
     def ring_use(self) -> tuple[int, int]:
-        """Leases and slots."""
+        """Leases and slots. It frees slots, so it too must run through the link."""
         ring = self._feed and self._feed.ring
         return (ring.leases, ring.geometry.slots) if ring else (0, 0)
 
@@ -123,6 +131,8 @@ class Session:
         if self.lock.acquire(blocking=False):
             try:
                 if not self._busy:
+                    if self.on_park is not None and (let_go := self.on_park()) is not None:
+                        let_go()
                     self._disconnect()
             finally:
                 self.lock.release()
@@ -137,11 +147,23 @@ class Session:
     def _wait(self, action: Callable[[Feed, int], _T], index: int) -> _T:
         self._waiting_since = started = time.perf_counter()
         try:
-            return self.link.run(lambda connection: action(self._connected(connection), index))
+            return self._run(lambda connection: action(self._connected(connection), index))
         finally:
             self._waiting_since = None
             self._used_at = time.perf_counter()
             self.wait_seconds += self._used_at - started
+
+    def _run(self, action: Callable[[Connection], _T]) -> _T:
+        """Run `action` through the link. If memory is short, this process's other clients yield."""
+        if self.link.connection is None:
+            _park_others(self, keep=CONNECTED_CLIENTS - 1)
+        try:
+            return self.link.run(action)
+        except MemoryBudgetError:
+            if not _park_others(self, keep=0):
+                raise
+        self.link.run(Connection.status)  # By its answer, the supervisor has seen them go.
+        return self.link.run(action)
 
     def _connected(self, connection: Connection) -> Feed:
         feed = self._feed
@@ -155,19 +177,13 @@ class Session:
                 f"The transform comes from {python_environment()}, but the daemon runs "
                 f"{pool.python}; start the daemon from the trainer's environment"
             )
-        self._feed = feed = Feed(connection, self._job, pool, self._prefetch, self.progress)
-        try:
-            feed.attach()
-        except MemoryBudgetError:
-            if not _park_others(self, keep=0):
-                raise
-            connection.status()  # By its answer, the supervisor has seen them go.
-            feed.attach()
-        return feed
+        self._feed = Feed(connection, self._job, pool, self._prefetch, self.progress)
+        return self._feed
 
     def _retire(self) -> None:
         feed, self._feed = self._feed, None
         if feed is not None:
+            feed.connection.close()
             feed.retire()
 
     def _disconnect(self) -> None:
@@ -176,9 +192,9 @@ class Session:
 
 
 def _park_others(own: Session, keep: int) -> bool:
-    """Park all but the `keep` connected clients that were used last. Says whether there were any."""
+    """Park all but the `keep` connected clients used last. Says whether there were any."""
     with _sessions_lock:
-        others = [s for s in _sessions if s is not own and s.link.connection is not None]
+        others = [s for s in _sessions if s is not own and (s.link.connection or s._feed)]
     others.sort(key=lambda session: session._used_at, reverse=True)
     for session in others[keep:]:
         session.park()

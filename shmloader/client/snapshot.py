@@ -26,9 +26,10 @@ from .launch import import_path
 MAX_CODE_BYTES = 256 << 20
 
 _CACHED_FUNCTION = type(functools.cache(len))
-_LATE_IMPORT = re.compile(
-    rb"^[ \t]+(?:from[ \t]+([\w.]+)[ \t]+import[ \t(]+|import[ \t]+)([\w., \t]+)", re.MULTILINE
+_IMPORT = re.compile(
+    rb"^([ \t]*)(?:from[ \t]+([\w.]+)[ \t]+)?import\b[ \t]*(\([\w,\s]*|[\w., \t*]+)", re.MULTILINE
 )
+_COMMENT = re.compile(rb"#.*")
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -104,17 +105,20 @@ def _users_modules(imports: set[str]) -> dict[str, tuple[bytes, bytes]]:
             with contextlib.suppress(OSError), open(file, "rb") as source:
                 modules[name] = (os.fsencode(os.path.abspath(file)), text := source.read())
                 package = name if file.endswith("__init__.py") else name.rpartition(".")[0]
-                imports.update(_late_imports(text, package))
+                imports.update(_late_imports(text, package, has_run=name in sys.modules))
         files = {}
     return modules
 
 
-def _late_imports(text: bytes, package: str) -> Iterator[str]:
-    for origin, names in _LATE_IMPORT.findall(text):
+def _late_imports(text: bytes, package: str, *, has_run: bool) -> Iterator[str]:
+    """What a module may yet import. Once it has run, that is only what is indented."""
+    for indent, origin, names in _IMPORT.findall(_COMMENT.sub(b"", text)):
+        if has_run and not indent:
+            continue
         base = origin.decode()
         if dots := len(base) - len(base.lstrip(".")):
             base = f"{package.rsplit('.', dots - 1)[0]}.{base[dots:]}".strip(".")
-        for words in filter(None, (name.split() for name in names.decode().split(","))):
+        for words in filter(None, (name.split() for name in names.decode().lstrip("(").split(","))):
             yield f"{base}.{words[0]}".lstrip(".")
 
 

@@ -35,7 +35,7 @@ def holdings():
             target = os.readlink(f"/proc/self/fd/{fd}")
             # Libraries open devices and their own files for good when they are first used.
             if not target.startswith(("/dev/", "/proc/", "/sys/", "anon_inode:", sys.prefix)):
-                found.add(f"descriptor {target}")
+                found.add(f"descriptor {fd} of {target}")
     for line in Path("/proc/self/maps").read_text().splitlines():
         if "memfd:shmloader" in line:
             found.add(f"segment {line.split()[4]}")

@@ -1,5 +1,7 @@
 """Running scripts and waiting on conditions."""
 
+import contextlib
+import os
 import subprocess
 import sys
 import textwrap
@@ -48,3 +50,31 @@ def write_script(folder, text, name="script.py"):
 def run_script(folder, text, *arguments, **options):
     """Run `text` as a script in `folder`."""
     return run_python(write_script(folder, text), *arguments, cwd=folder, **options)
+
+
+@contextlib.contextmanager
+def started_script(folder, text, *arguments, **options):
+    """Start `text` as a script with pipes, in a process group of its own. Kills it afterwards."""
+    command = [sys.executable, write_script(folder, text), *map(str, arguments)]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(
+        command, cwd=folder, text=True, process_group=0, **pipes, **options
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def segments_of(pid):
+    """The bytes of memory behind each of shmloader's segments that a process has open or mapped."""
+    found = {}
+    for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+        if "memfd:shmloader" in line:
+            found[int(line.split()[4])] = None  # Unknown without a descriptor.
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if "memfd:shmloader" in os.readlink(link):
+                status = link.stat()
+                found[status.st_ino] = status.st_blocks * 512
+    return found
