@@ -33,9 +33,10 @@ def make_plan(spec: Spec, index: Index, lanes: int) -> Plan:
     if spec.steps_per_epoch is not None:
         for source in index.sources:
             if not len(source.manifest):
+                empty = "empty" if spec.filter is None else "empty after the filter"
                 raise SpecError(
-                    f"{source.survey.label} is empty{' after the filter' * bool(spec.filter is not None)}"
-                    ", so it cannot feed an endless stream; remove it or give it data"
+                    f"{source.survey.label} is {empty}, so it cannot feed an endless stream; "
+                    "remove it or give it data"
                 )
     settings = Settings(
         batch_size=spec.batch_size,
@@ -86,7 +87,7 @@ class Job:
             lanes=plan.settings.lanes,
             quotas=list(plan.settings.quotas),
             full=_selection(self._full, rows[0]),
-            short=self._short and _selection(self._short, rows[1]),
+            short=_selection(self._short, rows[1]) if self._short else None,
             row_items=plan.row_items,
             pad=spec.pack.pad if spec.pack else 0,
             has_mask=has_mask,

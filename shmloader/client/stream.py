@@ -1,4 +1,4 @@
-"""This rank's stream of batches: the job that suits its ranks and lanes, and each batch by index."""
+"""This rank's stream: the job that suits its ranks and lanes, and each batch by index."""
 
 import math
 from typing import Any
@@ -50,9 +50,9 @@ class Stream:
         found = ranks.detect(*self._given_ranks)
         if found != self.ranks and self._has_begun:
             raise SpecError(
-                f"This process was rank {self.ranks[0]} of {self.ranks[1]} at its first batch and is "
-                f"now rank {found[0]} of {found[1]}; start the process group before taking a batch, "
-                "or give rank and world_size"
+                f"This process was rank {self.ranks[0]} of {self.ranks[1]} at its first batch "
+                f"and is now rank {found[0]} of {found[1]}; start the process group before taking "
+                "a batch, or give rank and world_size"
             )
         relaned = lanes is not None and lanes != self.job.plan.settings.lanes
         if found != self.ranks or signs[1] != self._signs[1] or relaned:
