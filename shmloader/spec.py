@@ -29,7 +29,7 @@ class _Value:
         object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
-        parts = []
+        parts: list[str] = []
         for field in fields(self):  # type: ignore[arg-type]
             value = getattr(self, field.name)
             if field.default is MISSING:
@@ -218,6 +218,18 @@ class Spec(_Value):
             raise SpecError(f"pack must be a Pack(column, length), not {self.pack!r}")
         self._check_together()
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Spec):
+            return NotImplemented
+        # `==` between Expressions builds another Expression.
+        if type(self.filter) is not type(other.filter):
+            return False
+        is_expression = hasattr(self.filter, "equals")
+        if is_expression and not self.filter.equals(other.filter):
+            return False
+        names = [f.name for f in fields(self) if f.name != "filter" or not is_expression]
+        return [getattr(self, n) for n in names] == [getattr(other, n) for n in names]
+
     def _check_together(self) -> None:
         if self.lanes is not None and self.batch_size % self.lanes:
             raise SpecError(
@@ -264,7 +276,7 @@ def weighted_sources(spec: Spec) -> list[tuple[list[str], float]]:
     """The paths and the weight of each source; a plain source is a mix of one."""
     mix = spec.source if isinstance(spec.source, Mix) else Mix([spec.source], [1])
     return [
-        ([os.fspath(s)] if isinstance(s, str | os.PathLike) else list(map(os.fspath, s)), weight)
+        ([os.fspath(s)] if isinstance(s, str | os.PathLike) else [os.fspath(p) for p in s], weight)
         for s, weight in zip(mix.sources, mix.weights, strict=True)
     ]
 
@@ -277,7 +289,7 @@ def sizes_that_split(batch_size: int, parts: int) -> str:
 
 def _is_list(value: Any) -> bool:
     # A set has no order that two processes would agree on.
-    unordered = str | bytes | Mapping | set | frozenset
+    unordered = (str, bytes, Mapping, set, frozenset)
     return isinstance(value, Iterable) and not isinstance(value, unordered)
 
 

@@ -69,7 +69,7 @@ def load(path: Path) -> Spec:
 
 
 def import_transform(name: str, folder: str | None = None) -> Callable[..., Any]:
-    """The function that "module:function" names. A module that is not found is sought in `folder`."""
+    """The function that "module:function" names, from the import path or else from `folder`."""
     module, _, attribute = name.strip().partition(":")
     if not module or not attribute:
         raise SpecError(f'transform must be a function or "module:function", not {name!r}')

@@ -15,6 +15,7 @@ from shmloader.text import is_url
 
 from . import formats
 from .decode import Decoder, document_lengths
+from .examine import Examiner, suspicions
 from .listing import list_files
 from .resolve import resolve
 from .rows import RowReader
@@ -44,6 +45,12 @@ def answer(query: messages.Query) -> list[bytes]:
             tokens = question.recipe.tokens
             reader = RowReader(question.recipe, [tokens.source] if tokens else [])
             results = _over(each(Piece), lambda piece: _count(question, reader, piece), reader)
+        case queries.Screen():
+            with stage("read"):
+                results = [suspicions(question.recipe, piece) for piece in each(Piece)]
+        case queries.Diagnose():
+            examiner = Examiner(question)
+            results = _over(each(Piece), examiner.findings, examiner)
         case _:
             decoder = Decoder(question.recipe)
             results = _over(each(Piece), lambda piece: _probe(decoder, piece), decoder)
@@ -51,7 +58,7 @@ def answer(query: messages.Query) -> list[bytes]:
 
 
 def _over(
-    pieces: list[Piece], work: Callable[[Piece], _T], reader: RowReader | Decoder
+    pieces: list[Piece], work: Callable[[Piece], _T], reader: RowReader | Decoder | Examiner
 ) -> list[_T]:
     try:
         with stage("decode"):

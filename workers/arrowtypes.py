@@ -28,8 +28,8 @@ NUMPY = {
 } | {pa.bool_().id: np.dtype(bool)}
 
 _VIEWS = (pa.ListViewType, pa.LargeListViewType)
-#: A map is a `ListType` too, but `is_list` says no.
-_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, *_VIEWS)
+#: A map is laid out as a list, but `is_list` says no.
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.MapType, *_VIEWS)
 
 
 class Node(NamedTuple):

@@ -13,6 +13,14 @@ class BadValue(Exception):
     """A value cannot be delivered as asked. The message goes after the place where it was found."""
 
 
+class NullValue(BadValue):
+    """A null, where the dtype has no NaN and there is no fill."""
+
+
+class WrongLength(BadValue):
+    """A list that does not have the output's shape."""
+
+
 def cast(values: NDArray[Any], dtype: np.dtype[Any], *, lossy: bool = False) -> NDArray[Any]:
     """`values` as `dtype`. Floats may round to floats; with `lossy`, anything may."""
     if values.dtype == dtype:

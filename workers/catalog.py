@@ -125,6 +125,9 @@ class Catalog:
 def _unify(first: Any, second: Any) -> Any | None:
     if first == second or pa.types.is_null(first):
         return second
+    checks = (pa.types.is_decimal, pa.types.is_floating)
+    if all(check(first) or check(second) for check in checks):
+        return None  # Arrow would round the decimals.
     schemas = [pa.schema([("column", kind)]) for kind in (first, second)]
     try:
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type

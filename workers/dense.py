@@ -23,7 +23,7 @@ from .arrowtypes import (
     numbers,
     plain_type,
 )
-from .casts import BadValue, cast, constant
+from .casts import BadValue, NullValue, WrongLength, cast, constant
 
 Mask = NDArray[np.bool_] | None
 
@@ -65,7 +65,7 @@ def filled(
     if nulls is None:
         return cast(values, dtype, lossy=lossy)
     if fill is None and not is_float(dtype):
-        raise BadValue(
+        raise NullValue(
             f"has a null, which {dtype.name} cannot hold; give Spec(fill=...), or a Column with "
             'fill=..., dtype="float32" or host=True'
         )
@@ -95,7 +95,7 @@ def _values(column: Any, shape: tuple[int, ...]) -> tuple[NDArray[Any], Mask]:
     absent = null_mask(column)
     lengths, items = list_parts(column)
     if len(wrong := lengths[(lengths != shape[0]) & (True if absent is None else ~absent)]):
-        raise BadValue(
+        raise WrongLength(
             f"has a row of {wrong[0]} values where {shape[0]} are expected; pad or cut it with "
             "Column(..., length=...), or keep it as it is with host=True"
         )

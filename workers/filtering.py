@@ -1,5 +1,6 @@
 """The filter: which columns it reads, which rows pass, and what need not be read at all."""
 
+import datetime
 import math
 import pickle
 import re
@@ -16,13 +17,13 @@ from shmloader.ipc.recipe import FieldPath, File, Recipe
 from shmloader.plan.keys import Integers
 from shmloader.text import printable
 
-from .arrowtypes import conform, from_numpy, numbers
+from .arrowtypes import conform, from_numpy, is_text, numbers
 from .shard import Shard
 
 _INDEX = "\0row"
 _FAULTS = (pa.ArrowException, TypeError, ValueError, OverflowError)
 # Statistics leave NaN out. That is harmless only where a NaN can never make the filter true.
-_TRUE_FOR_NAN = re.compile(r"!=|\w\(")
+_TRUE_FOR_NAN = re.compile(r"!=|\w\(|\) [=<>]|[=<>] \(")
 
 
 class Filter:
@@ -75,7 +76,7 @@ class Filter:
 
 
 def columns_read(pickled: bytes, names: Sequence[str], type_of: Callable[[str], Any]) -> Any:
-    """The schema of the columns that the filter reads. Raises `SpecError` if it cannot be applied."""
+    """The schema of the columns that the filter reads. Raises `SpecError` if it is unsuited."""
     given = pickle.loads(pickled)
     if isinstance(given, tuple):
         used = dict.fromkeys(name for conditions in given for name, _, _ in conditions)
@@ -121,10 +122,12 @@ def _expression(given: Any, schema: Any) -> Any:
         return given
 
     def typed(name: str, value: Any) -> Any:
-        """Spec files have only text for dates."""
+        """JSON and the names of partitions have only text for dates."""
         if isinstance(value, tuple):
             return [typed(name, item) for item in value]
         kind = schema.field(name).type
+        if type(value) is datetime.date and is_text(kind):
+            return value.isoformat()
         is_date = isinstance(value, str) and pa.types.is_temporal(kind)
         return pa.scalar(value).cast(kind) if is_date else value
 

@@ -1,4 +1,4 @@
-"""The few fields of Arrow IPC's FlatBuffers headers that indexing needs and pyarrow keeps to itself.
+"""The few fields of Arrow IPC's FlatBuffers headers that indexing needs and pyarrow hides.
 
 Any input gives a result or a `Corruption`, in time linear in its size.
 """

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import stat
+import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -18,6 +19,7 @@ from shmloader.text import is_url, redact, shown, suggest
 from .storage import open_file, stamp_of
 
 MAX_DEPTH = 64
+_NEW_NANOSECONDS = 5 * 10**9
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _DIGITS = re.compile(r"([0-9]{1,1000})")
@@ -155,7 +157,7 @@ def _remote(url: str, storage: bytes) -> Found | list[Found]:
         try:
             entry = retried(url, lambda: store.info(url))
             if not entry.is_folder:
-                return Found(url, entry.size, entry.stamp, root.rpartition("/")[0])
+                return Found(url, entry.size, _lasting(entry.stamp), root.rpartition("/")[0])
         except FileNotFoundError:
             if not is_glob:
                 raise
@@ -174,10 +176,19 @@ def _remote(url: str, storage: bytes) -> Found | list[Found]:
         if parts[-2:-1] == ["metadata"] and _is_iceberg_metadata(parts[-1]):
             raise _table_error("/".join([root, *parts[:-2]]), "an Iceberg")
         if _matches(parts, pattern) and not _hidden_by_wildcard(below, "/".join(pattern)):
-            files.append(Found(entry.url, entry.size, entry.stamp, root))
+            files.append(Found(entry.url, entry.size, _lasting(entry.stamp), root))
     if pattern and not files:
         raise SpecError(f"No file matches {shown(url)}; check the pattern")
     return files
+
+
+def _lasting(stamp: str) -> str:
+    """A stamp that no other version of a remote file can have, since footers are remembered by it.
+
+    Some servers give none. S3 gives whole seconds, within which a new file may be replaced.
+    """
+    is_new = stamp.isdecimal() and abs(time.time_ns() - int(stamp)) < _NEW_NANOSECONDS
+    return f"{stamp}:{os.urandom(8).hex()}" if is_new or not stamp else stamp
 
 
 def _matches(parts: list[str], pattern: list[str]) -> bool:

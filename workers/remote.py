@@ -20,6 +20,7 @@ from .storage import Handle, secrets
 ATTEMPTS = 7
 THREADS = 16
 _FIRST_BACKOFF_SECONDS = 0.1
+_STALL_SECONDS = 30
 _GAP_BYTES = 4 << 10
 _REQUEST_BYTES = 4 << 20
 _FETCH_BYTES = 64 << 20
@@ -56,7 +57,7 @@ class Entry(NamedTuple):
 
 
 def retried(url: str, action: Callable[[], _T]) -> _T:
-    """Retry time-outs, lost connections and 5xx with backoff. A missing file is not an error yet."""
+    """Retry time-outs, lost connections and 5xx with backoff. A missing file is the caller's."""
     attempt = 0
     while True:
         try:
@@ -153,7 +154,16 @@ class FsspecStore:
         import fsspec
 
         self._is_http = scheme in ("http", "https")
+        if self._is_http:
+            from aiohttp import ClientTimeout
+
+            # By default a stalled request would wait as long as a whole task may take.
+            timeout = ClientTimeout(sock_connect=_STALL_SECONDS, sock_read=_STALL_SECONDS)
+            options["client_kwargs"] = {"timeout": timeout, **options.get("client_kwargs", {})}
         self._fs, _ = fsspec.core.url_to_fs(url, skip_instance_cache=True, **options)
+        # fsspec's own `find` passes over folders that fail. Others raise, and lack the option.
+        is_own = type(self._fs).find is fsspec.AbstractFileSystem.find
+        self._find_options = {"on_error": "raise"} if is_own else {}
         root = self._fs._strip_protocol(url).lstrip("/")
         # Some file systems keep the host in their paths and some do not.
         self._prefix = "" if self._is_http else url.removesuffix(root) if root else url + "/"
@@ -166,7 +176,7 @@ class FsspecStore:
 
     def walk(self, url: str) -> list[Entry]:
         self._fs.invalidate_cache()
-        found = self._fs.find(url, detail=True, on_error="raise")
+        found = self._fs.find(url, detail=True, **self._find_options)
         if self._is_http:  # An index page gives names alone.
             return list(threads().map(self.info, found))
         return [self._entry(details) for details in found.values()]

@@ -224,9 +224,8 @@ def _check_constants(name: str, dtype: np.dtype[Any], **values: Number | None) -
             if value is not None:
                 constant(what, value, dtype)
         except BadValue as error:
-            raise SpecError(
-                f'Output {quoted(name)} {error}, as in columns={{{quoted(name)}: Column(..., dtype="int32")}}'
-            ) from None
+            example = f'columns={{{quoted(name)}: Column(..., dtype="int32")}}'
+            raise SpecError(f"Output {quoted(name)} {error}, as in {example}") from None
 
 
 def _sizing(member: Member, paths: list[FieldPath]) -> Sizing:

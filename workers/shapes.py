@@ -1,4 +1,4 @@
-"""Whether a column's rows all have one shape, from its type, the metadata and its first row group."""
+"""Whether a column's rows all have one shape, by its type, the metadata and its first rows."""
 
 import math
 from typing import Any

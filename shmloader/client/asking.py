@@ -63,15 +63,15 @@ class _Bar:
     def __init__(self, activity: str, total: int) -> None:
         self._activity, self._total, self._done = activity, total, 0
         self._started = time.monotonic()
+        self._is_wanted = bool(activity) and sys.stderr is not None and sys.stderr.isatty()
         self._bar: Any = None
 
     def advance(self, count: int) -> None:
         self._done += count
         if self._bar is not None:
             self._bar.update(count)
-        elif self._activity and time.monotonic() - self._started > _PROGRESS_AFTER_SECONDS:
-            if sys.stderr is not None and sys.stderr.isatty():
-                self._bar = progress_bar(self._activity, self._total, self._done)
+        elif self._is_wanted and time.monotonic() - self._started > _PROGRESS_AFTER_SECONDS:
+            self._bar = progress_bar(self._activity, self._total, self._done)
 
     def close(self) -> None:
         if self._bar is not None:

@@ -62,11 +62,14 @@ class Index:
     data_digest: str
 
 
-def build_index(link: Link, spec: Spec, storage_options: Mapping[str, Any] | None) -> Index:
+def build_index(
+    link: Link, spec: Spec, storage_options: Mapping[str, Any] | None, *, tolerant: bool = False
+) -> Index:
+    """A `tolerant` index goes on past bad files, and serves only to describe the data."""
     sources = [paths for paths, weight in weighted_sources(spec) if weight]
     storage = pickled_storage(storage_options, [path for paths in sources for path in paths])
     masks, filter = spec.on_error == "mask", _pickled_filter(spec)
-    surveys = [survey(link, paths, filter, storage, masks=masks) for paths in sources]
+    surveys = [survey(link, paths, filter, storage, masks=masks or tolerant) for paths in sources]
     resolution = _resolve(link, spec, surveys, filter, storage)
     recipe = resolution.recipe
     indexed = []
@@ -75,7 +78,7 @@ def build_index(link: Link, spec: Spec, storage_options: Mapping[str, Any] | Non
         if recipe.filter or recipe.tokens:
             source = _count(link, source, recipe)
         indexed.append(source)
-    if masks and recipe.tokens is None:
+    if masks and recipe.tokens is None and not tolerant:
         recipe = replace(recipe, spare=_first_readable(link, indexed, recipe))
     files = (
         [
@@ -179,23 +182,28 @@ def _cut(
     return Source(found, cut_groups(rows, size, limit), loose)
 
 
-def _count(link: Link, source: Source, recipe: Recipe) -> Source:
+def tasks_over(link: Link, source: Source, work: str) -> list[tuple[str, list[Piece]]]:
+    """All pieces in order, as labelled tasks of about equal size, each of whole row groups."""
     manifest, pieces = source.manifest, source.pieces(slice(None))
-    # Tasks of about equal size, each of whole row groups.
     tasks = max(4 * link.welcome.workers, len(pieces) // _PIECES_A_TASK)
     task_bytes = min(_BYTES_A_TASK, int(manifest.size.sum()) // tasks + 1)
     firsts = np.flatnonzero(np.diff(manifest.group, prepend=-1))
     numbers = (np.cumsum(manifest.size) - manifest.size)[firsts] // task_bytes
     edges = [*firsts[np.flatnonzero(np.diff(numbers, prepend=-1))].tolist(), len(pieces)]
+    return [
+        (f"the {work} of rows from {piece_label(pieces[start])} on", pieces[start:stop])
+        for start, stop in itertools.pairwise(edges)
+    ]
+
+
+def _count(link: Link, source: Source, recipe: Recipe) -> Source:
+    manifest = source.manifest
     # Only what decides the counts, so that they are remembered for other columns too.
     counting = replace(recipe, names=(), dense=(), host=(), host_schema=b"", masks=False)
     answers: list[queries.CountAnswer] = ask(
         link,
         queries.Count(counting),
-        [
-            (f"the counting of rows from {piece_label(pieces[start])} on", pieces[start:stop])
-            for start, stop in itertools.pairwise(edges)
-        ],
+        tasks_over(link, source, "counting"),
         queries.CountAnswer,
         activity="Counting rows",
     )
@@ -206,9 +214,8 @@ def _count(link: Link, source: Source, recipe: Recipe) -> Source:
             rows[index], items[index] = answer.rows, answer.items
             checksums[group] = (checksums.get(group, 0) + answer.checksum) % 2**64
         elif recipe.masks:
-            text = (
-                f"Leaving out rows that cannot be counted: {piece_label(pieces[index])} is corrupt."
-            )
+            (piece,) = source.pieces(slice(index, index + 1))
+            text = f"Leaving out rows that cannot be counted: {piece_label(piece)} is corrupt."
             link.warn(messages.Notice(text, once=True))
         else:
             raise DataError(f'{answer.message}. Replace the file, or set on_error="mask".')

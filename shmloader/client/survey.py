@@ -31,12 +31,16 @@ _S3_VARIABLES = {
 
 @dataclass(frozen=True)
 class Survey:
-    """The readable files of one source. The arrays have an entry for each row group."""
+    """The readable files of one source. The arrays have an entry for each row group.
+
+    `left_out` says what is wrong with each file that was masked.
+    """
 
     label: str
     files: list[File]
     footers: list[queries.Footer]
     partitions: dict[str, str]
+    left_out: list[str]
 
     @cached_property
     def group_counts(self) -> Integers:
@@ -136,6 +140,7 @@ def survey(link: Link, paths: list[str], filter: bytes, storage: bytes, *, masks
         activity="Reading footers",
     )
     files, footers, named = [], [], set(listing.named)
+    left_out: list[str] = []
     warnings, others = listing.warnings.copy(), list[queries.NotData]()
     for index, (file, answer) in enumerate(zip(listing.files, answers, strict=True)):
         if isinstance(answer, queries.Footer):
@@ -147,12 +152,13 @@ def survey(link: Link, paths: list[str], filter: bytes, storage: bytes, *, masks
                 is_corrupt = isinstance(answer, queries.Corrupt)
                 remedy = '. Replace the file, or leave it out with on_error="mask".'
                 raise DataError(answer.message + remedy * is_corrupt)
+            left_out.append(answer.message)
             warnings.append(f"Leaving out a file: {answer.message}")
         else:
             others.append(answer)
     strays = [other for other in others if other.stray]
     if not files:
-        if reasons := [other.message for other in strays] or warnings:
+        if reasons := left_out or [other.message for other in strays]:
             raise DataError(f"{label} has no readable Parquet or Arrow file: {reasons[0]}")
         such = f" ({others[0].message})" if others else ""
         raise SpecError(f"{label} has no Parquet or Arrow file{such}; check the path")
@@ -160,4 +166,4 @@ def survey(link: Link, paths: list[str], filter: bytes, storage: bytes, *, masks
         warnings.append(f"Passing over {len(strays)} file(s) in {label}: {strays[0].message}")
     for text in warnings:
         link.warn(messages.Notice(text, once=True))
-    return Survey(label, files, footers, listing.partitions)
+    return Survey(label, files, footers, listing.partitions, left_out)

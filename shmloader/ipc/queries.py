@@ -2,6 +2,7 @@
 
 In order: `ListFiles` for each source, `ReadFooters` for each file, one `Resolve`, `Count` for each
 piece if there is a filter or packing, and `Probe` for a stand-in row if errors are masked.
+`Screen` and `Diagnose` serve `shmloader inspect`.
 """
 
 from typing import TypeAlias
@@ -159,4 +160,30 @@ class Probed(Record, frozen=True):
     is_corrupt: bool
 
 
-Question: TypeAlias = ListFiles | ReadFooters | Resolve | Count | Probe
+class Screen(Message, frozen=True):
+    """Each item is a `Piece`; its answer labels each fault that its metadata makes likely."""
+
+    recipe: Recipe
+
+
+class Diagnose(Message, frozen=True):
+    """Each item is a `Piece`, which is decoded; its answer is a list of `Finding`.
+
+    `measured` names the host outputs whose longest list is wanted.
+    """
+
+    recipe: Recipe
+    narrows: bool
+    measured: list[str]
+
+
+class Finding(Record, frozen=True):
+    """`output` is empty if the whole piece is at fault. `longest` is its longest list seen."""
+
+    output: str
+    kind: str
+    message: str
+    longest: int = 0
+
+
+Question: TypeAlias = ListFiles | ReadFooters | Resolve | Count | Probe | Screen | Diagnose

@@ -1,0 +1,181 @@
+"""`shmloader inspect`: the data as it will arrive, the memory that takes, and its problems."""
+
+import argparse
+import json
+import os
+from typing import Any
+
+import numpy as np
+
+from .. import checks, limits
+from ..client import sizing
+from ..client.index import Index, Source, build_index
+from ..client.job import Job, make_plan
+from ..client.link import Link
+from ..dtypes import narrowed
+from ..ipc import messages
+from ..spec import Spec
+from ..specfile import SUFFIXES
+from ..text import is_url, printable, shown, size_text
+from .problems import Problem, find_problems, mixing_of
+from .tables import table
+
+_BATCH_SIZE = 256
+_TIMEOUT_SECONDS = 300.0
+_SHOWN_OF_A_KIND = 20
+
+
+class _QuietLink(Link):
+    """Keeps warnings for the report."""
+
+    def __init__(self, settings: limits.PoolSettings) -> None:
+        super().__init__(settings, messages.Hello("shmloader inspect", _TIMEOUT_SECONDS))
+        self.warnings: dict[str, None] = {}
+
+    def warn(self, notice: messages.Notice) -> None:
+        self.warnings[notice.text] = None
+
+
+def run(options: argparse.Namespace) -> int:
+    given = options.source
+    is_spec = given.lower().endswith(SUFFIXES) and not is_url(given) and not os.path.isdir(given)
+    spec = Spec.load(given) if is_spec else Spec(given, _BATCH_SIZE, shuffle=True)
+    link = _QuietLink(limits.pool_settings(None, None, None))
+    try:
+        index = build_index(link, spec, None, tolerant=True)
+        problems = find_problems(link, spec, index, verify=options.verify)
+        pool = link.welcome
+    finally:
+        link.drop()
+    left_out = [message for source in index.sources for message in source.survey.left_out]
+    for text in link.warnings:
+        if not text.endswith(tuple(left_out)):
+            problems.append(Problem("warning", "files", text))
+    report = _report(spec, index, pool)
+    problems += _setting_problems(spec, report)
+    problems.sort(key=lambda problem: problem.severity != "error")
+    report |= {"verified": options.verify, "problems": [p._asdict() for p in problems]}
+    print(json.dumps(report, indent=2) if options.json else _text(report, spec, problems))
+    return int(any(problem.severity == "error" for problem in problems))
+
+
+def _report(spec: Spec, index: Index, pool: messages.Welcome) -> dict[str, Any]:
+    plan = make_plan(spec, index, spec.lanes or 1)
+    short = plan.rest if spec.remainder == "keep" and plan.rest else spec.batch_size
+    rows = (np.arange(spec.batch_size), np.arange(short))
+    job = Job(spec, index, plan, rows, None, narrows=False, cache=False)
+    columns: dict[str, dict[str, Any]] = {name: {} for name in index.recipe.names}
+    for name, dtype, shape in job.outputs:
+        columns[name] = {
+            "dense": True,
+            "dtype": dtype,
+            "jax_dtype": narrowed(dtype),
+            "shape": list(shape),
+        }
+    for name, kind in index.host_types.items():
+        columns[name] = {"dense": False, "dtype": kind, "shape": [spec.batch_size]}
+    sources = [_source(source, spec) for source in index.sources]
+    totals = ("files", "file_bytes", "row_groups", "rows", "stored_rows", "decoded_bytes")
+    return {name: sum(source[name] for source in sources) for name in totals} | {
+        "sources": sources,
+        "batch_size": spec.batch_size,
+        "batches": plan.steps,
+        "columns": [{"name": name, **column} for name, column in columns.items()],
+        "memory": {
+            "needed_bytes": job.need_bytes + sizing.least_geometry(job.batch_bytes, None).size,
+            "batch_bytes": job.batch_bytes,
+            "default_bytes": pool.memory_bytes,
+        },
+    }
+
+
+def _source(source: Source, spec: Spec) -> dict[str, Any]:
+    survey, mixing = source.survey, mixing_of(source, spec)
+    return {
+        "source": survey.label,
+        "files": len(survey.files),
+        "file_bytes": sum(file.size for file in survey.files),
+        "row_groups": len(survey.group_rows),
+        "rows": int(source.manifest.rows.sum()),
+        "stored_rows": int(survey.group_rows.sum()),
+        "decoded_bytes": mixing.decoded_bytes,
+        "partitions": list(survey.partitions),
+        "row_groups_per_window": mixing.row_groups_per_window,
+        "exact_shuffle": mixing.exact,
+    }
+
+
+def _setting_problems(spec: Spec, report: dict[str, Any]) -> list[Problem]:
+    problems, memory = [], report["memory"]
+    if not report["batches"]:
+        fix = 'remainder="keep"' if report["rows"] and spec.remainder == "drop" else ""
+        message = f"An epoch has no batch, since there are {report['rows']} rows to read"
+        problems.append(Problem("warning", "empty", message, fix))
+    if memory["needed_bytes"] > memory["default_bytes"]:
+        message = (
+            f"It needs {size_text(memory['needed_bytes'])} of shared memory, over this machine's "
+            f"default of {size_text(memory['default_bytes'])}; raise Client(memory=...)"
+        )
+        fix = f"batch_size={max(1, spec.batch_size // 4)}"
+        if spec.shuffle and 4 * memory["batch_bytes"] < memory["default_bytes"]:
+            fix = f'shuffle_window="{max(1, memory["default_bytes"] >> 22)}MiB"'
+        problems.append(Problem("warning", "memory", message, fix))
+    return problems
+
+
+def _text(report: dict[str, Any], spec: Spec, problems: list[Problem]) -> str:
+    parts = [_source_text(source, spec) for source in report["sources"]]
+    rows = []
+    for column in report["columns"]:
+        arrives = "dense" if column["dense"] else "on the host (Arrow)"
+        if column["dense"] and column["jax_dtype"] != column["dtype"]:
+            arrives += f"; {column['jax_dtype']} in JAX without x64"
+        kind = column["dtype"] if len(column["dtype"]) <= 60 else column["dtype"][:57] + "..."
+        rows.append((column["name"], kind, column["shape"], arrives))
+    title = "COLUMN (before the transform)" if spec.transform else "COLUMN"
+    parts.append(table((title, "TYPE", "SHAPE", "ARRIVES"), rows))
+    memory = report["memory"]
+    parts.append(
+        f"Epoch:  {_counted(report['batches'], 'batch', 'es')} of {spec.batch_size:,} rows, "
+        f"{size_text(memory['batch_bytes'])} each\n"
+        f"Memory: needs {size_text(memory['needed_bytes'])}{', shuffled' * spec.shuffle}; "
+        f"the default here is {size_text(memory['default_bytes'])}"
+    )
+    for kind in dict.fromkeys(problem.kind for problem in problems):
+        alike = [problem for problem in problems if problem.kind == kind]
+        lines = []
+        for problem in alike[:_SHOWN_OF_A_KIND]:
+            lines.append(f"{problem.severity}: {printable(problem.message)}")
+            lines += [f"    fix: {printable(problem.fix)}"] * bool(problem.fix)
+        if len(alike) > _SHOWN_OF_A_KIND:
+            lines.append(f"and {len(alike) - _SHOWN_OF_A_KIND} more such; --json lists them all")
+        parts.append("\n".join(lines))
+    found = _counted(len(problems), "problem") if problems else "No problem"
+    how = "every row" if report["verified"] else "a sample of rows; --verify decodes them all"
+    parts.append(f"{found} found in the metadata and {how}.")
+    return "\n\n".join(parts)
+
+
+def _source_text(source: dict[str, Any], spec: Spec) -> str:
+    rows = _counted(source["rows"], "row")
+    if source["rows"] != source["stored_rows"]:
+        rows += f" (of {source['stored_rows']:,} stored)"
+    window = size_text(checks.size("shuffle_window", spec.shuffle_window))
+    mixing = f"{source['row_groups_per_window']:g} row groups a window of {window}"
+    if source["exact_shuffle"]:
+        mixing = f"exact, since all row groups fit one window of {window}"
+    lines = [
+        shown(source["source"]),
+        f"  {_counted(source['files'], 'file')}, {_counted(source['row_groups'], 'row group')}, "
+        + rows,
+        f"  {size_text(source['file_bytes'])} stored, about "
+        f"{size_text(source['decoded_bytes'])} decoded",
+        f"  Shuffle: {mixing if spec.shuffle else 'off'}",
+    ]
+    if source["partitions"]:
+        lines.append(f"  Partitions: {printable(', '.join(source['partitions']))}")
+    return "\n".join(lines)
+
+
+def _counted(count: int, noun: str, plural: str = "s") -> str:
+    return f"{count:,} {noun}{plural * (count != 1)}"

@@ -1,0 +1,209 @@
+"""`columns`, `Column` and `fill`: how each type arrives."""
+
+import datetime
+import math
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from shmloader import Client, Column, DataError, Spec, SpecError
+from support.reading import batches, read, write, write_ipc
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(values, fill=None, **options):
+        write(tmp_path / "a.parquet", {"v": values})
+        return batches(tmp_path, columns={"v": Column("v", **options)}, fill=fill)[0]["v"]
+
+    return load
+
+
+def test_columns_are_kept_renamed_and_stacked(tmp_path):
+    write(tmp_path / "a", {"a": pa.array([1, 2], "int8"), "b": [0.5, 1.5], "c": ["x", "y"]})
+    assert list(read(tmp_path, columns=["c", "a"])) == ["c", "a"]
+    assert read(tmp_path, columns={"x": ["b", "a"], "one": ["a"], "y": "c", "z": "c"}) == {
+        "x": [[0.5, 1], [1.5, 2]],
+        "one": [[1], [2]],
+        "y": ["x", "y"],
+        "z": ["x", "y"],
+    }
+
+
+def test_stacking_refuses_to_round_an_integer_unless_a_float_is_asked_for(tmp_path):
+    write(tmp_path / "a", {"a": [2**53 + 1], "b": [0.5]})
+    with pytest.raises(DataError, match=str(2**53 + 1)):
+        read(tmp_path, columns={"x": ["a", "b"]})
+    assert read(tmp_path, columns={"x": Column(["a", "b"], dtype="float32")})["x"] == [[2**53, 0.5]]
+
+
+@pytest.mark.parametrize("writer", [write, write_ipc])
+def test_a_dotted_name_picks_a_field_of_a_struct(tmp_path, writer):
+    images = [{"bytes": b"a", "size": {"w": 1}}, None, {"bytes": None, "size": {"w": 3}}]
+    writer(tmp_path / "a", pa.table({"image": images, "a.b": [1, 2, 3], "a": [{"b": 0}] * 3}))
+    assert read(tmp_path, columns=["image.bytes", "image.size.w", "a.b"], fill=-1) == {
+        "image.bytes": [b"a", None, None],
+        "image.size.w": [1, -1, 3],
+        "a.b": [1, 2, 3],
+    }
+
+
+def test_file_and_row_say_where_a_row_came_from(tmp_path):
+    paths = [write(tmp_path / f"{n}", {"id": range(n, n + 9)}, row_group_size=4) for n in (0, 9)]
+    found = read(tmp_path, columns=["id", "_file", "_row"], shuffle=True, filter=[("id", ">", 1)])
+    assert sorted(zip(*found.values(), strict=True)) == [
+        (i, str(paths[i // 9]), i % 9) for i in range(2, 18)
+    ]
+
+
+@pytest.mark.parametrize(
+    "dtype", ["bool", "int8", "uint16", "int64", "uint64", "float16", "float32", "float64"]
+)
+def test_numbers_keep_their_dtype(load, dtype):
+    values = np.array([0, 1, 1], dtype)
+    np.testing.assert_array_equal(load(values), values, strict=True)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [["a", None], [b"a"], [[1], [2, 3]], [{"a": 1}], [datetime.date(2024, 1, 2)], [Decimal("1.5")]],
+)
+def test_everything_else_arrives_as_arrow(load, values):
+    assert load(values) == pa.array(values)
+
+
+def test_host_keeps_numbers_as_arrow(load):
+    assert load([1, None], host=True) == pa.array([1, None])
+
+
+@pytest.mark.parametrize("permutation", [None, [2, 0, 1]])
+def test_tensors_arrive_in_their_logical_shape(load, permutation):
+    kind = pa.fixed_shape_tensor(pa.float32(), (2, 3, 4), permutation=permutation)
+    tensors = kind.wrap_array(pa.array([range(24), range(24, 48)], kind.storage_type))
+    np.testing.assert_array_equal(load(tensors), tensors.to_numpy_ndarray(), strict=True)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pa.list_(pa.list_(pa.int16(), 3), 2),
+        pa.large_list(pa.list_(pa.int16())),
+        pa.list_view(pa.list_(pa.int16(), 3)),
+    ],
+)
+def test_nested_lists_of_one_shape_are_dense(tmp_path, kind):
+    values = np.arange(24, dtype=np.int16).reshape(4, 2, 3)
+    chunks = pa.chunked_array([values[:3].tolist(), values[3:].tolist()], kind)
+    write_ipc(tmp_path / "a", pa.table({"v": chunks}))
+    np.testing.assert_array_equal(batches(tmp_path)[0]["v"], values, strict=True)
+
+
+def test_a_list_stays_on_the_host_if_the_metadata_disagrees_with_the_first_row_group(tmp_path):
+    write(tmp_path / "a", {"v": [[1, 2], [3, 4], [5], [6]]}, row_group_size=2)
+    assert batches(tmp_path)[0]["v"] == pa.array([[1, 2], [3, 4], [5], [6]])
+
+
+def test_a_row_of_another_length_in_a_dense_list_is_an_error(tmp_path):
+    write(tmp_path / "a", {"v": [[1, 2], [3, 4], [5], [6, 7, 8]]}, row_group_size=2)
+    with pytest.raises(DataError, match=r'row group 1, column "v" has a row of 1 values'):
+        read(tmp_path)
+
+
+def test_null_floats_are_nan_and_fill_replaces_only_nulls(load):
+    np.testing.assert_array_equal(load([1.0, None]), [1, math.nan])
+    np.testing.assert_array_equal(load([math.nan, None], fill=5), [math.nan, 5])
+
+
+@pytest.mark.parametrize("values", [[1, None], [True, None], [[1, None], [2, 3]]])
+def test_a_null_integer_or_boolean_needs_fill(load, values):
+    with pytest.raises(DataError, match=r'a\.parquet, row group 0, column "v" has a null.*fill'):
+        load(values)
+    assert load(values, fill=0).ravel()[:2].tolist() == [1, 0]
+
+
+def test_the_fill_of_a_column_wins_over_that_of_the_spec(tmp_path):
+    write(tmp_path / "a", {"v": [1, None]})
+    columns = {"a": "v", "b": Column("v", fill=-2)}
+    assert read(tmp_path, columns=columns, fill=-1) == {"a": [1, -1], "b": [1, -2]}
+
+
+@pytest.mark.parametrize("fill", [-1, 0.5, math.nan])
+def test_a_fill_that_the_dtype_cannot_hold_is_an_error(load, fill):
+    with pytest.raises(DataError, match="cannot hold fill"):
+        load(pa.array([1, None], "uint8"), fill=fill)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "uint8", np.float32])
+def test_dtype_casts(load, dtype):
+    found = load([1, 200], dtype=dtype)
+    assert (found.dtype, found.tolist()) == (np.dtype(dtype), [1, 200])
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [(256, "uint8"), (-1, "uint64"), (2, "bool"), (0.5, "int32"), (math.nan, "int8")],
+)
+def test_a_cast_that_would_change_a_value_is_an_error(load, value, dtype):
+    with pytest.raises(DataError, match=f"holds {value}, which {dtype} would change"):
+        load([value], dtype=dtype)
+
+
+def test_dates_and_decimals_become_numbers_when_asked(load):
+    assert load([datetime.date(1970, 1, 3)], dtype="int32").tolist() == [2]
+    assert load([Decimal("1.5")], dtype="float32").tolist() == [1.5]
+
+
+def test_shape_reshapes_a_row(load):
+    for shape in [(2, 3), (-1, 3)]:
+        assert load([list(range(6))], shape=shape).tolist() == [[[0, 1, 2], [3, 4, 5]]]
+    assert load([1, 2], shape=1).tolist() == [[1], [2]]
+
+
+@pytest.mark.parametrize("kind", [pa.binary(), pa.large_binary(), pa.binary(24)])
+def test_a_binary_column_is_read_as_raw_values(load, kind):
+    values = np.arange(12, dtype=np.float32).reshape(2, 2, 3)
+    found = load(pa.array([row.tobytes() for row in values], kind), dtype="float32", shape=(2, 3))
+    np.testing.assert_array_equal(found, values, strict=True)
+
+
+def test_raw_bytes_of_another_size_are_an_error(load):
+    with pytest.raises(DataError, match="has a row of 3 values"):
+        load([b"abcd", b"abc"], dtype="uint8", shape=(2, 2))
+
+
+def test_length_pads_or_cuts_and_counts_the_values_kept(tmp_path):
+    write(tmp_path / "a", {"v": [[1], [1, None, 3, 4], [], None]})
+    assert read(tmp_path, columns={"t": Column("v", length=3, pad=-1, fill=9)}) == {
+        "t": [[1, -1, -1], [1, 9, 3], [-1] * 3, [-1] * 3],
+        "t_length": [1, 3, 0, 0],
+    }
+
+
+@pytest.mark.parametrize(
+    ("columns", "said"),
+    [
+        ({"x": Column("text", dtype="int32")}, "cannot be made dense"),
+        ({"x": ["n", "text"]}, "cannot be made dense"),
+        ({"x": ["n", "pair"]}, "rows of one shape"),
+        ({"x": Column("n", length=2)}, "length pads lists"),
+        ({"x": Column("ragged", dtype="int32")}, "rows differ in length"),
+        ({"x": Column("pair", shape=(3,))}, "do not fit"),
+        ({"x": Column("ragged", length=2, pad=0.5)}, "cannot hold pad"),
+        ({"x": Column("ragged", length=2), "x_length": "n"}, "Two outputs"),
+    ],
+)
+def test_options_that_do_not_suit_the_data_fail_when_the_client_is_made(tmp_path, columns, said):
+    pair = pa.array([[1, 2]] * 2, pa.list_(pa.int8(), 2))
+    write(tmp_path / "a", {"n": [1, 2], "text": ["a", "b"], "ragged": [[1], [2, 3]], "pair": pair})
+    with pytest.raises(SpecError, match=said):
+        Client(Spec(tmp_path, 1, columns=columns), output="numpy")
+
+
+def test_unions_arrive_unchanged(tmp_path):
+    kinds, children = pa.array([0, 1, 0], "int8"), [pa.array([1, 2, 3]), pa.array(list("abc"))]
+    sparse = pa.UnionArray.from_sparse(kinds, children)
+    dense = pa.UnionArray.from_dense(kinds, pa.array([0, 0, 1], "int32"), children)
+    write_ipc(tmp_path / "a", pa.table({"sparse": sparse, "dense": dense}))
+    assert read(tmp_path, 2) == {"sparse": [1, "b", 3], "dense": [1, "a", 2]}
