@@ -9,14 +9,14 @@ import itertools
 import os
 import random
 from collections import Counter
-from dataclasses import dataclass, field
+
+from supervisor.actors import BLOCKS, Loan, Process, Trainer, senseless_request
 
 from shmloader.ipc import messages as m
 from shmloader.ipc.segments import PAGE_BYTES as PAGE
 from shmloader.supervisor import events as e
 from shmloader.supervisor.scheduler import UNUSED_SECONDS, Scheduler
 
-BLOCKS = 14
 STEPS = 400
 TIMEOUT_SECONDS = 20.0
 
@@ -49,44 +49,6 @@ def simulate(seed, *, senseless=False):
 
 def pages(offset, size):
     return range(offset // PAGE, -(-(offset + size) // PAGE))
-
-
-@dataclass(eq=False)
-class Loan:
-    """A slot that a trainer has lent. Every other slot counts as leased."""
-
-    run: bytes
-    windows: list
-    cancelled: bool = False
-
-
-@dataclass(eq=False)
-class Trainer:
-    id: int
-    senseless: bool
-    job: m.Open | None = None
-    gone: bool = False
-    wish: m.Attach | None = None
-    ring: m.Attach | None = None
-    windows: dict = field(default_factory=dict)
-    loans: dict = field(default_factory=dict)
-    asks: dict = field(default_factory=dict)
-    read_corrupt_data: bool = False
-
-
-@dataclass(eq=False)
-class Process:
-    """A worker. It touches `writes`, `reads` and `slot` until it answers or is reaped."""
-
-    id: int
-    ready: bool = False
-    killed: bool = False
-    hung: bool = False
-    code: str = ""
-    task: object = None
-    slot: tuple | None = None
-    writes: set = field(default_factory=set)
-    reads: set = field(default_factory=set)
 
 
 class World:
@@ -227,41 +189,12 @@ class World:
             self.send(trainer, m.Fill(rng.choice(free), windows, run, "", m.Progress()))
 
     def babble(self, trainer):
-        """A request that passes the decoder, whatever sense it makes."""
         rng = self.random
         self.advance()  # It may guess at answers, so the world must know of them first.
         if rng.random() < 0.5:
             return self.train(trainer) if trainer.job else None
 
-        def number():
-            return rng.choice([0, 0, 1, 2, 2**62, *trainer.windows])
-
-        def some(make):
-            return [make() for _ in range(rng.choice([0, 1, 1, 2, 5]))]
-
-        def wish():
-            payload, after = (bytes([rng.randrange(BLOCKS)]) for _ in range(2))
-            size = rng.choice([1, PAGE, 3 * PAGE + 1, self.budget, 2**62])
-            return m.BlockWish(payload, size, "\x1b", after, rng.random() < 0.2)
-
-        progress = m.Progress(number(), number(), number(), rng.choice([0, 1e15]))
-        unique = next(self.numbers)
-        requests = {
-            m.Hello("", 1): 1,
-            m.Open(b"a", b"", "", "", True, number()): 1,
-            m.Attach(rng.choice([1, m.MAX_SLOTS]), rng.choice([1, PAGE, 2**62])): 2,
-            m.Ping(progress): 4,
-            m.Cancel(): 2,
-        }
-        choices = [
-            *rng.choices(list(requests), list(requests.values()), k=2),
-            m.Ask(unique, b"", some(bytes), True, ""),
-            m.Declare(rng.choice([unique, unique, number()]), b"", some(wish)),
-            m.Declare(unique, b"", some(wish)),
-            m.Forget(some(number)),
-            m.Fill(rng.choice([0, 1, number()]), some(number), b"%d" % unique, "", progress),
-        ]
-        return self.send(trainer, rng.choice(choices))
+        return self.send(trainer, senseless_request(rng, trainer, next(self.numbers), self.budget))
 
     def send(self, trainer, request):
         if trainer.gone:
