@@ -1,4 +1,4 @@
-"""The simulation's trainers and workers, and what a senseless trainer may say."""
+"""The simulation's trainers and workers, and what a trainer may say."""
 
 from dataclasses import dataclass, field
 
@@ -44,6 +44,19 @@ class Process:
     slot: tuple | None = None
     writes: set = field(default_factory=set)
     reads: set = field(default_factory=set)
+
+
+def pages(offset, size):
+    return range(offset // PAGE, -(-(offset + size) // PAGE))
+
+
+def some_window(rng, number, guesses):
+    """Blocks come in row groups of four pieces, and the first is a shuffle."""
+    wishes = [
+        m.BlockWish(bytes([n]), guesses[n], "", bytes([n - 1]) if n % 4 else b"", n == 0)
+        for n in sorted(rng.sample(range(BLOCKS), rng.choice([1, 1, 2, 3, 5])))
+    ]
+    return m.Declare(number, b"%d" % number, wishes)
 
 
 def senseless_request(rng, trainer, unique, budget):

@@ -10,7 +10,7 @@ import os
 import random
 from collections import Counter
 
-from supervisor.actors import BLOCKS, Loan, Process, Trainer, senseless_request
+from supervisor.actors import BLOCKS, Loan, Process, Trainer, pages, senseless_request, some_window
 
 from shmloader.ipc import messages as m
 from shmloader.ipc.segments import PAGE_BYTES as PAGE
@@ -45,10 +45,6 @@ def simulate(seed, *, senseless=False):
             f"seed {seed}: {error!r}; repeat it with SHMLOADER_SIMULATION_SEEDS={seed}:{seed + 1}"
         ) from error
     return world.seen
-
-
-def pages(offset, size):
-    return range(offset // PAGE, -(-(offset + size) // PAGE))
 
 
 class World:
@@ -170,12 +166,7 @@ class World:
         self.send(trainer, m.Attach(slots, PAGE))
 
     def declare(self, trainer):
-        rng, number = self.random, next(self.numbers)
-        wishes = [
-            m.BlockWish(bytes([n]), self.guesses[n], "", bytes([n - 1]) if n % 4 else b"", n == 0)
-            for n in sorted(rng.sample(range(BLOCKS), rng.choice([1, 1, 2, 3, 5])))
-        ]
-        self.send(trainer, m.Declare(number, b"%d" % number, wishes))
+        self.send(trainer, some_window(self.random, next(self.numbers), self.guesses))
 
     def fill(self, trainer):
         rng = self.random
