@@ -27,7 +27,7 @@ INLINE int next_run(Runs *runs, Run *run) {
     run->count = count < runs->left ? count : runs->left;
     run->packed = header & 1 ? runs->at : NULL;
     run->value = 0;
-    int64_t size = header & 1 ? (run->count * runs->bits + 7) / 8 : (runs->bits + 7) / 8;
+    int64_t size = header & 1 ? count / 8 * runs->bits : (runs->bits + 7) / 8;
     if (!count || size > room) return 0;
     if (!run->packed)
         for (int i = 0; i < size; i++) run->value |= (uint32_t)runs->at[i] << 8 * i;
@@ -116,6 +116,7 @@ PyObject *all_equal(PyObject *module, PyObject *args) {
         for (int64_t i = 0; ok && run.packed && i < run.count; i++)
             ok = packed_value(run.packed, i, bits) == value;
     }
+    ok = ok && runs.at == runs.end;
     PyBuffer_Release(&data);
     return PyBool_FromLong(ok);
 }
@@ -135,6 +136,7 @@ PyObject *find_zeros(PyObject *module, PyObject *args) {
             places[found++] = first + i;
         }
     }
+    if (runs.at != runs.end) return finish(MALFORMED, b, 2);
     Py_DECREF(finish(NULL, b, 2));
     return PyLong_FromLongLong(found);
 }

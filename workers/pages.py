@@ -133,7 +133,7 @@ class ListColumn:
                 page[fields[6] : levels],
                 page[levels:],
             )
-            body = self._inflate(body, header[2] - levels) if fields.get(7, True) else body
+            body = self._inflate(body, header[2] - levels, packed=fields.get(7, True))
         else:
             raise Declined
         native, size = kernels.native, self.stored.itemsize
@@ -152,8 +152,10 @@ class ListColumn:
         native.look_up(body[1:], body[0], dictionary, size, values)
         return starts, values
 
-    def _inflate(self, data: Any, size: int) -> Any:
-        if not self.codec:
+    def _inflate(self, data: Any, size: int, *, packed: bool = True) -> Any:
+        if not self.codec or not packed:
+            if len(data) != size:
+                raise Declined
             return data
         if not 0 < size <= _MOST_PAGE_BYTES or (
             self.codec != "zstd" and _size_of(self.codec, data) != size

@@ -1,0 +1,62 @@
+"""Measures one rank's planning of an epoch, for 1,024 ranks and a million row groups."""
+
+import time
+import tracemalloc
+from statistics import median
+
+import numpy as np
+
+from bench.footprint import MIB
+from bench.report import Target, publish
+from bench.rounds import make_parser
+from shmloader.plan.manifest import cut_groups, piece_bytes
+from shmloader.plan.plan import Plan, Settings
+from shmloader.plan.share import full_share
+
+RANKS = 1024
+GROUPS = 1_000_000
+ROW_BYTES = 164
+RANK_ROWS = 8192
+RUN_BATCHES = 4
+
+
+def plan_epoch(rows: np.ndarray, epoch: int, rank: int) -> int:
+    """From row counts to every run and window that the rank asks for. Returns its rows."""
+    settings = Settings(RANKS * RANK_ROWS, lanes=RANKS, shuffle=True, remainder="drop")
+    manifest = cut_groups(rows, rows * ROW_BYTES, piece_bytes(settings.window_bytes))
+    plan = Plan([manifest], settings)
+    (read,) = full_share(plan, np.arange(RANK_ROWS) + rank * RANK_ROWS).reads
+    planned, windows = 0, set()
+    for step in range(0, plan.steps, RUN_BATCHES):
+        count = min(RUN_BATCHES, plan.steps - step)
+        for cut in plan.cuts(epoch * plan.steps + step, read.lane, count * read.rows)[0]:
+            planned += cut.stop - cut.start
+            if cut.window not in windows:
+                windows.add(cut.window)
+                plan.window(cut.window)
+    if planned != int(rows.sum()) // settings.batch_size * RANK_ROWS:
+        raise RuntimeError(f"rank {rank} planned {planned} rows, which is not its share")
+    return planned
+
+
+def main() -> None:
+    arguments = make_parser(__doc__, repeats=5).parse_args()
+    rows = np.random.default_rng(0).integers(1_000, 100_000, int(GROUPS * arguments.scale))
+    seconds = []
+    for epoch in range(arguments.repeats):
+        started = time.perf_counter()
+        plan_epoch(rows, epoch, rank=211 * epoch % RANKS)
+        seconds.append(time.perf_counter() - started)
+    tracemalloc.start()
+    plan_epoch(rows, 0, rank=0)
+    peak_mib = tracemalloc.get_traced_memory()[1] / MIB
+    name = f"{RANKS:,} ranks, {len(rows):,} row groups"
+    targets = [
+        Target(f"{name}: seconds an epoch", median(seconds), "at most", 1),
+        Target(f"{name}: peak MiB allocated", peak_mib, "at most", 200),
+    ]
+    publish("planning", [], targets, {"seconds": seconds})
+
+
+if __name__ == "__main__":
+    main()
