@@ -42,6 +42,9 @@ class Client:
         storage_options: For remote sources. Never logged or saved.
     """
 
+    #: Lightning reads this from any loader that has a `sampler`.
+    batch_sampler = None
+
     def __init__(
         self,
         spec: Spec | Mapping[str, Any] | Path,
