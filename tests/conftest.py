@@ -1,3 +1,4 @@
+import contextlib
 import os
 import time
 
@@ -13,6 +14,21 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("SHMLOADER_ADDRESS", None)
 
 SETTLE_SECONDS = 5
+
+
+@pytest.fixture(scope="session", autouse=True)
+def started_gpu():
+    """A GPU's driver opens pipes and sockets for good, which must not count against a test."""
+    if not os.path.exists("/dev/nvidiactl"):
+        return
+    import jax
+
+    jax.jit(lambda x: x + 1)(jax.device_put(0)).block_until_ready()
+    with contextlib.suppress(ImportError):
+        import torch
+
+        if torch.cuda.is_available():
+            torch.ones(1).cuda().cpu()
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,7 @@ while they are referenced. A parked client reconnects when it is next used.
 """
 
 import os
+import resource
 import threading
 import time
 import weakref
@@ -22,7 +23,8 @@ from .link import Link
 
 UNPARKED_CLIENTS = 4
 #: Clients that are used in turn stay connected up to this number, so that they keep their prefetch.
-CONNECTED_CLIENTS = 16
+CONNECTED_CLIENTS = 128
+_DESCRIPTORS_A_CLIENT = 4
 
 _T = TypeVar("_T")
 _sessions: weakref.WeakSet["Session"] = weakref.WeakSet()
@@ -156,7 +158,8 @@ class Session:
     def _run(self, action: Callable[[Connection], _T]) -> _T:
         """Run `action` through the link. If memory is short, this process's other clients yield."""
         if self.link.connection is None:
-            _park_others(self, keep=CONNECTED_CLIENTS - 1)
+            room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_A_CLIENT
+            _park_others(self, keep=min(CONNECTED_CLIENTS, room) - 1)
         try:
             return self.link.run(action)
         except MemoryBudgetError:

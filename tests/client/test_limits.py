@@ -28,6 +28,7 @@ SMALL_MACHINE = """
     for _ in range(140):
         clients.append(shmloader.Client(shmloader.Spec(sys.argv[2], 10), output="numpy", workers=2))
         kept.append(next(iter(clients[-1])))
+    kept += [next(iter(client)) for client in clients[3:]]
     assert all(batch["id"].tolist() == list(range(10)) for batch in kept)
 """
 

@@ -15,6 +15,10 @@ from shmloader.errors import ServiceError
 
 from .processes import is_alive
 
+# For each pool that was found empty, how many clients had been made of it by then. Asking keeps a
+# pool awake, so it is asked again only after another client.
+_empty_at = {}
+
 
 def holdings():
     """Processes, threads, descriptors and segments.
@@ -25,9 +29,7 @@ def holdings():
     pools = {embedded.process.pid: embedded for embedded in launch._running.values()}
     for child in psutil.Process().children():
         if child.pid in pools:
-            with contextlib.suppress(ServiceError):
-                clients = fetch_status(pools[child.pid].address, 30).clients
-                found |= {f"client {client.id} of pool {child.pid}" for client in clients}
+            found |= {f"client {c.id} of pool {child.pid}" for c in _clients_of(pools[child.pid])}
         elif is_alive(child.pid):
             found.add(f"process {child.pid}")
     for fd in os.listdir("/proc/self/fd"):
@@ -40,6 +42,15 @@ def holdings():
         if "memfd:shmloader" in line:
             found.add(f"segment {line.split()[4]}")
     return found
+
+
+def _clients_of(pool):
+    clients = []
+    if _empty_at.get(pool.address) != pool.clients:
+        with contextlib.suppress(ServiceError):
+            clients = fetch_status(pool.address, 30).clients
+        _empty_at[pool.address] = None if clients else pool.clients
+    return clients
 
 
 def left_since(before):

@@ -1,5 +1,6 @@
 """What a transform gets, what it may return, and how its faults are reported."""
 
+import os
 import random
 import sys
 import threading
@@ -201,3 +202,11 @@ def test_a_class_changed_for_a_later_client_stays_as_it_was_for_an_earlier_one(s
         Shift.amount = 5
         assert ids(read(shards, Shift(), workers=1)) == list(range(5, 1005))
         assert ids(earlier) == list(range(1000))
+
+
+def test_a_worker_sees_no_gpu_and_has_not_imported_jax(shards):
+    def look(batch):
+        seen = [os.environ["CUDA_VISIBLE_DEVICES"], pa.cpu_count(), "jax" in sys.modules]
+        return {"seen": [repr(seen)] * 250}
+
+    assert read(shards, look)[0]["seen"][0].as_py() == "['', 1, False]"
