@@ -43,7 +43,7 @@ def from_fields(given: Mapping[str, Any]) -> Spec:
         values["pack"] = _build(Pack, values["pack"])
     if isinstance(values.get("columns"), Mapping):
         values["columns"] = {
-            name: _build(Column, column) if isinstance(column, Mapping) else column
+            name: _column(name, column) if isinstance(column, Mapping) else column
             for name, column in values["columns"].items()
         }
     return _build(Spec, values)
@@ -102,7 +102,7 @@ def _parse(name: str) -> dict[str, Any]:
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = data.decode("utf-16" if wide else "utf-8-sig")
         text = text.replace("\r\n", "\n").replace("\r", "\n")
-        values = json.loads(text, object_pairs_hook=_unique) if is_json else tomllib.loads(text)
+        values = _json(text) if is_json else tomllib.loads(text)
     except UnicodeDecodeError as error:
         raise SpecError(f"is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
@@ -110,6 +110,15 @@ def _parse(name: str) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise SpecError('must hold one object, such as {"source": "data", "batch_size": 32}')
     return values
+
+
+def _json(text: str) -> Any:
+    def number(digits: str) -> int | float:
+        """JSON has one kind of number, so some writers give 128 as 128.0."""
+        value = float(digits)
+        return int(value) if value.is_integer() and 1 <= abs(value) < 2**53 else value
+
+    return json.loads(text, object_pairs_hook=_unique, parse_float=number)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -128,11 +137,19 @@ def _anchor(source: Any, folder: str) -> Any:
         return {**source, "sources": _anchor(source["sources"], folder)}
     if not isinstance(source, str) or not source or is_url(source):
         return source
-    relative = os.path.expanduser(source)
+    # The file is UTF-8 and so are its paths, even where the locale says ASCII.
+    relative = os.path.expanduser(os.fsdecode(source.encode(errors="surrogatepass")))
     path = os.path.join(folder, relative)
     if glob.escape(relative) == relative or os.path.lexists(path):
         return path
     return os.path.join(glob.escape(folder), relative)
+
+
+def _column(name: Any, values: Mapping[str, Any]) -> Column:
+    try:
+        return _build(Column, values)
+    except SpecError as error:
+        raise SpecError(f"In column {quoted(str(name))}: {error}") from None
 
 
 def _build(kind: type[_T], values: Mapping[str, Any]) -> _T:

@@ -132,6 +132,11 @@ def test_toml_and_json_give_the_same_spec_however_they_are_saved(tmp_path, encod
         assert Spec.load(tmp_path / name) == expected(tmp_path)
 
 
+def test_json_may_write_a_whole_number_with_a_point(tmp_path):
+    (tmp_path / "spec.json").write_text('{"source": "/a", "batch_size": 8.0, "fill": 0.5}')
+    assert Spec.load(tmp_path / "spec.json") == Spec("/a", 8, fill=0.5)
+
+
 def test_relative_sources_start_at_the_folder_of_the_file(tmp_path):
     folder = tmp_path / "run[1]"
     write_shards(folder / "data", (2, 2))

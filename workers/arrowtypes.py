@@ -144,6 +144,11 @@ def roomy_type(kind: Any) -> Any:
     return pa.large_binary() if types.is_binary(kind) else kind
 
 
+def validate(array: Any) -> None:
+    """Raise unless every offset is sound. A time or decimal out of range is passed on as it is."""
+    array.validate(full=not (types.is_temporal(array.type) or types.is_decimal(array.type)))
+
+
 def from_numpy(values: NDArray[Any]) -> Any:
     """Integers as Arrow, without a copy. (`pa.array` imports pandas, if that is installed.)"""
     values = np.ascontiguousarray(values)

@@ -21,6 +21,7 @@ _CHUNK_ROWS = 1 << 16
 _STREAM_ABOVE_BYTES = 16 << 20
 _BUFFER_BYTES = 1 << 20
 _BUFFERS_BYTES = 32 << 20
+_SIGNATURE_BYTES = 28
 _THRIFT_ITEMS = 10_000_000
 
 
@@ -46,6 +47,8 @@ class ParquetShard(Shard):
             tail = bytes(handle.read(handle.size - size, size))
         reader = _open(pa.BufferReader(tail))
         self._metadata = metadata = reader.metadata
+        if size - 8 - metadata.serialized_size == _SIGNATURE_BYTES:
+            raise DataError("its footer is signed, as that of a file with encrypted columns is")
         self.layout = self._layout(reader)
         self.digest = digest(tail)
         self.rows = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
@@ -55,9 +58,15 @@ class ParquetShard(Shard):
 
     def measures(self, handle: Handle) -> list[int]:
         measures: list[int] = []
-        for group in range(len(self.rows) if self.layout.measured else 0):
-            for chunk in self._chunks(group, self.layout.measured):
-                measures += (chunk.num_values, chunk.total_uncompressed_size)
+        leaves = list(range(len(self.layout.leaves)))
+        for group in range(len(self.rows)):
+            # pyarrow aborts the process over some damaged chunks. Indexing can survive that and
+            # name the file, so every chunk is touched now and not first when it is decoded.
+            chunks = self._chunks(group, leaves)
+            if not all(chunk.compression for chunk in chunks):
+                raise Corruption("a column has no codec")
+            for leaf in self.layout.measured:
+                measures += (chunks[leaf].num_values, chunks[leaf].total_uncompressed_size)
         return measures
 
     def streams(
@@ -97,7 +106,10 @@ class ParquetShard(Shard):
         leaves = self.layout.leaves_of([path])
         if len(leaves) != 1 or self.layout.leaves[leaves[0]].path != path:
             return None
-        statistics = self._chunks(group, leaves)[0].statistics
+        (chunk,) = self._chunks(group, leaves)
+        if chunk.physical_type != self._metadata.schema.column(leaves[0]).physical_type:
+            return None  # Asking for its statistics would abort the process.
+        statistics = chunk.statistics
         if statistics is None or not statistics.has_min_max:
             return None
         return statistics.min, statistics.max, statistics.null_count != 0

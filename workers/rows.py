@@ -17,7 +17,7 @@ from shmloader.spec import FILE, ROW
 from shmloader.text import is_url, quoted
 
 from . import formats
-from .arrowtypes import conform, field_values, from_numpy, plain_type
+from .arrowtypes import conform, field_values, from_numpy, plain_type, validate
 from .shard import Columns, Shard
 from .stages import stage
 from .storage import Corruption, Handle, name_of
@@ -117,7 +117,7 @@ class RowReader:
                         continue
                     if cursor.shard.needs_validation:
                         for column in columns.values():
-                            column.validate(full=True)
+                            validate(column)
                 numbers = np.arange(piece.first_row + start, piece.first_row + start + rows)
                 chunk = Chunk(numbers, {p: _find(p, columns, piece, numbers) for p in self._paths})
                 if self.filter is not None:
@@ -179,7 +179,8 @@ class RowReader:
                 cursor = _Cursor(failed.handle, failed.shard, piece.group, [path])
                 while cursor.position < rows:
                     for column in cursor.read(rows - cursor.position)[1].values():
-                        column.validate(full=failed.shard.needs_validation)
+                        if failed.shard.needs_validation:
+                            validate(column)
             except Exception:
                 return f", row group {piece.group}, column {quoted('.'.join(path))},"
         return f", row group {piece.group},"

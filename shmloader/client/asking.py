@@ -2,11 +2,12 @@
 
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 
+from ..errors import WorkerError
 from ..ipc import messages, queries
 from .connection import Connection
 from .link import Link
@@ -23,10 +24,15 @@ def ask(
     *,
     activity: str = "",
     remember: bool = True,
+    if_aborted: Callable[[Any], Any] | None = None,
 ) -> list[Any]:
-    """The answer for each item, in order. Each part is one task: its label, and its items."""
+    """The answer for each item, in order. Each part is one task: its label, and its items.
+
+    `if_aborted` gives the answer for an item over which native code aborts every worker.
+    """
     encoded, decode = messages.encode(question), msgspec.msgpack.Decoder(answer_type).decode
     answers: dict[int, list[Any]] = {}
+    aborted: set[int] = set()
     bar = _Bar(activity, sum(len(items) for _, items in parts))
 
     def run(connection: Connection) -> None:
@@ -42,7 +48,10 @@ def ask(
             connection.flush()
             answer = connection.wait(messages.Answer)
             in_flight -= 1
-            if answer.failure is not None:
+            if answer.failure and if_aborted and _is_abort(answer.failure.error()):
+                answers[answer.ticket] = []
+                aborted.add(answer.ticket)
+            elif answer.failure is not None:
                 failures[answer.ticket], todo = answer.failure, []
             else:
                 answers[answer.ticket] = list(map(decode, answer.results))
@@ -54,7 +63,21 @@ def ask(
         link.run(run)
     finally:
         bar.close()
+    for ticket in aborted:
+        assert if_aborted is not None
+        label, items = parts[ticket]
+        if len(items) == 1:
+            answers[ticket] = [if_aborted(items[0])]
+        else:
+            singly = [(label, [item]) for item in items]
+            answers[ticket] = ask(
+                link, question, singly, answer_type, remember=remember, if_aborted=if_aborted
+            )
     return [answer for ticket in range(len(parts)) for answer in answers[ticket]]
+
+
+def _is_abort(error: Exception) -> bool:
+    return isinstance(error, WorkerError) and "killed by SIGABRT" in str(error)
 
 
 class _Bar:

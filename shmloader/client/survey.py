@@ -138,6 +138,9 @@ def survey(link: Link, paths: list[str], filter: bytes, storage: bytes, *, masks
         [(f"the footers from {shown(os.fsdecode(files[0].path))} on", files) for files in chunks],
         queries.FooterAnswer,
         activity="Reading footers",
+        if_aborted=lambda file: queries.Corrupt(
+            f"{shown(os.fsdecode(file.path))} is corrupt: its metadata makes pyarrow abort"
+        ),
     )
     files, footers, named = [], [], set(listing.named)
     left_out: list[str] = []

@@ -82,7 +82,10 @@ def test_host_keeps_numbers_as_arrow(load):
 def test_tensors_arrive_in_their_logical_shape(load, permutation):
     kind = pa.fixed_shape_tensor(pa.float32(), (2, 3, 4), permutation=permutation)
     tensors = kind.wrap_array(pa.array([range(24), range(24, 48)], kind.storage_type))
-    np.testing.assert_array_equal(load(tensors), tensors.to_numpy_ndarray(), strict=True)
+    # As the format defines it. pyarrow's `to_numpy_ndarray` repeats values for such a permutation.
+    stored = np.arange(48, dtype=np.float32).reshape(2, 2, 3, 4)
+    expected = np.stack([row.transpose(permutation or range(3)) for row in stored])
+    np.testing.assert_array_equal(load(tensors), expected, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -201,9 +204,16 @@ def test_options_that_do_not_suit_the_data_fail_when_the_client_is_made(tmp_path
         Client(Spec(tmp_path, 1, columns=columns), output="numpy")
 
 
+def test_a_date_with_a_time_of_day_arrives_as_pyarrow_reads_it(tmp_path):
+    dates = pa.array([1234]).view(pa.date64())
+    write_ipc(tmp_path / "a", pa.table({"v": dates}))
+    assert batches(tmp_path)[0]["v"] == dates
+
+
 def test_unions_arrive_unchanged(tmp_path):
     kinds, children = pa.array([0, 1, 0], "int8"), [pa.array([1, 2, 3]), pa.array(list("abc"))]
     sparse = pa.UnionArray.from_sparse(kinds, children)
     dense = pa.UnionArray.from_dense(kinds, pa.array([0, 0, 1], "int32"), children)
     write_ipc(tmp_path / "a", pa.table({"sparse": sparse, "dense": dense}))
     assert read(tmp_path, 2) == {"sparse": [1, "b", 3], "dense": [1, "a", 2]}
+    assert read(tmp_path, filter=[("_row", ">", 0)]) == {"sparse": ["b", 3], "dense": ["a", 2]}

@@ -93,7 +93,8 @@ def test_what_duckdb_polars_and_pandas_write_is_read(tmp_path, subtests):
             map {'k': i} lookup, (i / 8)::decimal(9, 3) price, i::hugeint huge,
             date '2024-01-01' + i::int as day, timestamptz '2024-01-01 10:00:00+00' moment,
             time '10:00:00' clock, interval (i) day span, uuid() tag, '{"a": 1}'::json doc,
-            'a'::enum('a', 'b') kind, nullif(i % 2, 0) sometimes, null as never from range(50) t(i)'''
+            'a'::enum('a', 'b') kind, nullif(i % 2, 0) sometimes, null as never
+            from range(50) t(i)'''
         duckdb.execute("set autoinstall_known_extensions = false")
         duckdb.execute(f"copy ({query}) to 'duck.parquet'")
         duckdb.execute(f"copy ({query}) to 'duck2.parquet' (parquet_version v2, codec zstd)")
@@ -215,6 +216,16 @@ def test_damage_anywhere_gives_every_row_or_a_data_error(tmp_path, kind):
             assert path.name in str(error)
         else:
             assert {len(values) for values in found.values()} == {300}, trial
+
+
+def test_a_footer_over_which_pyarrow_aborts_is_a_corrupt_file(tmp_path, caplog):
+    paths = [write(tmp_path / f"{n}.parquet", {"id": [n]}) for n in range(9)]
+    content, optional = paths[4].read_bytes(), b"\x25\x02\x18\x02id"
+    assert content.count(optional) == 1
+    # A required column contradicts the chunk's histogram of definition levels.
+    paths[4].write_bytes(content.replace(optional, b"\x25\x00\x18\x02id"))
+    assert read(tmp_path, on_error="mask")["id"] == [0, 1, 2, 3, 5, 6, 7, 8]
+    assert "4.parquet is corrupt" in caplog.text
 
 
 def test_a_wrong_page_checksum_names_the_file_row_group_and_column(tmp_path):

@@ -1,4 +1,4 @@
-"""S3 (moto), HTTP and a stand-in for the Hugging Face Hub, all on loopback, with injected faults."""
+"""S3 (moto), HTTP and a stand-in for the Hugging Face Hub, on loopback, with injected faults."""
 
 import contextlib
 import hashlib
