@@ -7,8 +7,8 @@ import os
 import re
 import stat
 import time
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from shmloader.errors import DataError, SpecError
@@ -24,6 +24,8 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _DIGITS = re.compile(r"([0-9]{1,1000})")
 _TABLE_FOLDERS = {"_delta_log": "a Delta Lake", ".hoodie": "a Hudi"}
+
+_T = TypeVar("_T")
 
 
 class Found(NamedTuple):
@@ -166,6 +168,8 @@ def _remote(url: str, storage: bytes) -> Found | list[Found]:
         entries = retried(url, lambda: store.walk(root + "/"))
     except FileNotFoundError:
         raise SpecError(f"{shown(url)} does not exist; check the URL and storage_options") from None
+    if not is_http:
+        _refuse_remote_tables_above(root, storage)
     files = []
     for entry in entries:
         below = entry.url[len(root) :].strip("/")
@@ -180,6 +184,27 @@ def _remote(url: str, storage: bytes) -> Found | list[Found]:
     if pattern and not files:
         raise SpecError(f"No file matches {shown(url)}; check the pattern")
     return files
+
+
+def _refuse_remote_tables_above(url: str, storage: bytes) -> None:
+    from .remote import retried, store_for
+
+    store = store_for(url, storage)
+
+    def look(action: Callable[[str], _T], place: str) -> _T | None:
+        try:
+            return retried(place, lambda: action(place))
+        except (FileNotFoundError, DataError):
+            return None  # Credentials may reach no further than the source.
+
+    while url.count("/") > 2 and ("=" in (name := url.rpartition("/")[2]) or name == "data"):
+        url = url.rpartition("/")[0]
+        for folder, kind in _TABLE_FOLDERS.items():
+            if look(store.info, f"{url}/{folder}"):
+                raise _table_error(url, kind)
+        entries = look(store.walk, f"{url}/metadata/") if name == "data" else None
+        if any(_is_iceberg_metadata(entry.url.rpartition("/")[2]) for entry in entries or ()):
+            raise _table_error(url, "an Iceberg")
 
 
 def _lasting(stamp: str) -> str:

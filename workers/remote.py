@@ -207,9 +207,8 @@ def store_for(url: str, storage: bytes) -> ArrowStore | FsspecStore:
 
 @functools.lru_cache(maxsize=16)
 def _store(scheme: str, host: str, storage: bytes) -> ArrowStore | FsspecStore:
-    options: dict[str, Any]
-    ambient: dict[str, dict[str, str]]
-    options, ambient = pickle.loads(storage) if storage else ({}, {})
+    given: tuple[dict[str, Any], dict[str, Any]] = pickle.loads(storage) if storage else ({}, {})
+    options, ambient = given
     secrets.extend(secret for secret in _secrets([options, ambient]) if secret not in secrets)
     try:
         if scheme in _ARROW_SCHEMES:

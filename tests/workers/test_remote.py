@@ -23,6 +23,7 @@ import pytest
 from shmloader import Client, DataError, Spec, SpecError
 from shmloader.client import asking
 from support.data import ids, table
+from support.processes import run_script
 from support.reading import read, write, write_ipc
 
 KEY, SECRET = "dummy-access-key", "dummy-secret-value"
@@ -163,9 +164,17 @@ def test_s3_folders_globs_and_files_read_like_local_ones(s3, tmp_path):
     assert read(f"{s3.root}/data/day=10/c", **options) == {"id": [8], "day": [10]}
     with pytest.raises(SpecError, match="does not exist"):
         read(f"{s3.root}/nothing", **options)
-    s3.put("data/_delta_log/0.json", b"{}")
-    with pytest.raises(DataError, match="Delta"):
-        read(f"{s3.root}/data", **options)
+
+
+@pytest.mark.parametrize(
+    ("marker", "kind"), [("_delta_log/0.json", "Delta"), ("metadata/v1.metadata.json", "Iceberg")]
+)
+def test_a_remote_table_with_deleted_rows_is_refused_by_name(s3, marker, kind):
+    s3.put("table/data/day=1/a.parquet", parquet(table(0, 1)))
+    s3.put(f"table/{marker}", b"{}")
+    for source in ("table", "table/data/day=1"):
+        with pytest.raises(DataError, match=kind):
+            read(f"{s3.root}/{source}", storage_options=s3.options)
 
 
 def test_s3_takes_fsspec_names_or_the_trainers_environment(s3, monkeypatch):
@@ -320,7 +329,7 @@ def test_slow_indexing_shows_progress_only_on_a_terminal(web, monkeypatch, termi
     assert (b"Reading footers" in shown) == terminal
 
 
-def test_a_dataset_on_the_hub_is_listed_and_read(monkeypatch):
+def test_a_dataset_on_the_hub_is_listed_and_read(monkeypatch, tmp_path):
     files = {f"data/train-{n}.parquet": parquet(table(5 * n, 5 * n + 5)) for n in range(2)}
     files["README.md"] = b"# Words\n"
 
@@ -350,8 +359,21 @@ def test_a_dataset_on_the_hub_is_listed_and_read(monkeypatch):
         return status, {"Content-Length": len(body), "Content-Type": "application/json"}, body
 
     monkeypatch.setattr(Handler, "do_POST", Handler.do_GET, raising=False)
+    script = """
+        from shmloader import Client, Spec
+
+        for source in ("", "/data", "/data/train-*.parquet", "/data/train-1.parquet"):
+            with Client(Spec(f"hf://datasets/someone/rows{source}", 10), output="numpy") as client:
+                print(next(iter(client))["id"].tolist())
+    """
     with serving(answer) as hub:
-        options = {"storage_options": {"endpoint": hub.url, "token": False}}
-        for source in ("", "/data", "/data/train-*.parquet"):
-            assert read(f"hf://datasets/someone/rows{source}", **options)["id"] == list(range(10))
-        assert read("hf://datasets/someone/rows/data/train-1.parquet", **options)["id"][0] == 5
+        # Workers must start with these: the library's telemetry ignores a file system's endpoint.
+        settings = {
+            "HF_ENDPOINT": hub.url,
+            "HF_HOME": str(tmp_path),
+            "HF_TOKEN": "dummy",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_OFFLINE": "0",
+        }
+        result = run_script(tmp_path, script, env=os.environ | settings)
+    assert result.stdout.splitlines() == [str(list(range(n, 10))) for n in (0, 0, 0, 5)]
