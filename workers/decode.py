@@ -19,12 +19,14 @@ from shmloader.spec import MASK
 from shmloader.text import printable, quoted
 
 from . import kernels
-from .arrowtypes import conform, decoded, list_parts, null_mask, roomy_type
+from .arrowtypes import NUMPY, conform, decoded, list_parts, null_mask, numbers, roomy_type
 from .casts import BadValue, constant
 from .dense import dense_values, filled
 from .kernels import Bytes
 from .rows import Chunk, RowReader, miscounted, where
 from .storage import Corruption
+
+_ARROW_IDS = {dtype.name: number for number, dtype in NUMPY.items()}
 
 _piece = msgspec.msgpack.Decoder(Piece)
 _window = msgspec.msgpack.Decoder(WindowRows)
@@ -35,7 +37,18 @@ class Decoder:
         self._recipe = recipe
         self._layout = RecordLayout(recipe.dense)
         self._host_schema = block_schema(recipe)
-        paths = [path for output in recipe.dense for path in output.sources]
+        # Each source column, its place in a record, and the Arrow type that needs no conversion.
+        self._sources = [
+            (
+                output,
+                path,
+                self._layout.offsets[output.name] + index * output.row_bytes // len(output.sources),
+                None if output.source_shape else _ARROW_IDS.get(output.dtype),
+            )
+            for output in recipe.dense
+            for index, path in enumerate(output.sources)
+        ]
+        paths = [path for _, path, _, _ in self._sources]
         paths += [output.source for output in recipe.host]
         self._reader = RowReader(recipe, [recipe.tokens.source] if recipe.tokens else paths)
         # Blocks of the last task that outgrew their extents, until they are asked for again.
@@ -124,15 +137,16 @@ class Decoder:
         offsets, columns = self._layout.offsets, list[tuple[int, NDArray[Any]]]()
         if self._recipe.masks:
             columns.append((offsets[MASK], np.full(len(chunk.numbers), real)))
-        for output in self._recipe.dense:
-            offset = offsets[output.name]
-            for path in output.sources:
-                with _blame(piece, path):
-                    values, kept = dense_values(chunk.columns[path], output)
-                columns.append((offset, values))
-                offset += values.nbytes // len(values)
-                if kept is not None:
-                    columns.append((offsets[f"{output.name}_length"], kept.astype(np.int32)))
+        for output, path, offset, as_is in self._sources:
+            column = chunk.columns[path]
+            if column.type.id == as_is and not column.null_count:
+                columns.append((offset, numbers(column)))
+                continue
+            with _blame(piece, path):
+                values, kept = dense_values(column, output)
+            columns.append((offset, values))
+            if kept is not None:
+                columns.append((offsets[f"{output.name}_length"], kept.astype(np.int32)))
         return columns
 
 

@@ -11,12 +11,14 @@ from shmloader.ipc.recipe import FieldPath
 
 from . import pages
 from .shard import MAX_METADATA_BYTES, Columns, Layout, Shard, digest
+from .stages import stage
 from .storage import Corruption, Handle, Splice
 
 MAGIC = b"PAR1"
 ENCRYPTED_MAGIC = b"PARE"
 
 _CHUNK_BYTES = 4 << 20
+_SMALL_FILE_BYTES = 128 << 10
 _CHUNK_ROWS = 1 << 16
 _STREAM_ABOVE_BYTES = 16 << 20
 _BUFFER_BYTES = 1 << 20
@@ -87,7 +89,11 @@ class ParquetShard(Shard):
         chunk_rows = max(1, min(_CHUNK_ROWS, rows * _CHUNK_BYTES // max(size, 1)))
 
         def by_pyarrow(wanted: list[int]) -> Iterator[Columns]:
-            file = Splice(handle, [(0, handle.size)], mapped=False).arrow()
+            if handle.size <= _SMALL_FILE_BYTES and not handle.is_remote:
+                with stage("read"):  # One read costs less than one for each column.
+                    file = pa.BufferReader(handle.read(0, handle.size))
+            else:
+                file = Splice(handle, [(0, handle.size)], mapped=False).arrow()
             reader = _open(file, metadata=self._metadata, buffer_size=buffer_bytes)
             names = list(dict.fromkeys(layout.leaves[leaf].path[0] for leaf in wanted))
             for batch in reader.iter_batches(chunk_rows, [group], wanted, use_threads=False):

@@ -26,10 +26,17 @@ class Layout:
         self.leaves = [node for node in self.nodes if node.is_leaf]
         self.measured = [index for index, leaf in enumerate(self.leaves) if leaf.is_measured]
         self.names = unique_names(schema.names)
+        self._last: tuple[tuple[FieldPath, ...], list[int]] = ((), [])
         self.digest = digest(schema.remove_metadata().serialize())
 
     def leaves_of(self, paths: Collection[FieldPath]) -> list[int]:
         """The indexes of the leaves that must be read to get `paths`."""
+        last = self._last  # Read once, since threads share a layout.
+        if last[0] != tuple(paths):
+            last = self._last = (tuple(paths), self._search(paths))
+        return last[1]
+
+    def _search(self, paths: Collection[FieldPath]) -> list[int]:
         by_column: dict[str, list[FieldPath]] = {}
         for path in paths:
             by_column.setdefault(path[0], []).append(path)

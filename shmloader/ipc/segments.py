@@ -1,6 +1,8 @@
 """Shared memory with no name: a memfd, passed as a descriptor, freed with its last mapping."""
 
+import contextlib
 import ctypes
+import fcntl
 import mmap
 import os
 import tempfile
@@ -29,7 +31,7 @@ def whole_pages(size: int) -> int:
 def create(name: str, size: int) -> int:
     """The descriptor of a new sparse segment, which the caller owns."""
     try:
-        fd = os.memfd_create(f"shmloader-{name}")
+        fd = os.memfd_create(f"shmloader-{name}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     except (AttributeError, OSError):
         with tempfile.TemporaryFile() as file:
             fd = os.dup(file.fileno())
@@ -38,6 +40,9 @@ def create(name: str, size: int) -> int:
     except OSError:
         os.close(fd)
         raise
+    # Else a peer could shrink it, and whoever touched the lost pages would die of SIGBUS.
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
     return fd
 
 

@@ -86,6 +86,8 @@ class Supervisor:
                 self._read(ready, wake)
         finally:
             signal.set_wakeup_fd(-1)
+            wake.close()
+            waker.close()
             self._listener.close()
             self._pool.close()
 

@@ -53,8 +53,7 @@ def assert_whole(batch):
 
 def public_data(name):
     """A folder of public test files, under $SHMLOADER_TEST_DATA. Skips the test if it is absent."""
-    default = Path(__file__).resolve().parents[3] / "shared" / "data"
-    folder = Path(os.environ.get("SHMLOADER_TEST_DATA", default)) / name
-    if not folder.is_dir():
+    root = os.environ.get("SHMLOADER_TEST_DATA")
+    if not root or not (folder := Path(root) / name).is_dir():
         pytest.skip(f"{name} is not under $SHMLOADER_TEST_DATA")
     return folder
