@@ -35,12 +35,12 @@ def footer_loop_seconds(workload: Workload) -> float:
     return time.perf_counter() - started
 
 
-def first_batch_seconds(workload: Workload) -> float:
+def first_batch_seconds(workload: Workload, shuffle: bool) -> float:
     """From making the client, so with the pool's start; libraries are already imported."""
     import jax
 
     start_jax()
-    spec = make_spec(workload)
+    spec = make_spec(workload, shuffle=shuffle)
     started = time.perf_counter()
     with make_client(spec) as client:
         batch = jax.block_until_ready(next(iter(client)))
@@ -49,16 +49,20 @@ def first_batch_seconds(workload: Workload) -> float:
     return seconds
 
 
-def _many_shards(arguments: argparse.Namespace) -> tuple[dict[str, list[float]], Target]:
+def _many_shards(arguments: argparse.Namespace) -> tuple[dict[str, list[float]], list[Target]]:
+    """Shuffled, the first batch also waits for its whole window to be decoded."""
     workload = SMALL_SHARDS.scaled(arguments.scale)
     prepare(workload)
-    ours, loop = [], []
+    ours: dict[str, list[float]] = {"first batch": [], "first shuffled batch": []}
+    loop = []
     for _ in range(arguments.repeats):
-        ours.append(call(first_batch_seconds, workload))
+        for seconds, shuffle in zip(ours.values(), (False, True), strict=True):
+            seconds.append(call(first_batch_seconds, workload, shuffle))
         loop.append(call(footer_loop_seconds, workload))
-    name = f"{workload.shards:,} shards: first batch to a loop over the footers"
-    target = Target(name, median_ratio(ours, loop), "at most", 2)
-    return {"first batch": ours, "loop over the footers": loop}, target
+    names = (f"{workload.shards:,} shards: {name} to a loop over the footers" for name in ours)
+    ratios = (median_ratio(seconds, loop) for seconds in ours.values())
+    targets = [Target(name, ratio, "at most", 2) for name, ratio in zip(names, ratios, strict=True)]
+    return {**ours, "loop over the footers": loop}, targets
 
 
 def _compare(
@@ -87,8 +91,7 @@ def main() -> int:
     sections, targets, seconds = [], [], {}
 
     if "shards" in arguments.parts:
-        seconds, target = _many_shards(arguments)
-        targets.append(target)
+        seconds, targets = _many_shards(arguments)
         medians = [(name, median(values)) for name, values in seconds.items()]
         sections.append(table(("small shards", "seconds"), medians))
     if "rows" in arguments.parts:

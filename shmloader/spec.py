@@ -354,7 +354,8 @@ def _filter(value: Any) -> Any:
         if operator.endswith("in"):
             if not _is_list(operand) and not isinstance(operand, set | frozenset):
                 raise SpecError(f"The filter {item!r} needs a list of values after {operator!r}")
-            operand = tuple(operand)
+            # A set is put in order, so that equal filters in two processes share their blocks.
+            operand = tuple(operand if _is_list(operand) else sorted(operand, key=repr))
         return name, operator, operand
 
     if is_condition(value):

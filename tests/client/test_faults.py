@@ -263,8 +263,7 @@ def test_close_does_not_wait_for_a_stopped_worker(shards):
 @pytest.mark.parametrize("stopped", ["nothing", "worker_pids", "supervisor_pid"])
 def test_a_script_that_never_closes_its_client_exits_cleanly(shards, tmp_path, stopped):
     script = """
-        import os, signal, sys, warnings, shmloader
-        warnings.simplefilter("error", ResourceWarning)
+        import os, signal, sys, shmloader
         output = "jax" if sys.argv[2] == "nothing" else "numpy"
         client = shmloader.Client(shmloader.Spec(sys.argv[1], 50), output=output)
         batches = iter(client)
@@ -275,7 +274,7 @@ def test_a_script_that_never_closes_its_client_exits_cleanly(shards, tmp_path, s
         for pid in stopped if isinstance(stopped, list) else [stopped]:
             os.kill(pid, signal.SIGSTOP)
     """
-    environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONWARNINGS": "error::ResourceWarning"}
     result = run_script(tmp_path, script, shards, stopped, env=environment)
     assert result.stderr == ""
     wait_until(lambda: not any(is_alive(int(pid)) for pid in result.stdout.split()), seconds=2)

@@ -60,7 +60,10 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("given", FILTERS, ids=lambda given: str(given)[:40].split("\n")[0])
+@pytest.mark.parametrize(
+    "given",
+    FILTERS,
+)
 def test_a_filter_keeps_the_rows_that_pyarrow_keeps_in_full_batches(folder, given):
     expected = ROWS.filter(pq.filters_to_expression(given))["id"].to_pylist() * 2
     found = batches(folder, 4, columns=["id"], filter=given)
