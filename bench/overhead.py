@@ -78,7 +78,15 @@ def waiting(workload: Workload, epochs: int) -> dict[str, float]:
                 step_ended = time.perf_counter()
         counted = client.stats()["wait_seconds"] - counted_before
     seconds = step_ended - started
+    arrays = {name: _aligned_copy(np.asarray(array)) for name, array in batch.items()}
+    bare = 0.0
+    for _ in range(WARM_UP_BATCHES):
+        time.sleep(STEP_SECONDS)
+        began = time.perf_counter()
+        jax.block_until_ready(jax.device_put(arrays))
+        bare += (time.perf_counter() - began) / WARM_UP_BATCHES
     return {
+        "bare_device_put_percent": 100 * bare / (bare + STEP_SECONDS),
         "between_steps_percent": 100 * sum(gaps) / seconds,
         "wait_seconds_percent": 100 * counted / seconds,
         "median_gap_ms": 1e3 * median(gaps),
@@ -105,12 +113,15 @@ def main() -> None:
             targets.append(Target(f"{name}: CPU to a bare device_put", ratio, "at most", 1.5))
 
     figures["waiting"] = waits = call(waiting, TOKENS.scaled(arguments.scale), arguments.epochs)
-    between = waits["between_steps_percent"]
-    targets.append(Target("tokens: % of the time between 5 ms steps", between, "at most", 2))
+    for name, key in (
+        ("waiting for a batch (wait_seconds)", "wait_seconds_percent"),
+        ("between steps, device_put included", "between_steps_percent"),
+    ):
+        targets.append(Target(f"tokens, 5 ms steps: % {name}", waits[key], "at most", 2))
     note = (
-        f"Between 5 ms steps, device_put included, the trainer spent a median of "
-        f"{waits['median_gap_ms']:.3f} ms and at most {waits['longest_gap_ms']:.1f} ms. The "
-        f"client's own wait_seconds come to {waits['wait_seconds_percent']:.2f}% of the time."
+        f"Between 5 ms steps the trainer spent a median of {waits['median_gap_ms']:.3f} ms and at "
+        f"most {waits['longest_gap_ms']:.1f} ms. With no loader, a bare device_put between such "
+        f"steps takes {waits['bare_device_put_percent']:.1f}% of the time."
     )
     header = ("batch", "shmloader, CPU µs", "bare device_put, CPU µs")
     publish("overhead", [table(header, rows), note], targets, figures)

@@ -20,7 +20,7 @@ from .index import Index, Source
 SHARED_ORDER_ROWS = 1 << 14
 ORDER_BYTES = 8
 
-_RUN_BYTES = 6 << 20
+_RUN_BYTES = 12 << 20
 _RUN_BATCHES = 256
 _HELD_SLOTS = 3
 _STREAM_BYTES = 512
