@@ -366,5 +366,5 @@ def _filter(value: Any) -> Any:
             return tuple(tuple(map(condition, conditions)) for conditions in alternatives)
     raise SpecError(
         f'filter must be a pyarrow.compute.Expression or a list such as [("day", ">", 3)], '
-        f"not {value!r}"
+        f"not {value!r}; to keep every row, give None"
     )

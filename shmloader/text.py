@@ -43,6 +43,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"choose from {', '.join(map(quoted, names[:20]))}{more}"
 
 
+def counted(count: int, noun: str, plural: str = "s") -> str:
+    return f"{count:,} {noun}{plural * (count != 1)}"
+
+
 def size_text(size: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if abs(size) < 1024:

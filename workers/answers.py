@@ -50,7 +50,7 @@ def answer(query: messages.Query) -> list[bytes]:
                 results = [suspicions(question.recipe, piece) for piece in each(Piece)]
         case queries.Diagnose():
             examiner = Examiner(question)
-            results = _over(each(Piece), examiner.findings, examiner)
+            results = _over(each(Piece), examiner.diagnose, examiner)
         case _:
             decoder = Decoder(question.recipe)
             results = _over(each(Piece), lambda piece: _probe(decoder, piece), decoder)

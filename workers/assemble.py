@@ -50,7 +50,7 @@ class Assembler:
         self._transform = None
         if assembly.code is not None:
             with stage("transform"):
-                self._transform = Transform(assembly.code, assembly.seed, assembly.narrows)
+                self._transform = Transform(assembly.code, assembly.seed, assembly.narrows, recipe)
 
     def fill(self, task: messages.Assemble, slot: Bytes) -> Written:
         started = time.perf_counter()

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmloader.dtypes import is_float
+from shmloader.dtypes import is_float, narrowed
 from shmloader.spec import Number
 
 
@@ -21,19 +21,30 @@ class WrongLength(BadValue):
     """A list that does not have the output's shape."""
 
 
+class ChangedValue(BadValue):
+    """A number that the dtype cannot hold. `fact` is the message without its remedy."""
+
+    def __init__(self, value: np.generic, dtype: np.dtype[Any]) -> None:
+        self.fact = f"holds {value}, which {dtype.name} would change"
+        wanted = "a wider" if is_float(value.dtype) and is_float(dtype) else "a float or a wider"
+        advice = f"ask for {wanted} dtype with Column(..., dtype=...), or keep it with host=True"
+        if narrowed(value.dtype.name) == dtype.name or dtype.name == "float32":
+            advice += " (in JAX, 64-bit types need jax_enable_x64)"
+        super().__init__(f"{self.fact}; {advice}")
+
+
 def cast(values: NDArray[Any], dtype: np.dtype[Any], *, lossy: bool = False) -> NDArray[Any]:
-    """`values` as `dtype`. Floats may round to floats; with `lossy`, anything may."""
+    """`values` as `dtype`. Floats may round, and with `lossy` integers too; none may overflow."""
     if values.dtype == dtype:
         return values
     with np.errstate(all="ignore"):
         result = values.astype(dtype)
-        changed = None if lossy or not values.size else _changed(values, result)
+        if not values.size or values.dtype.kind == "b":
+            return result
+        rounds = dtype.kind not in "biu" and (lossy or values.dtype.kind not in "iu")
+        changed = _overflowed(values, result) if rounds else _changed(values, result)
     if changed is not None and changed.any():
-        value = values[changed].flat[0]
-        advice = "ask for a float dtype with Column(..., dtype=...), or keep it with host=True"
-        if dtype.itemsize == 4 and values.dtype.itemsize == 8:
-            advice += " (JAX has 64-bit types only with jax_enable_x64)"
-        raise BadValue(f"holds {value}, which {dtype.name} would change; {advice}")
+        raise ChangedValue(values[changed].flat[0], dtype)
     return result
 
 
@@ -47,16 +58,19 @@ def constant(name: str, value: Number, dtype: np.dtype[Any]) -> NDArray[Any]:
         ) from None
 
 
+def _overflowed(values: NDArray[Any], result: NDArray[Any]) -> NDArray[np.bool_] | None:
+    """Where a finite value became infinite, or NaN in a float8 type that has no infinity."""
+    if result.dtype.kind == "f" and result.itemsize > values.itemsize:
+        return None
+    finite = np.isfinite(result)
+    return None if finite.all() else np.asarray(~finite & np.isfinite(values))
+
+
 def _changed(values: NDArray[Any], result: NDArray[Any]) -> NDArray[np.bool_] | None:
+    """For a cast from or to integers, where the value is not the same."""
     source, target = values.dtype, result.dtype
     changed: NDArray[np.bool_]
-    if source.kind == "b":
-        return None
-    if source.kind not in "iu" and target.kind not in "biu":
-        if target.itemsize >= source.itemsize or not np.isinf(result).any():
-            return None
-        changed = np.isinf(result) & np.isfinite(values)
-    elif source.kind not in "iu":
+    if source.kind not in "iu":
         low, high = _exact_range(target)
         wide = values.astype(np.float64)
         changed = ~((wide >= low) & (wide < float(high + 1)) & (np.floor(wide) == wide))

@@ -75,9 +75,9 @@ class Decoder:
             block[: len(content)] = content
         return messages.BlockResult(len(content), warning=warning)
 
-    def check(self, piece: Piece) -> None:
-        """Decode a piece and keep nothing."""
-        self._write(piece, self._reader.chunks(piece), np.empty(0, np.uint8), real=True)
+    def check(self, piece: Piece) -> int:
+        """Decode a piece, and keep only its size."""
+        return len(self._write(piece, self._reader.chunks(piece), np.empty(0, np.uint8), real=True))
 
     def close(self) -> None:
         self._reader.close()

@@ -96,8 +96,8 @@ def _values(column: Any, shape: tuple[int, ...]) -> tuple[NDArray[Any], Mask]:
     lengths, items = list_parts(column)
     if len(wrong := lengths[(lengths != shape[0]) & (True if absent is None else ~absent)]):
         raise WrongLength(
-            f"has a row of {wrong[0]} values where {shape[0]} are expected; pad or cut it with "
-            "Column(..., length=...), or keep it as it is with host=True"
+            f"has a row of length {wrong[0]} where {shape[0]} is expected; correct its shape if "
+            "you gave one, pad or cut it with Column(..., length=...), or keep it with host=True"
         )
     values, nulls = _values(items, shape[1:])
     values = values.reshape(-1, *shape)

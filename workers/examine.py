@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from shmloader.dtypes import dtype_of, is_float, narrowed
 from shmloader.errors import DataError
-from shmloader.ipc.queries import Diagnose, Finding
+from shmloader.ipc.queries import Diagnose, Diagnosis, Finding
 from shmloader.ipc.recipe import Dense, FieldPath, Piece, Recipe
 from shmloader.spec import ROW
 from shmloader.text import quoted
@@ -69,11 +69,12 @@ class Examiner:
             recipe = replace(recipe, dense=tuple(map(_narrow, recipe.dense)), tokens=tokens)
         self._decoder = Decoder(recipe)
 
-    def findings(self, piece: Piece) -> list[Finding]:
+    def diagnose(self, piece: Piece) -> Diagnosis:
         found: dict[tuple[str, str], Finding] = {}
+        size = 0
         try:
             try:
-                self._decoder.check(piece)
+                size = self._decoder.check(piece)
             except DataError:
                 # Decoding stops at its first fault, so each column is tried alone.
                 found = self._by_column(piece)
@@ -83,8 +84,8 @@ class Examiner:
                 found = self._by_column(piece) if self._question.measured else {}
         except DataError as error:
             kind = "corrupt" if isinstance(error, Corruption) else "unreadable"
-            return [Finding("", kind, str(error))]
-        return list(found.values())
+            return Diagnosis([Finding("", kind, str(error))])
+        return Diagnosis(list(found.values()), size)
 
     def close(self) -> None:
         self._reader.close()

@@ -50,7 +50,8 @@ def reading(handle: Handle, where: Callable[[], str] = str) -> Iterator[None]:
         if handle.failure is not None:
             raise handle.failure from None
         handle.verify()
-        place, cause = handle.name + where(), printable(str(error).strip().replace("\n", " "))
+        place = handle.name + where()
+        cause = printable(str(error).strip().rstrip(".").replace("\n", " "))
         if "ncrypt" in cause or "ecrypt" in cause:
             raise DataError(f"{place} is encrypted; write a decrypted copy ({cause})") from None
         if isinstance(error, MemoryError | pa.ArrowNotImplementedError | pa.ArrowCapacityError) or (

@@ -82,7 +82,7 @@ def _dense(
     """The dense output that was asked for, or None if the column stays on the host."""
     options = (wanted.dtype, wanted.shape, wanted.length, wanted.fill)
     insists = wanted.stacked or options != (None,) * 4
-    shapes, dtypes, raws = [], [], set()
+    shapes, dtypes, raws, integers = list[tuple[int, ...]](), [], set(), []
     for source, path in zip(wanted.sources, paths, strict=True):
         kind = catalog.type_of(path)
         dims, element = dims_of(kind)
@@ -90,6 +90,7 @@ def _dense(
         raw = ""
         if element.id in NUMPY:
             dtypes.append(NUMPY[element.id])
+            integers += [len(shapes)] * pa.types.is_integer(element)
         elif not insists:
             return None
         elif not dims and _is_raw(kind, wanted):
@@ -134,6 +135,7 @@ def _dense(
         pad=wanted.pad,
         fill=request.fill if wanted.fill is None else wanted.fill,
         lossy=wanted.dtype is not None and is_float(dtype),
+        integers=tuple(integers) if wanted.dtype is None and is_float(dtype) else (),
     )
     _check_constants(
         wanted.name, dtype, fill=wanted.fill, pad=wanted.pad if wanted.length else None

@@ -10,23 +10,26 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from shmloader.dtypes import dtype_of, is_dense, narrowed
 from shmloader.errors import DataError, TransformError
 from shmloader.ipc.batches import Code, Selection
+from shmloader.ipc.recipe import Recipe
 from shmloader.plan.keys import Purpose, make_key, seed_sequence
 from shmloader.spec import MASK
-from shmloader.text import quoted
+from shmloader.text import counted, quoted
 
 from . import usercode
-from .casts import BadValue, cast
+from .casts import ChangedValue, cast
 
 
 class Transform:
-    def __init__(self, code: Code, seed: int, narrows: bool) -> None:
+    def __init__(self, code: Code, seed: int, narrows: bool, recipe: Recipe) -> None:
         self._code = code
         self._seed = seed
         self._narrows = narrows
+        self._stacks = [output for output in recipe.dense if output.integers and narrows]
         try:
             self._function = usercode.load(code)
         except BaseException as error:
@@ -44,6 +47,7 @@ class Transform:
     ) -> dict[str, Any]:
         place = f"at epoch {epoch}, step {step}"
         mask = batch[MASK].copy() if MASK in batch else None
+        fragile = self._fragile_integers(batch)
         key = make_key(Purpose.TRANSFORM, self._seed, epoch, step, selection.first_row)
         try:
             result = self._run(batch, key)
@@ -61,7 +65,7 @@ class Transform:
                 "return a dict of arrays, keyed by name"
             )
         outputs = {
-            name: self._output(name, value, selection.rows, place)
+            name: self._output(name, value, selection.rows, place, fragile)
             for name, value in result.items()
             if name != MASK or mask is None
         }
@@ -78,7 +82,19 @@ class Transform:
             return self._function(batch, rng=np.random.Generator(np.random.PCG64(own)))
         return self._function(batch)
 
-    def _output(self, name: str, value: Any, rows: int, place: str) -> Any:
+    def _fragile_integers(self, batch: dict[str, Any]) -> NDArray[np.float64]:
+        """Integers that were stacked with floats, and that narrowing would change if they stay."""
+        found = [np.empty(0)]
+        for output in self._stacks:
+            stacked = batch[output.name]
+            values = stacked.reshape(len(stacked), len(output.sources), -1)[:, output.integers]
+            values = values[np.abs(values) < 2**63]  # A null's fill may be NaN, or anything.
+            found.append(values[values.astype(np.float32) != values])
+        return np.concatenate(found)
+
+    def _output(
+        self, name: str, value: Any, rows: int, place: str, fragile: NDArray[np.float64]
+    ) -> Any:
         about = f"The transform's output {quoted(name)} {place}"
         try:
             value = _as_array(value)
@@ -90,16 +106,21 @@ class Transform:
         count = value.shape[:1] if isinstance(value, np.ndarray) else (len(value),)
         if count != (rows,):
             raise TransformError(
-                f"{about} has {count[0] if count else 'no'} rows, but the batch has {rows}; "
-                "a transform keeps the rows (to drop some, use filter)"
+                f"{about} has {counted(count[0], 'row') if count else 'no rows'}, but the batch "
+                f"has {rows}; a transform keeps the rows (to drop some, use filter)"
             )
         if not self._narrows or not isinstance(value, np.ndarray):
             return value
         try:
             dtype = dtype_of(narrowed(value.dtype.name))
-            return cast(value, dtype, lossy=dtype.kind == "c")
-        except BadValue as error:
-            raise DataError(f"{about} {error}") from None
+            if len(fragile) and value.dtype == np.float64:
+                cast(value[np.isin(value, fragile)].astype(np.int64), dtype)
+            return cast(value, dtype)
+        except ChangedValue as error:
+            raise DataError(
+                f"{about} {error.fact}; cast it in the transform, return a pyarrow.Array to keep "
+                "it on the host, or turn on jax_enable_x64"
+            ) from None
 
 
 def _as_array(value: Any) -> Any:
@@ -112,6 +133,8 @@ def _as_array(value: Any) -> Any:
         tensor = value.detach()
         is_bfloat = str(tensor.dtype) == "torch.bfloat16"
         value = tensor.float().numpy().astype(dtype_of("bfloat16")) if is_bfloat else tensor.numpy()
+    if isinstance(value, Mapping):
+        raise TypeError("outputs cannot be nested; give each array a name of its own")
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError("a masked array would lose its mask; call its filled()")
     if isinstance(value, list | tuple) and any(isinstance(item, str | bytes) for item in value):

@@ -14,7 +14,7 @@ from ..client.asking import progress_bar
 from ..client.client import Client
 from ..spec import Spec
 from ..specfile import SUFFIXES
-from ..text import size_text
+from ..text import counted, size_text
 
 _DEFAULT_BATCH_SIZE = 256
 _SAMPLE_SECONDS = 1.0
@@ -99,7 +99,7 @@ def _text(report: dict[str, Any]) -> str:
             f"First batch  {report['first_batch_seconds']:.2f} s",
             f"Memory       {size_text(report['peak_pss_bytes'])} over all processes, "
             f"{size_text(report['peak_shared_bytes'])} of the budget",
-            f"Worker time  {shares} ({report['workers']} workers)",
+            f"Worker time  {shares} ({counted(report['workers'], 'worker')})",
             f"Limited by   {report['limiting_stage']}: {report['advice']}",
         ]
     )

@@ -1,6 +1,7 @@
 """`shmloader inspect`: the data as it will arrive, the memory that takes, and its problems."""
 
 import argparse
+import dataclasses
 import json
 import os
 from typing import Any
@@ -16,7 +17,7 @@ from ..dtypes import narrowed
 from ..ipc import messages
 from ..spec import Spec
 from ..specfile import SUFFIXES
-from ..text import is_url, printable, shown, size_text
+from ..text import counted, is_url, printable, shown, size_text
 from .problems import Problem, find_problems, mixing_of
 from .tables import table
 
@@ -43,7 +44,7 @@ def run(options: argparse.Namespace) -> int:
     link = _QuietLink(limits.pool_settings(None, None, None))
     try:
         index = build_index(link, spec, None, tolerant=True)
-        problems = find_problems(link, spec, index, verify=options.verify)
+        problems, growths = find_problems(link, spec, index, verify=options.verify)
         pool = link.welcome
     finally:
         link.drop()
@@ -51,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
     for text in link.warnings:
         if not text.endswith(tuple(left_out)):
             problems.append(Problem("warning", "files", text))
-    report = _report(spec, index, pool)
+    report = _report(spec, index, growths, pool)
     problems += _setting_problems(spec, report)
     problems.sort(key=lambda problem: problem.severity != "error")
     report |= {"verified": options.verify, "problems": [p._asdict() for p in problems]}
@@ -59,7 +60,14 @@ def run(options: argparse.Namespace) -> int:
     return int(any(problem.severity == "error" for problem in problems))
 
 
-def _report(spec: Spec, index: Index, pool: messages.Welcome) -> dict[str, Any]:
+def _report(
+    spec: Spec, estimated: Index, growths: list[float], pool: messages.Welcome
+) -> dict[str, Any]:
+    measured = [
+        dataclasses.replace(source, loose_bytes=(source.loose_bytes * growth).astype(np.int64))
+        for source, growth in zip(estimated.sources, growths, strict=True)
+    ]
+    index = dataclasses.replace(estimated, sources=measured)
     plan = make_plan(spec, index, spec.lanes or 1)
     short = plan.rest if spec.remainder == "keep" and plan.rest else spec.batch_size
     rows = (np.arange(spec.batch_size), np.arange(short))
@@ -74,7 +82,7 @@ def _report(spec: Spec, index: Index, pool: messages.Welcome) -> dict[str, Any]:
         }
     for name, kind in index.host_types.items():
         columns[name] = {"dense": False, "dtype": kind, "shape": [spec.batch_size]}
-    sources = [_source(source, spec) for source in index.sources]
+    sources = [_source(s, spec, g) for s, g in zip(estimated.sources, growths, strict=True)]
     totals = ("files", "file_bytes", "row_groups", "rows", "stored_rows", "decoded_bytes")
     return {name: sum(source[name] for source in sources) for name in totals} | {
         "sources": sources,
@@ -89,8 +97,9 @@ def _report(spec: Spec, index: Index, pool: messages.Welcome) -> dict[str, Any]:
     }
 
 
-def _source(source: Source, spec: Spec) -> dict[str, Any]:
+def _source(source: Source, spec: Spec, growth: float) -> dict[str, Any]:
     survey, mixing = source.survey, mixing_of(source, spec)
+    excess_bytes = int((growth - 1) * sizing.loose_bytes(source).sum())
     return {
         "source": survey.label,
         "files": len(survey.files),
@@ -98,7 +107,7 @@ def _source(source: Source, spec: Spec) -> dict[str, Any]:
         "row_groups": len(survey.group_rows),
         "rows": int(source.manifest.rows.sum()),
         "stored_rows": int(survey.group_rows.sum()),
-        "decoded_bytes": mixing.decoded_bytes,
+        "decoded_bytes": mixing.decoded_bytes + excess_bytes,
         "partitions": list(survey.partitions),
         "row_groups_per_window": mixing.row_groups_per_window,
         "exact_shuffle": mixing.exact,
@@ -109,7 +118,7 @@ def _setting_problems(spec: Spec, report: dict[str, Any]) -> list[Problem]:
     problems, memory = [], report["memory"]
     if not report["batches"]:
         fix = 'remainder="keep"' if report["rows"] and spec.remainder == "drop" else ""
-        message = f"An epoch has no batch, since there are {report['rows']} rows to read"
+        message = f"An epoch has no batch, since it has {counted(report['rows'], 'row')}"
         problems.append(Problem("warning", "empty", message, fix))
     if memory["needed_bytes"] > memory["default_bytes"]:
         message = (
@@ -136,7 +145,7 @@ def _text(report: dict[str, Any], spec: Spec, problems: list[Problem]) -> str:
     parts.append(table((title, "TYPE", "SHAPE", "ARRIVES"), rows))
     memory = report["memory"]
     parts.append(
-        f"Epoch:  {_counted(report['batches'], 'batch', 'es')} of {spec.batch_size:,} rows, "
+        f"Epoch:  {counted(report['batches'], 'batch', 'es')} of {spec.batch_size:,} rows, "
         f"{size_text(memory['batch_bytes'])} each\n"
         f"Memory: needs {size_text(memory['needed_bytes'])}{', shuffled' * spec.shuffle}; "
         f"the default here is {size_text(memory['default_bytes'])}"
@@ -150,14 +159,14 @@ def _text(report: dict[str, Any], spec: Spec, problems: list[Problem]) -> str:
         if len(alike) > _SHOWN_OF_A_KIND:
             lines.append(f"and {len(alike) - _SHOWN_OF_A_KIND} more such; --json lists them all")
         parts.append("\n".join(lines))
-    found = _counted(len(problems), "problem") if problems else "No problem"
+    found = counted(len(problems), "problem") if problems else "No problem"
     how = "every row" if report["verified"] else "a sample of rows; --verify decodes them all"
     parts.append(f"{found} found in the metadata and {how}.")
     return "\n\n".join(parts)
 
 
 def _source_text(source: dict[str, Any], spec: Spec) -> str:
-    rows = _counted(source["rows"], "row")
+    rows = counted(source["rows"], "row")
     if source["rows"] != source["stored_rows"]:
         rows += f" (of {source['stored_rows']:,} stored)"
     window = size_text(checks.size("shuffle_window", spec.shuffle_window))
@@ -166,7 +175,7 @@ def _source_text(source: dict[str, Any], spec: Spec) -> str:
         mixing = f"exact, since all row groups fit one window of {window}"
     lines = [
         shown(source["source"]),
-        f"  {_counted(source['files'], 'file')}, {_counted(source['row_groups'], 'row group')}, "
+        f"  {counted(source['files'], 'file')}, {counted(source['row_groups'], 'row group')}, "
         + rows,
         f"  {size_text(source['file_bytes'])} stored, about "
         f"{size_text(source['decoded_bytes'])} decoded",
@@ -175,7 +184,3 @@ def _source_text(source: dict[str, Any], spec: Spec) -> str:
     if source["partitions"]:
         lines.append(f"  Partitions: {printable(', '.join(source['partitions']))}")
     return "\n".join(lines)
-
-
-def _counted(count: int, noun: str, plural: str = "s") -> str:
-    return f"{count:,} {noun}{plural * (count != 1)}"

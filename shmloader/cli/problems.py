@@ -10,6 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from .. import checks
+from ..client import sizing
 from ..client.asking import ask
 from ..client.index import Index, Source, piece_label, tasks_over
 from ..client.link import Link
@@ -21,6 +22,8 @@ from ..text import quoted
 #: With fewer row groups in a window, a batch shows the order of the files.
 WELL_MIXED_GROUPS = 8
 _TRIES_A_SUSPICION = 3
+_NOTABLE_GROWTH = 2
+_NOTABLE_BYTES = 1 << 20
 
 
 class Problem(NamedTuple):
@@ -45,9 +48,14 @@ def mixing_of(source: Source, spec: Spec) -> Mixing:
     return Mixing(size, round(groups * min(1, window / max(size, 1)), 2), size <= window)
 
 
-def find_problems(link: Link, spec: Spec, index: Index, *, verify: bool) -> list[Problem]:
-    """Without `verify`, only the first piece and those that the metadata points to are decoded."""
-    problems = []
+def find_problems(
+    link: Link, spec: Spec, index: Index, *, verify: bool
+) -> tuple[list[Problem], list[float]]:
+    """The problems, and how many times its estimate each source's host columns decode to.
+
+    Without `verify`, only the first piece and those that the metadata points to are decoded.
+    """
+    problems, growths = [], []
     recipe = replace(index.recipe, masks=False)
     columns = named_columns(spec) or {}
     lists = [h.name for h in recipe.host if h.name not in columns or not columns[h.name].host]
@@ -58,19 +66,46 @@ def find_problems(link: Link, spec: Spec, index: Index, *, verify: bool) -> list
         if spec.shuffle:
             problems += _poor_mixing(source, spec)
         if not len(source.manifest):
+            growths.append(1.0)
             continue
         tasks = tasks_over(link, source, "checking")
         if not verify:
             tasks = [_task(piece) for piece in _suspects(link, recipe, tasks)]
         first = [_task(*source.pieces(slice(1)))]
+        sizes: dict[Piece, int] = {}
         for asked, parts in ((replace(question, measured=lists), first), (question, tasks)):
             answers = ask(
-                link, asked, parts, list[queries.Finding], activity="Decoding", remember=False
+                link, asked, parts, queries.Diagnosis, activity="Decoding", remember=False
             )
-            for finding in (finding for answer in answers for finding in answer):
-                findings.setdefault((finding.output or finding.message, finding.kind), finding)
+            for piece, answer in zip((p for _, part in parts for p in part), answers, strict=True):
+                sizes[piece] = answer.block_bytes
+                for finding in answer.findings:
+                    findings.setdefault((finding.output or finding.message, finding.kind), finding)
+        growths.append(_growth(source, recipe, sizes))
+        if growths[-1] >= _NOTABLE_GROWTH:
+            problems.append(_underestimated(source, spec, growths[-1]))
     problems += [_explain(finding, spec, recipe) for finding in findings.values()]
-    return problems
+    return problems, growths
+
+
+def _growth(source: Source, recipe: Recipe, sizes: dict[Piece, int]) -> float:
+    if not recipe.host:
+        return 1.0
+    real = np.array([sizes.get(piece, 0) for piece in source.pieces(slice(None))])
+    excess = int((real - sizing.block_bytes(source, recipe))[real > 0].sum())
+    if excess < _NOTABLE_BYTES:
+        return 1.0
+    return 1 + excess / max(1, int(sizing.loose_bytes(source)[real > 0].sum()))
+
+
+def _underestimated(source: Source, spec: Spec, growth: float) -> Problem:
+    message = (
+        f"The host columns of {source.survey.label} decode to {growth:.0f} times what the metadata "
+        "suggests, as long values that repeat do, so a window takes more than shuffle_window says"
+    )
+    window = checks.size("shuffle_window", spec.shuffle_window)
+    fix = f'shuffle_window="{math.ceil(window / growth / 1024)}KiB"'
+    return Problem("warning", "estimate", message, fix)
 
 
 def _task(piece: Piece) -> tuple[str, list[Piece]]:

@@ -14,7 +14,7 @@ from ..errors import ServiceError
 from ..ipc.address import ENVIRONMENT, default_address, dial, endpoint
 from ..limits import pool_settings
 from ..supervisor.loop import Supervisor
-from ..text import shown, size_text
+from ..text import counted, shown, size_text
 
 _CLAIM_ATTEMPTS = 5
 
@@ -26,8 +26,8 @@ def run(options: argparse.Namespace) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT])
     with contextlib.ExitStack() as stack:
         lines = [
-            f"shmloader is serving at {shown(address)} with {settings.workers} workers and "
-            f"{size_text(settings.memory_bytes)} of shared memory. To connect trainers:",
+            f"shmloader is serving at {shown(address)} with {counted(settings.workers, 'worker')} "
+            f"and {size_text(settings.memory_bytes)} of shared memory. To connect trainers:",
             f"  export {ENVIRONMENT}={shlex.quote(address)}",
         ]
         listener = stack.enter_context(_listening(address))

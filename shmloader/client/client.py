@@ -96,7 +96,7 @@ class Client:
         self._position = Position(plan.steps, endless=plan.endless)
         self._identity = state.identity(spec, index, plan)
         if not plan.steps:
-            log.warning("An epoch of %s has no batch; check the filter and batch_size.", label)
+            log.warning("An epoch of %s has no batch; %s.", label, _why_empty(spec))
 
     def __iter__(self) -> Iterator[Batch]:
         """The rest of the epoch. Its first `next` calls `reset()` and starts a pass."""
@@ -107,7 +107,7 @@ class Client:
         """An endless iterator from the present position, epoch after epoch."""
         self._session.check_open()
         if not self._steps:
-            raise SpecError("An epoch has no batch to repeat; check the filter and batch_size")
+            raise SpecError(f"An epoch has no batch to repeat; {_why_empty(self._spec)}")
         return _Pass(self, endless=True)
 
     def reset(self, epoch: int | None = None, step: int | None = None) -> None:
@@ -115,6 +115,7 @@ class Client:
 
         With no arguments, go on to the next epoch if a batch of this one was taken. With `epoch`,
         go to its start, unless a state that lies in it was just loaded. With both, go just there.
+        A `step` alone is one of the present epoch.
         """
         epoch = None if epoch is None else checks.integer("epoch", epoch, 0, 2**62)
         step = None if step is None else checks.integer("step", step, 0, 2**62)
@@ -166,6 +167,8 @@ class Client:
             lanes, epoch, step = state.parse(state_dict, self._identity, self._steps)
             self._stream.follow_ranks(lanes)
             self._position.load(epoch, step)
+            if self._spec.lanes not in (None, lanes):
+                log.warning("The state's lanes=%d replaces lanes=%d.", lanes, self._spec.lanes)
             self._stream.let_go(self._position.index)
 
         self._session.guarded(load)
@@ -300,6 +303,13 @@ class _Pass:
         session.rows += job.rows if index % position.steps < job.plan.full_steps else job.short_rows
         self._is_over = position.index == self._end
         return batch
+
+
+def _why_empty(spec: Spec) -> str:
+    rows = "the rows that pass the filter" if spec.filter is not None else "the source's rows"
+    if spec.remainder == "drop":
+        return f'{rows} do not fill one; lower batch_size, or use remainder="keep"'
+    return "no row passes the filter" if spec.filter is not None else "the source has no rows"
 
 
 def _target(

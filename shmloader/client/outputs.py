@@ -8,6 +8,7 @@ import numpy as np
 from ..errors import SpecError
 from ..plan.keys import Integers
 from ..spec import sizes_that_split
+from ..text import counted
 
 Batch = dict[str, Any]
 
@@ -35,8 +36,8 @@ class Split(NamedTuple):
             )
         if self.short % parts:
             raise SpecError(
-                f"The last batch has {self.short} rows, which cannot be split evenly among {among} "
-                f'(only multiples of {parts} can); use remainder="drop" or "pad"'
+                f"The last batch has {counted(self.short, 'row')}, which cannot be split evenly "
+                f'among {among} (only multiples of {parts} can); use remainder="drop" or "pad"'
             )
 
 

@@ -55,10 +55,16 @@ def block_bytes(source: Source, recipe: Recipe) -> Integers:
         )
     size = RecordLayout(recipe.dense).host_offset(manifest.rows)
     if recipe.host:
-        part = manifest.rows / source.survey.group_rows[manifest.group]
-        loose = (source.loose_bytes[manifest.group] * part).astype(np.int64)
-        size = size + loose + len(recipe.host) * (_STREAM_BYTES + _OFFSET_BYTES * manifest.rows)
+        framing = len(recipe.host) * (_STREAM_BYTES + _OFFSET_BYTES * manifest.rows)
+        size = size + loose_bytes(source) + framing
     return np.maximum(size, 1)
+
+
+def loose_bytes(source: Source) -> Integers:
+    """The estimate of each piece's host columns."""
+    manifest = source.manifest
+    part = manifest.rows / source.survey.group_rows[manifest.group]
+    return np.asarray(source.loose_bytes[manifest.group] * part, np.int64)
 
 
 def host_bytes(index: Index, rows: int) -> int:

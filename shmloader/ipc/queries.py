@@ -167,7 +167,7 @@ class Screen(Message, frozen=True):
 
 
 class Diagnose(Message, frozen=True):
-    """Each item is a `Piece`, which is decoded; its answer is a list of `Finding`.
+    """Each item is a `Piece`, which is decoded; its answer is a `Diagnosis`.
 
     `measured` names the host outputs whose longest list is wanted.
     """
@@ -184,6 +184,13 @@ class Finding(Record, frozen=True):
     kind: str
     message: str
     longest: int = 0
+
+
+class Diagnosis(Record, frozen=True):
+    """`block_bytes` is what the piece decodes to, or 0 if it does not."""
+
+    findings: list[Finding]
+    block_bytes: int = 0
 
 
 Question: TypeAlias = ListFiles | ReadFooters | Resolve | Count | Probe | Screen | Diagnose

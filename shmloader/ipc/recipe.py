@@ -50,6 +50,7 @@ class Dense(Record, frozen=True):
 
     `source_shape` is a row of one source column, after `length`. With `raw`, a binary column is
     read as values of that dtype. With `lossy`, the user asked for a float, so values may round.
+    `integers` are the places in `sources` of integer columns that stacking has made floats.
     """
 
     name: str
@@ -62,6 +63,7 @@ class Dense(Record, frozen=True):
     pad: Number = 0
     fill: Number | None = None
     lossy: bool = False
+    integers: tuple[int, ...] = ()
 
     @property
     def row_bytes(self) -> int:

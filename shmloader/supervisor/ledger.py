@@ -180,9 +180,12 @@ class Ledger:
         while self._waiting:
             fill = next(iter(self._waiting))
             if not all(window.granted for window in fill.windows):
-                need = sum(block.size for block in {b for w in fill.windows for b in w.blocks})
+                blocks = {block for window in fill.windows for block in window.blocks}
+                need = sum(block.size for block in blocks)
                 if need + self._promised_bytes() > store.arena.budget_bytes:
-                    self.answer(fill, failure=self._too_little(fill.client, need))
+                    self.answer(
+                        fill, failure=self._too_little(fill.client, need, _outgrown(blocks))
+                    )
                     continue
                 if not store.grant(fill.windows, insist=True):
                     return
@@ -206,7 +209,7 @@ class Ledger:
     def _promised_bytes(self) -> int:
         return sum(c.ring.slots * c.ring.slot_bytes for c in self.clients.values() if c.ring)
 
-    def _too_little(self, client: Client, block_bytes: int) -> messages.Failure:
+    def _too_little(self, client: Client, block_bytes: int, cause: str = "") -> messages.Failure:
         assert client.ring is not None
         ring, rings = client.ring.slots * client.ring.slot_bytes, self._promised_bytes()
         parts = f"{size_text(block_bytes)} of decoded blocks, {size_text(ring)} of batches"
@@ -214,13 +217,25 @@ class Ledger:
         if rings > ring:
             parts += f", {size_text(rings - ring)} of other clients' batches"
             remedy += ", or close another client"
-        need = block_bytes + rings
+        need, budget = block_bytes + rings, self._store.arena.budget_bytes
+        memory = size_text(budget) if budget else "under one page (a size with no unit is bytes)"
         return messages.Failure.of(
             MemoryBudgetError(
                 f"{need} bytes of shared memory are needed ({size_text(need)}: {parts}), but the "
-                f"pool's memory is {size_text(self._store.arena.budget_bytes)}. {remedy}."
+                f"pool's memory is {memory}. {cause}{remedy}."
             )
         )
+
+
+def _outgrown(blocks: set[Block]) -> str:
+    """A sentence on the block that most outgrew its estimate, if one did."""
+    block = max(blocks, key=lambda block: block.size - block.wish.size)
+    if block.size <= 2 * block.wish.size + PAGE_BYTES:
+        return ""
+    return (
+        f"The metadata suggests {size_text(block.wish.size)} for {block.wish.label}, which gave "
+        f"{size_text(block.size)}; `shmloader inspect` suggests a shuffle_window for such data. "
+    )
 
 
 def _fill_bytes(request: messages.Fill) -> int:

@@ -66,6 +66,28 @@ def test_a_mix_of_packed_sources_is_described(inspect, tmp_path):
     assert [column["name"] for column in report["columns"]] == ["t", "segment_ids", "positions"]
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_long_values_that_repeat_are_measured_and_the_window_given_fits(inspect, tmp_path, shuffle):
+    texts = [letter * 4000 for letter in "ab"] * 5000
+    path = write(tmp_path / "data" / "a.parquet", {"text": texts})
+    report = inspect(path, "--json")
+    assert report["decoded_bytes"] == pytest.approx(40e6, rel=0.01)
+    assert 40e6 < report["memory"]["needed_bytes"] < 45e6
+    (problem,) = report["problems"]
+    assert problem["kind"] == "estimate"
+
+    def rows(**fields):
+        spec = Spec(path, 64, shuffle=shuffle, **fields)
+        with Client(spec, output="numpy", memory="32MiB") as client:
+            return sum(len(batch["text"]) for batch in client)
+
+    with pytest.raises(MemoryBudgetError, match=r"a\.parquet, row group 0, which gave 38"):
+        rows()
+    small = spec_file(tmp_path, source=str(path), shuffle=shuffle, shuffle_window="8MiB")
+    (problem,) = inspect(small, "--json", "--verify")["problems"]
+    assert rows(**arguments(problem)) == len(texts)
+
+
 def test_the_memory_needed_is_enough_and_not_far_too_much(inspect, tmp_path):
     write_shards(tmp_path, (200_000,), row_group_size=20_000)
     needed = inspect(tmp_path, "--json")["memory"]["needed_bytes"]

@@ -1,6 +1,7 @@
 """Several trainers on one daemon: what they share, and what they do not."""
 
 import functools
+import os
 import shutil
 import site
 import venv
@@ -157,3 +158,24 @@ def test_hits_match_the_share_of_the_data_that_fits(tmp_path):
     # Half fits, less the ring and the windows in use.
     assert 1 - (pool.decoded_bytes - before) / (3 * dataset_bytes) > 0.35
     assert pool.shared_bytes <= pool.memory_bytes
+
+
+def test_pool_settings_beside_a_daemon_get_a_warning_and_no_effect(daemon, shards, caplog):
+    spec = shmloader.Spec(shards, 100)
+    with shmloader.Client(spec, output="numpy", address=daemon.address, memory="1GiB") as client:
+        assert client.stats()["memory"] == 64 << 20
+    assert "no effect with a daemon" in caplog.text
+
+
+def test_the_daemon_replaces_a_worker_that_passes_its_worker_memory(tmp_path, shards):
+    def hoard(batch):
+        vars(os).setdefault("hoard", []).append(b"x" * (60 << 20))
+        return batch
+
+    spec = shmloader.Spec(shards, 125, transform=hoard)
+    with (
+        Daemon(tmp_path, "--worker-memory", "160MiB") as daemon,
+        shmloader.Client(spec, output="numpy", address=daemon.address, prefetch=0) as client,
+    ):
+        assert ids(client) == ALL
+        assert client.stats()["worker_restarts"] >= 1

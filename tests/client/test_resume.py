@@ -150,11 +150,12 @@ def test_a_state_whose_lanes_do_not_fit_in_memory_leaves_the_client_as_it_was(tm
     assert_refused(spec, state, "memory", MemoryBudgetError, memory="16MiB", workers=1)
 
 
-def test_a_loaded_state_brings_its_own_lanes(shards):
+def test_a_loaded_state_brings_its_own_lanes(shards, caplog):
     spec = Spec(shards, 40, shuffle=True, lanes=4)
     whole, _ = read_ranks(spec, 1, 6)
     _, state = read_ranks(spec, 1, 2)
     assert read_ranks(replace(spec, lanes=5), 1, 4, state)[0] == whole[2:]
+    assert "lanes=4 replaces lanes=5" in caplog.text
 
 
 def test_a_world_that_cannot_split_the_batch_is_told_sizes_that_would_work(shards):

@@ -110,7 +110,7 @@ def test_a_list_stays_on_the_host_if_the_metadata_disagrees_with_the_first_row_g
 
 def test_a_row_of_another_length_in_a_dense_list_is_an_error(tmp_path):
     write(tmp_path / "a", {"v": [[1, 2], [3, 4], [5], [6, 7, 8]]}, row_group_size=2)
-    with pytest.raises(DataError, match=r'row group 1, column "v" has a row of 1 values'):
+    with pytest.raises(DataError, match=r'row group 1, column "v" has a row of length 1 where 2'):
         read(tmp_path)
 
 
@@ -153,6 +153,25 @@ def test_a_cast_that_would_change_a_value_is_an_error(load, value, dtype):
         load([value], dtype=dtype)
 
 
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [
+        (70_000, "float16"),
+        (7e4, "float16"),
+        (1e300, "float32"),
+        (1e300, "bfloat16"),
+        (500.0, "float8_e4m3fn"),
+    ],
+)
+def test_a_float_that_was_asked_for_rounds_but_never_overflows(load, tmp_path, value, dtype):
+    assert load([257.1], dtype=dtype).astype(float).item() == pytest.approx(257.1, rel=0.01)
+    assert np.isnan(load([math.nan], dtype=dtype)).all()
+    with pytest.raises(DataError, match=f"which {dtype} would change"):
+        load([value], dtype=dtype)
+    with pytest.raises(SpecError, match="cannot hold fill"):
+        batches(tmp_path, columns={"v": Column("v", dtype=dtype, fill=value)})
+
+
 def test_dates_and_decimals_become_numbers_when_asked(load):
     assert load([datetime.date(1970, 1, 3)], dtype="int32").tolist() == [2]
     assert load([Decimal("1.5")], dtype="float32").tolist() == [1.5]
@@ -172,7 +191,7 @@ def test_a_binary_column_is_read_as_raw_values(load, kind):
 
 
 def test_raw_bytes_of_another_size_are_an_error(load):
-    with pytest.raises(DataError, match="has a row of 3 values"):
+    with pytest.raises(DataError, match="has a row of length 3 where 4"):
         load([b"abcd", b"abc"], dtype="uint8", shape=(2, 2))
 
 

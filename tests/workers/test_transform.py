@@ -11,6 +11,7 @@ import pytest
 
 from shmloader import Client, DataError, Spec, SpecError, TransformError
 from support.data import ids
+from support.reading import write
 
 
 def read(shards, transform, batch_size=250, *, spec=None, **options):
@@ -129,6 +130,30 @@ def test_an_integer_that_narrowing_would_change_is_an_error(shards):
         read(shards, lambda batch: {"big": batch["id"].astype(np.int64) + 2**40}, output="jax")
 
 
+def test_an_integer_stacked_with_floats_is_not_narrowed_silently_either(tmp_path):
+    write(tmp_path / "a", {"f": np.float32([0.1, 2]), "n": [3, 2**24 + 1]})
+    spec = {"columns": {"x": ["f", "n"]}}
+    with pytest.raises(DataError, match=r'"y".* holds 16777217, .*cast it in the transform'):
+        read(tmp_path, lambda batch: {"y": batch["x"].T}, spec=spec, output="jax")
+    (batch,) = read(tmp_path, lambda batch: {"y": batch["x"] - 2**24}, spec=spec, output="jax")
+    assert batch["y"][1, 1] == 1
+    (batch,) = read(tmp_path, lambda batch: batch, spec=spec)
+    assert batch["x"][1, 1] == 2**24 + 1
+
+
+@pytest.mark.parametrize("transform", [None, dict], ids=["plain", "transformed"])
+def test_jax_with_x64_gets_wide_values_unchanged(tmp_path, transform):
+    import jax
+
+    write(tmp_path / "a", {"n": [2**40 + 1], "f": [1 / 3]})
+    jax.config.update("jax_enable_x64", True)
+    try:
+        (batch,) = read(tmp_path, transform, output="jax")
+        assert (batch["n"].item(), batch["f"].item()) == (2**40 + 1, 1 / 3)
+    finally:
+        jax.config.update("jax_enable_x64", False)
+
+
 def test_an_error_carries_the_workers_traceback(shards):
     def explode(batch):
         return batch["lable"]
@@ -158,6 +183,7 @@ def test_a_closed_standard_output_does_not_fail_a_batch(shards):
         (lambda batch: [batch], "returned list"),
         (lambda batch: {0: batch["id"]}, "keyed by name"),
         (lambda batch: {"id": batch["id"][:7]}, "has 7 rows, but the batch has 250"),
+        (lambda batch: {"inputs": dict(batch)}, "cannot be nested"),
         (lambda batch: {"id": 1.5}, "has no rows"),
         (lambda batch: {"id": None}, "no array"),
         (lambda batch: {"id": batch}, "no array"),
