@@ -15,6 +15,7 @@ static PyMethodDef methods[] = {
     {"look_up", look_up, METH_VARARGS, NULL},
     {"all_equal", all_equal, METH_VARARGS, NULL},
     {"find_zeros", find_zeros, METH_VARARGS, NULL},
+    {"parse_struct", parse_struct, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

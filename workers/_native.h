@@ -1,5 +1,5 @@
-/* What the files of the optional extension share. `kernels.py` and `pages.py` are its only callers,
- * and document each function. Every function checks its addresses against its buffers. */
+/* What the files of the optional extension share. `kernels.py`, `pages.py` and `fastcolumn.py` are
+ * its only callers. Every function checks its addresses against its buffers. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdint.h>
@@ -28,3 +28,4 @@ PyObject *label_runs(PyObject *module, PyObject *args);
 PyObject *look_up(PyObject *module, PyObject *args);
 PyObject *all_equal(PyObject *module, PyObject *args);
 PyObject *find_zeros(PyObject *module, PyObject *args);
+PyObject *parse_struct(PyObject *module, PyObject *args);

@@ -9,7 +9,8 @@ from pyarrow._parquet import ParquetReader  # `pyarrow.parquet` would load every
 from shmloader.errors import DataError
 from shmloader.ipc.recipe import FieldPath
 
-from . import pages
+from . import kernels
+from .fastcolumn import FastColumn, Reading
 from .shard import MAX_METADATA_BYTES, Columns, Layout, Shard, digest
 from .stages import stage
 from .storage import Corruption, Handle, Splice
@@ -23,6 +24,9 @@ _CHUNK_ROWS = 1 << 16
 _STREAM_ABOVE_BYTES = 16 << 20
 _BUFFER_BYTES = 1 << 20
 _BUFFERS_BYTES = 32 << 20
+#: With fewer rows or more columns, a reader for each flat column costs more than it saves.
+_FAST_ROWS = 1 << 14
+_FAST_COLUMNS = 256
 _SIGNATURE_BYTES = 28
 _THRIFT_ITEMS = 10_000_000
 
@@ -30,7 +34,7 @@ _THRIFT_ITEMS = 10_000_000
 class ParquetShard(Shard):
     needs_validation = False
     # Shards come in long runs of one schema, which is slow to take apart.
-    _last: ClassVar[tuple[Any, Any, Layout] | None] = None
+    _last: ClassVar[tuple[Any, Any, Layout, list[FastColumn | None]] | None] = None
 
     def __init__(self, handle: Handle, tail: bytes) -> None:
         if tail.endswith(ENCRYPTED_MAGIC):
@@ -51,7 +55,7 @@ class ParquetShard(Shard):
         self._metadata = metadata = reader.metadata
         if size - 8 - metadata.serialized_size == _SIGNATURE_BYTES:
             raise DataError("its footer is signed, as that of a file with encrypted columns is")
-        self.layout = self._layout(reader)
+        self.layout, self._fast = self._layout(reader)
         self.digest = digest(tail)
         self.rows = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
         self.cost_bytes = 10 * size
@@ -87,6 +91,7 @@ class ParquetShard(Shard):
             for leaf, chunk in zip(leaves, chunks, strict=True)
         )
         chunk_rows = max(1, min(_CHUNK_ROWS, rows * _CHUNK_BYTES // max(size, 1)))
+        fast_rows = min(_CHUNK_ROWS, 4 * chunk_rows)
 
         def by_pyarrow(wanted: list[int]) -> Iterator[Columns]:
             if handle.size <= _SMALL_FILE_BYTES and not handle.is_remote:
@@ -99,13 +104,22 @@ class ParquetShard(Shard):
             for batch in reader.iter_batches(chunk_rows, [group], wanted, use_threads=False):
                 yield dict(zip(names, batch.columns, strict=True))
 
+        def fallback(leaf: int, column: FastColumn) -> Iterator[Columns]:
+            # Later row groups probably have nulls too. Statistics could say so beforehand, but
+            # pyarrow aborts the process over damaged ones.
+            if not column.format.is_repeated:
+                self._fast[leaf] = None
+            yield from by_pyarrow([leaf])
+
+        flat_pays = rows >= _FAST_ROWS and len(layout.leaves) <= _FAST_COLUMNS
         streams, others = [], []
         for leaf, chunk, span in zip(leaves, chunks, ranges, strict=True):
-            column = pages.ListColumn.match(layout, leaf, self._metadata, chunk)
-            if column is None:
-                others.append(leaf)
+            column = self._fast[leaf] if kernels.native is not None else None
+            if column and (column.format.is_repeated or flat_pays) and column.suits(chunk):
+                reading = Reading(rows, span, fast_rows, buffer_bytes or _BUFFER_BYTES)
+                streams.append(column.stream(handle, chunk, reading, fallback(leaf, column)))
             else:
-                streams.append(column.stream(handle, span, rows, by_pyarrow([leaf])))
+                others.append(leaf)
         return [*streams, by_pyarrow(others)] if others else streams
 
     def bounds(self, group: int, path: FieldPath) -> tuple[Any, Any, bool] | None:
@@ -124,14 +138,17 @@ class ParquetShard(Shard):
         row_group = self._metadata.row_group(group)
         return [row_group.column(leaf) for leaf in leaves]
 
-    def _layout(self, reader: Any) -> Layout:
+    def _layout(self, reader: Any) -> tuple[Layout, list[FastColumn | None]]:
         schema, stored = self._metadata.schema, (self._metadata.metadata or {}).get(b"ARROW:schema")
         last = ParquetShard._last
         # `equals` compares the leaves alone; the text shows the groups above them too.
         text = repr(schema).partition("\n")[2]
         if last is None or last[:2] != (text, stored):
-            last = ParquetShard._last = (text, stored, Layout(reader.schema_arrow))
-        return last[2]
+            layout = Layout(reader.schema_arrow)
+            leaves = range(min(len(layout.leaves), len(schema)))
+            fast = [FastColumn.match(layout, leaf, schema.column(leaf)) for leaf in leaves]
+            last = ParquetShard._last = (text, stored, layout, fast)
+        return last[2:]
 
 
 def _open(source: Any, **options: Any) -> Any:

@@ -1,6 +1,7 @@
 """Files from real writers give pyarrow's values, and bad files are refused by name."""
 
 import base64
+import contextlib
 import json
 import os
 import random
@@ -226,6 +227,18 @@ def test_a_footer_over_which_pyarrow_aborts_is_a_corrupt_file(tmp_path, caplog):
     paths[4].write_bytes(content.replace(optional, b"\x25\x00\x18\x02id"))
     assert read(tmp_path, on_error="mask")["id"] == [0, 1, 2, 3, 5, 6, 7, 8]
     assert "4.parquet is corrupt" in caplog.text
+
+
+def test_damaged_statistics_of_a_large_row_group_kill_no_worker(tmp_path):
+    path = write(tmp_path / "a.parquet", {"id": np.full(20_000, 0x41414141, np.int32)})
+    content = path.read_bytes()
+    start = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
+    footer = content[start:-8].replace(b"\x04AAAA", b"\x02AA")
+    path.write_bytes(content[:start] + footer + len(footer).to_bytes(4, "little") + b"PAR1")
+    with contextlib.suppress(
+        DataError
+    ):  # pyarrow refuses the file; the pages themselves are sound.
+        assert read(path, 5000)["id"] == [0x41414141] * 20_000
 
 
 def test_a_wrong_page_checksum_names_the_file_row_group_and_column(tmp_path):

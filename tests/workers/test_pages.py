@@ -1,4 +1,4 @@
-"""The page decoder for lists of numbers agrees with pyarrow, on good files and on damaged ones."""
+"""The reader of numbers and their lists agrees with pyarrow, on good files and damaged ones."""
 
 import contextlib
 import os
@@ -10,39 +10,65 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from shmloader import DataError
 from shmloader.ipc.recipe import File
-from shmloader.workers import formats, kernels, pages
+from shmloader.workers import formats, kernels, parquet
+from shmloader.workers.fastcolumn import FastColumn
 from shmloader.workers.storage import LocalHandle, stamp_of
-from shmloader.workers.thrift import parse_struct
+from support.data import public_data
+from support.reading import comparable
 
 pytestmark = pytest.mark.skipif(kernels.native is None, reason="installed without a compiler")
+
+
+@pytest.fixture(autouse=True)
+def small_row_groups_too(monkeypatch):
+    monkeypatch.setattr(parquet, "_FAST_ROWS", 1)
+    monkeypatch.setattr(parquet, "_CHUNK_ROWS", 100)
+    monkeypatch.setattr(parquet.ParquetShard, "_last", None)
 
 
 @pytest.fixture
 def fast_rows(monkeypatch):
     """Counts the rows that did not fall back to pyarrow."""
-    counts, original = [], pages.ListColumn._array
+    counts = []
 
-    def counted(self, offsets, values):
-        counts.append(len(array := original(self, offsets, values)))
-        return array
+    def counting(original):
+        def counted(*arguments):
+            for array in original(*arguments):
+                counts.append(len(array))
+                yield array
 
-    monkeypatch.setattr(pages.ListColumn, "_array", counted)
+        return counted
+
+    for name in ("_numbers", "_lists"):
+        monkeypatch.setattr(FastColumn, name, counting(getattr(FastColumn, name)))
     return counts
 
 
-def read(path):
+def arrays(path, name):
     status = os.stat(path)
     file = File(os.fsencode(path), status.st_size, stamp_of(status))
     with contextlib.closing(LocalHandle(file)) as handle:
         shard = formats.identify(handle, file)
         return [
-            row
+            columns[name]
             for group in range(len(shard.rows))
-            for stream in shard.streams(handle, group, [("t",)])
+            for stream in shard.streams(handle, group, [(name,)])
             for columns in stream
-            for row in columns["t"].to_pylist()
         ]
+
+
+def read(path):
+    return [row for array in arrays(path, "t") for row in array.to_pylist()]
+
+
+def outcome(path, name="t"):
+    parquet.ParquetShard._last = None  # Or one fault would leave all later files to pyarrow.
+    try:
+        return [row for array in arrays(path, name) for row in comparable(array)]
+    except (OSError, OverflowError, ValueError, pa.ArrowException, DataError):
+        return "error"
 
 
 def lists(rng, dtype, rows, longest, distinct, fixed=False):
@@ -54,8 +80,9 @@ def lists(rng, dtype, rows, longest, distinct, fixed=False):
     return pa.ListArray.from_arrays(np.append(0, np.cumsum(lengths)), values.astype(dtype))
 
 
+@pytest.mark.parametrize("flat", [False, True], ids=["lists", "flat"])
 @pytest.mark.parametrize("seed", range(60))
-def test_it_reads_what_pyarrow_wrote(tmp_path, fast_rows, seed):
+def test_it_reads_what_pyarrow_wrote(tmp_path, fast_rows, seed, flat):
     rng = np.random.default_rng(seed)
 
     def pick(*options):
@@ -63,8 +90,9 @@ def test_it_reads_what_pyarrow_wrote(tmp_path, fast_rows, seed):
 
     dtype = pick("int8", "uint16", "int32", "uint32", "int64", "uint64", "float32", "float64")
     column = lists(rng, dtype, 300, pick(2, 3, 50, 400), 2 ** pick(0, 1, 5, 11, 17), pick(0, 0, 1))
+    column = column.flatten()[:300] if flat else column
     pq.write_table(
-        pa.table({"t": column}),
+        pa.table([column], pa.schema([pa.field("t", column.type, bool(pick(0, 1, 1)))])),
         tmp_path / "a",
         row_group_size=pick(7, 300),
         compression=pick("none", "snappy", "zstd", "gzip"),
@@ -79,9 +107,11 @@ def test_it_reads_what_pyarrow_wrote(tmp_path, fast_rows, seed):
     assert sum(fast_rows) == 300
 
 
+@pytest.mark.parametrize("flat", [False, True], ids=["lists", "flat"])
 @pytest.mark.parametrize("writer", ["duckdb", "polars"])
-def test_it_reads_what_other_writers_wrote(tmp_path, fast_rows, writer):
-    table = pa.table({"t": lists(np.random.default_rng(0), "int32", 3000, 300, 5000)})
+def test_it_reads_what_other_writers_wrote(tmp_path, fast_rows, writer, flat):
+    column = lists(np.random.default_rng(0), "int32", 3000, 300, 5000)
+    table = pa.table({"t": column.flatten()[:3000] if flat else column})
     if writer == "duckdb":
         with duckdb.connect() as connection:
             connection.from_arrow(table).write_parquet(str(tmp_path / "a"))
@@ -101,11 +131,37 @@ def test_pyarrow_takes_over_at_the_page_with_a_null_or_an_empty_list(tmp_path, f
     assert 0 < sum(fast_rows) <= 300
 
 
+def test_a_flat_column_with_a_null_is_left_to_pyarrow_from_then_on(tmp_path, fast_rows):
+    rows = [*range(300), None, *range(199)]
+    pq.write_table(pa.table({"t": rows}), tmp_path / "a", data_page_size=1, write_batch_size=30)
+    assert read(tmp_path / "a") == rows
+    assert 0 < sum(fast_rows) <= 300
+    fast_rows.clear()
+    assert read(tmp_path / "a") == rows and not fast_rows
+
+
+@pytest.mark.parametrize("folder", ["parquet-testing", "spark-airbnb"])
+def test_public_files_read_the_same_with_it_and_without(folder, fast_rows, monkeypatch):
+    for path in sorted(public_data(folder).rglob("*.parquet")):
+        try:
+            names = pq.read_schema(path).names
+        except (OSError, pa.ArrowException):
+            continue
+        for name in names:
+            fast = outcome(path, name)
+            with monkeypatch.context() as patch:
+                patch.setattr(kernels, "native", None)
+                assert fast == outcome(path, name), f"{path.name}, column {name}"
+    assert fast_rows
+
+
+@pytest.mark.parametrize("flat", [False, True], ids=["lists", "flat"])
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
 @pytest.mark.parametrize("codec", ["none", "snappy"])
-def test_a_damaged_page_gives_what_pyarrow_gives(tmp_path, monkeypatch, version, codec):
+def test_a_damaged_page_gives_what_pyarrow_gives(tmp_path, monkeypatch, version, codec, flat):
     rng = np.random.default_rng(1)
-    path, table = tmp_path / "a", pa.table({"t": lists(rng, "int32", 60, 30, 100)})
+    column = lists(rng, "int32", 60, 30, 100)
+    path, table = tmp_path / "a", pa.table({"t": column.flatten() if flat else column})
     options = {"data_page_size": 300, "write_batch_size": 100, "write_statistics": False}
     pq.write_table(table, path, compression=codec, data_page_version=version, **options)
     whole, size = (
@@ -113,21 +169,15 @@ def test_a_damaged_page_gives_what_pyarrow_gives(tmp_path, monkeypatch, version,
         pq.read_metadata(path).row_group(0).column(0).total_compressed_size,
     )
 
-    def outcome():
-        try:
-            return read(path)
-        except (OSError, pa.ArrowException):
-            return "error"
-
     errors = 0
     for at in rng.integers(4, 4 + size, 300):
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << rng.integers(8)]) + whole[at + 1 :])
-        fast = outcome()
+        fast = outcome(path)
         with monkeypatch.context() as patch:
             patch.setattr(kernels, "native", None)
-            slow = outcome()
+            slow = outcome(path)
         # It may pass over damage to a field that it has no use for, but never misreads.
-        assert fast == slow or (slow == "error" and fast == table["t"].to_pylist()), f"byte {at}"
+        assert fast == slow or (slow == "error" and fast == comparable(table["t"])), f"byte {at}"
         errors += fast == "error"
     assert errors
 
@@ -148,7 +198,7 @@ def test_random_bytes_never_crash_the_header_parser_or_the_level_decoders():
         bits, count = int(rng.integers(-1, 35)), int(rng.integers(0, 200))
         out = np.full(count + 1, -1, np.int64)
         for attempt, arguments in (
-            (parse_struct, (data, 0)),
+            (kernels.native.parse_struct, (data,)),
             (kernels.native.look_up, (data, bits, np.arange(9), 8, out[:-1])),
             (kernels.native.all_equal, (data, bits, count, 1)),
             (kernels.native.find_zeros, (data, count, out[: count // 2])),
