@@ -85,7 +85,7 @@ INLINE int look_up_runs(Runs runs, const int size, const char *dictionary, uint3
         }
         if (!ok) return 0;
     }
-    return 1;
+    return runs.at == runs.end; /* Bytes left over suggest a damaged bit width. */
 }
 
 static Runs runs_of(const Py_buffer *data, int bits, int64_t count) {
