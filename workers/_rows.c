@@ -80,7 +80,7 @@ INLINE int spread_four(char *to, int64_t stride, const Column *four, int64_t fir
 /* Records are put together in a tile that stays in the first cache, then written out whole. */
 static void write_records(char *out, int64_t record, int64_t rows, const Column *columns, int64_t count) {
     char tile[TILE_BYTES] __attribute__((aligned(LINE))) = {0};
-    int64_t step = record && record <= TILE_BYTES / 4 ? TILE_BYTES / record / 4 * 4 : 0;
+    int64_t step = record && record <= TILE_BYTES / 16 ? TILE_BYTES / record / 4 * 4 : 0;
     for (int64_t first = 0; first < rows; first += step ? step : 1) {
         int64_t n = !step ? 1 : rows - first < step ? rows - first : step;
         for (int64_t i = 0; i < count; i++) {

@@ -11,6 +11,8 @@ from .events import Instruction, Punch
 
 SPAN_A_BUDGET = 4
 _WARM_FLOOR_BYTES = 64 << 20
+#: Use swings between one window and three, and the pages of the other two are soon needed again.
+_WARM_A_USED = 3
 
 
 class Ranges:
@@ -77,7 +79,7 @@ class Arena:
         self._free.remove(offset, offset + size)
         self._warm.remove(offset, offset + size)
         self.block_bytes += size
-        self.cool(min(self.room_bytes, max(_WARM_FLOOR_BYTES, self.block_bytes)))
+        self.cool(min(self.room_bytes, max(_WARM_FLOOR_BYTES, _WARM_A_USED * self.block_bytes)))
         return offset
 
     def give(self, offset: int, size: int) -> None:
