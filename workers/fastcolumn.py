@@ -81,10 +81,13 @@ class FastColumn(NamedTuple):
                 done = max(0, done - len(array))
 
     def _numbers(self, found: Iterator[Page], left: int, reading: Reading) -> Iterator[Any]:
-        """Pages are joined, since each array has a cost of its own further on."""
+        """Pages are joined, since each array has a cost of its own further on.
+
+        A few bytes of a page can stand for millions of rows, which only pyarrow reads in parts.
+        """
         values, filled = np.empty(0, self.format.dtype), 0
         for page in found if left == reading.rows else ():
-            if page.values > left:
+            if page.values > min(left, 2 * reading.step_rows):
                 break
             if filled + page.values > len(values):
                 if filled:

@@ -206,6 +206,9 @@ def _count(link: Link, source: Source, recipe: Recipe) -> Source:
         tasks_over(link, source, "counting"),
         queries.CountAnswer,
         activity="Counting rows",
+        if_aborted=lambda piece: queries.Corrupt(
+            f"{piece_label(piece)} is corrupt: it makes pyarrow abort"
+        ),
     )
     rows, items = np.zeros_like(manifest.rows), np.zeros_like(manifest.rows)
     checksums: dict[int, int] = {}

@@ -229,7 +229,7 @@ def test_a_footer_over_which_pyarrow_aborts_is_a_corrupt_file(tmp_path, caplog):
     assert "4.parquet is corrupt" in caplog.text
 
 
-def test_damaged_statistics_of_a_large_row_group_kill_no_worker(tmp_path):
+def test_damaged_statistics_of_a_large_row_group_are_at_worst_a_data_error(tmp_path):
     path = write(tmp_path / "a.parquet", {"id": np.full(20_000, 0x41414141, np.int32)})
     content = path.read_bytes()
     start = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
@@ -239,6 +239,8 @@ def test_damaged_statistics_of_a_large_row_group_kill_no_worker(tmp_path):
         DataError
     ):  # pyarrow refuses the file; the pages themselves are sound.
         assert read(path, 5000)["id"] == [0x41414141] * 20_000
+    with pytest.raises(DataError, match=r"a\.parquet, row group 0.* is corrupt"):
+        read(path, filter=[("id", ">", 0)])
 
 
 def test_a_wrong_page_checksum_names_the_file_row_group_and_column(tmp_path):

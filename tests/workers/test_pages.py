@@ -24,7 +24,6 @@ pytestmark = pytest.mark.skipif(kernels.native is None, reason="installed withou
 @pytest.fixture(autouse=True)
 def small_row_groups_too(monkeypatch):
     monkeypatch.setattr(parquet, "_FAST_ROWS", 1)
-    monkeypatch.setattr(parquet, "_CHUNK_ROWS", 100)
     monkeypatch.setattr(parquet.ParquetShard, "_last", None)
 
 
@@ -82,7 +81,8 @@ def lists(rng, dtype, rows, longest, distinct, fixed=False):
 
 @pytest.mark.parametrize("flat", [False, True], ids=["lists", "flat"])
 @pytest.mark.parametrize("seed", range(60))
-def test_it_reads_what_pyarrow_wrote(tmp_path, fast_rows, seed, flat):
+def test_it_reads_what_pyarrow_wrote(tmp_path, fast_rows, monkeypatch, seed, flat):
+    monkeypatch.setattr(parquet, "_CHUNK_ROWS", 150)
     rng = np.random.default_rng(seed)
 
     def pick(*options):
@@ -131,13 +131,25 @@ def test_pyarrow_takes_over_at_the_page_with_a_null_or_an_empty_list(tmp_path, f
     assert 0 < sum(fast_rows) <= 300
 
 
-def test_a_flat_column_with_a_null_is_left_to_pyarrow_from_then_on(tmp_path, fast_rows):
+def test_a_flat_column_with_a_null_is_left_to_pyarrow_from_then_on(
+    tmp_path, fast_rows, monkeypatch
+):
+    monkeypatch.setattr(parquet, "_CHUNK_ROWS", 100)
     rows = [*range(300), None, *range(199)]
     pq.write_table(pa.table({"t": rows}), tmp_path / "a", data_page_size=1, write_batch_size=30)
     assert read(tmp_path / "a") == rows
     assert 0 < sum(fast_rows) <= 300
     fast_rows.clear()
     assert read(tmp_path / "a") == rows and not fast_rows
+
+
+def test_a_page_of_very_many_rows_is_not_decoded_at_once(tmp_path):
+    rows = 1 << 20
+    pl.DataFrame({"t": np.ones(rows, np.int32)}).write_parquet(
+        tmp_path / "a", row_group_size=rows, data_page_size=1 << 30
+    )
+    lengths = [len(array) for array in arrays(tmp_path / "a", "t")]
+    assert sum(lengths) == rows and max(lengths) <= rows // 8
 
 
 @pytest.mark.parametrize("folder", ["parquet-testing", "spark-airbnb"])
