@@ -87,7 +87,7 @@ def test_a_stream_whose_dictionary_changes_is_read_from_any_batch(tmp_path, delt
 
 def test_what_duckdb_polars_and_pandas_write_is_read(tmp_path, subtests):
     script = """
-        import duckdb, pandas as pd, polars as pl
+        import duckdb, os, pandas as pd, polars as pl
 
         query = '''select i::int id, i % 3 part, 'n' || i as name, [i, i + 1] pair,
             range(i % 4) ragged, [i, 1]::float[2] fixed, {'a': i, 'b': 'x'} nested,
@@ -116,6 +116,7 @@ def test_what_duckdb_polars_and_pandas_write_is_read(tmp_path, subtests):
         frame.iloc[[5, 1, 9]].to_parquet("pandas.parquet")
         frame.to_feather("pandas.feather")
         frame.to_parquet("pandas", partition_cols=["part"])
+        os._exit(0)  # These writers' threads now and then abort an interpreter that is ending.
     """
     run_script(tmp_path, script)
     for path in sorted(set(tmp_path.iterdir()) - {tmp_path / "script.py"}):
