@@ -30,11 +30,14 @@ _FAST_COLUMNS = 256
 _SIGNATURE_BYTES = 28
 _THRIFT_ITEMS = 10_000_000
 
+#: By leaf, once it has been read: its fast reader, or None if it is left to pyarrow.
+_FastColumns = dict[int, FastColumn | None]
+
 
 class ParquetShard(Shard):
     needs_validation = False
     # Shards come in long runs of one schema, which is slow to take apart.
-    _last: ClassVar[tuple[Any, Any, Layout, list[FastColumn | None]] | None] = None
+    _last: ClassVar[tuple[Any, Any, Layout, _FastColumns] | None] = None
 
     def __init__(self, handle: Handle, tail: bytes) -> None:
         if tail.endswith(ENCRYPTED_MAGIC):
@@ -114,8 +117,8 @@ class ParquetShard(Shard):
         flat_pays = rows >= _FAST_ROWS and len(layout.leaves) <= _FAST_COLUMNS
         streams, others = [], []
         for leaf, chunk, span in zip(leaves, chunks, ranges, strict=True):
-            column = self._fast[leaf] if kernels.native is not None else None
-            if column and (column.format.is_repeated or flat_pays) and column.suits(chunk):
+            pays = kernels.native is not None and (flat_pays or layout.leaves[leaf].repeats != 1)
+            if pays and (column := self._fast_column(leaf)) and column.suits(chunk):
                 reading = Reading(rows, span, fast_rows, buffer_bytes or _BUFFER_BYTES)
                 streams.append(column.stream(handle, chunk, reading, fallback(leaf, column)))
             else:
@@ -134,20 +137,23 @@ class ParquetShard(Shard):
             return None
         return statistics.min, statistics.max, statistics.null_count != 0
 
+    def _fast_column(self, leaf: int) -> FastColumn | None:
+        if leaf not in self._fast:
+            column = self._metadata.schema.column(leaf)
+            self._fast[leaf] = FastColumn.match(self.layout, leaf, column)
+        return self._fast[leaf]
+
     def _chunks(self, group: int, leaves: list[int]) -> list[Any]:
         row_group = self._metadata.row_group(group)
         return [row_group.column(leaf) for leaf in leaves]
 
-    def _layout(self, reader: Any) -> tuple[Layout, list[FastColumn | None]]:
+    def _layout(self, reader: Any) -> tuple[Layout, _FastColumns]:
         schema, stored = self._metadata.schema, (self._metadata.metadata or {}).get(b"ARROW:schema")
         last = ParquetShard._last
         # `equals` compares the leaves alone; the text shows the groups above them too.
         text = repr(schema).partition("\n")[2]
         if last is None or last[:2] != (text, stored):
-            layout = Layout(reader.schema_arrow)
-            leaves = range(min(len(layout.leaves), len(schema)))
-            fast = [FastColumn.match(layout, leaf, schema.column(leaf)) for leaf in leaves]
-            last = ParquetShard._last = (text, stored, layout, fast)
+            last = ParquetShard._last = (text, stored, Layout(reader.schema_arrow), {})
         return last[2:]
 
 

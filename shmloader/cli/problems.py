@@ -43,7 +43,7 @@ class Mixing(NamedTuple):
 
 
 def mixing_of(source: Source, spec: Spec) -> Mixing:
-    size, groups = int(source.manifest.size.sum()), len(np.unique(source.manifest.group))
+    size, groups = int(source.manifest.size.sum()), len(source.manifest.group_starts())
     window = checks.size("shuffle_window", spec.shuffle_window)
     return Mixing(size, round(groups * min(1, window / max(size, 1)), 2), size <= window)
 
@@ -166,7 +166,7 @@ def _poor_mixing(source: Source, spec: Spec) -> list[Problem]:
     size, groups, exact = mixing_of(source, spec)
     if exact or groups >= WELL_MIXED_GROUPS:
         return []
-    wanted = min(size, size * 2 * WELL_MIXED_GROUPS / len(np.unique(source.manifest.group)))
+    wanted = min(size, size * 2 * WELL_MIXED_GROUPS / len(source.manifest.group_starts()))
     message = (
         f"A shuffle window holds only {groups:g} row groups of {source.survey.label}, so rows "
         "that are stored together stay together; widen it, or write smaller row groups"

@@ -187,7 +187,7 @@ def tasks_over(link: Link, source: Source, work: str) -> list[tuple[str, list[Pi
     manifest, pieces = source.manifest, source.pieces(slice(None))
     tasks = max(4 * link.welcome.workers, len(pieces) // _PIECES_A_TASK)
     task_bytes = min(_BYTES_A_TASK, int(manifest.size.sum()) // tasks + 1)
-    firsts = np.flatnonzero(np.diff(manifest.group, prepend=-1))
+    firsts = manifest.group_starts()
     numbers = (np.cumsum(manifest.size) - manifest.size)[firsts] // task_bytes
     edges = [*firsts[np.flatnonzero(np.diff(numbers, prepend=-1))].tolist(), len(pieces)]
     return [

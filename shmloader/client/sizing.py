@@ -115,7 +115,7 @@ def ahead_items(plan: Plan, workers: int) -> list[int]:
         if settings.shuffle:
             part = _AHEAD_WINDOWS * min(settings.window_bytes / size, 1 / settings.lanes)
         else:
-            groups = len(np.unique(manifest.group))
+            groups = len(manifest.group_starts())
             wanted = max((workers + 1) / max(groups, 1), 2 * _RUN_BYTES * workers / size)
             most = min(settings.window_bytes / size, _AHEAD_PIECES / max(len(manifest), 1))
             part = min(wanted, most, 1 / settings.lanes)

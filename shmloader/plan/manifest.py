@@ -31,6 +31,10 @@ class Manifest:
     def __len__(self) -> int:
         return len(self.group)
 
+    def group_starts(self) -> Integers:
+        """The index of each row group's first piece."""
+        return np.flatnonzero(np.diff(self.group, prepend=-1))
+
     def counted(self, rows: Integers, items: Integers) -> "Manifest":
         """The manifest after a filter or packing, without the pieces that are left empty."""
         size = np.maximum(-(-self.size * rows // self.rows), 1)

@@ -53,7 +53,7 @@ def shuffled_order(
     share. With `whole_pieces` (documents must stay whole) the nearest piece's edge has to do.
     The pieces of a row group stay consecutive, so that one reader can stream them.
     """
-    firsts = np.flatnonzero(np.diff(manifest.group, prepend=-1))
+    firsts = manifest.group_starts()
     groups = np.arange(len(firsts))
     keys.shuffle(key, groups)
     pieces = keys.ramps(firsts[groups], np.diff(firsts, append=len(manifest))[groups])

@@ -70,7 +70,7 @@ class Scheduler:
 
     def handle(self, event: Event, now: float) -> None:
         self._now = now
-        self.wake_at = min(now + REVIEW_SECONDS, self.wake_at or now + REVIEW_SECONDS)
+        self._review_soon()
         clients = self.ledger.clients
         match event:
             case WorkerSpoke(worker, messages.Done() as done):
@@ -100,7 +100,7 @@ class Scheduler:
         self._dispatcher.run(self.ledger.clients.values(), now)
         self.crew.replenish(now)
         if self._out:
-            self.wake_at = min(now + REVIEW_SECONDS, self.wake_at or now + REVIEW_SECONDS)
+            self._review_soon()
         instructions = self._out.copy()
         self._out.clear()
         return instructions
@@ -306,6 +306,10 @@ class Scheduler:
     def _warn(self, client: Client, text: str, *, once: bool = False) -> None:
         if not client.gone:
             self._out.append(Tell(client.id, messages.Notice(text, once)))
+
+    def _review_soon(self) -> None:
+        soon = self._now + REVIEW_SECONDS
+        self.wake_at = min(soon, self.wake_at or soon)
 
     def _review(self) -> None:
         """Look at what depends on time alone, and work out when to look again."""

@@ -24,13 +24,6 @@ def running(tmp_path_factory):
         yield daemon
 
 
-@pytest.fixture
-def daemon(running):
-    yield running
-    running.dismiss()
-    running.wait_until_idle()
-
-
 @functools.cache
 def alone(source, seed, batch_size=16):
     """The first epoch, without the daemon."""

@@ -28,13 +28,6 @@ def running(tmp_path_factory):
 
 
 @pytest.fixture
-def daemon(running):
-    yield running
-    running.dismiss()
-    running.wait_until_idle()
-
-
-@pytest.fixture
 def store(shards):
     """Serves one file to those who have the token, while `is_open` is set."""
     data = (shards / "part-6.parquet").read_bytes()
