@@ -35,6 +35,11 @@ def to_spec(value: Spec | Mapping[str, Any] | Path) -> Spec:
     )
 
 
+def is_spec_file(given: str) -> bool:
+    """Whether a command's argument names a spec file, rather than data."""
+    return given.lower().endswith(SUFFIXES) and not is_url(given) and not os.path.isdir(given)
+
+
 def from_fields(given: Mapping[str, Any]) -> Spec:
     values = dict(given)
     if isinstance(values.get("source"), Mapping):

@@ -13,7 +13,7 @@ from .. import checks, limits
 from ..client.asking import progress_bar
 from ..client.client import Client
 from ..spec import Spec
-from ..specfile import SUFFIXES
+from ..specfile import is_spec_file
 from ..text import counted, size_text
 
 _DEFAULT_BATCH_SIZE = 256
@@ -30,7 +30,7 @@ _ADVICE = {
 
 def run(options: argparse.Namespace) -> int:
     seconds = checks.seconds("--seconds", options.seconds)
-    if options.source.lower().endswith(SUFFIXES):
+    if is_spec_file(options.source):
         spec = Spec.load(options.source)
     else:
         spec = Spec(options.source, _DEFAULT_BATCH_SIZE, shuffle=True, fill=0)

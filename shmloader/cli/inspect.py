@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import json
-import os
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,8 @@ from ..client.link import Link
 from ..dtypes import narrowed
 from ..ipc import messages
 from ..spec import Spec
-from ..specfile import SUFFIXES
-from ..text import counted, is_url, printable, shown, size_text
+from ..specfile import is_spec_file
+from ..text import counted, printable, shown, size_text
 from .problems import Problem, find_problems, mixing_of
 from .tables import table
 
@@ -39,8 +38,7 @@ class _QuietLink(Link):
 
 def run(options: argparse.Namespace) -> int:
     given = options.source
-    is_spec = given.lower().endswith(SUFFIXES) and not is_url(given) and not os.path.isdir(given)
-    spec = Spec.load(given) if is_spec else Spec(given, _BATCH_SIZE, shuffle=True)
+    spec = Spec.load(given) if is_spec_file(given) else Spec(given, _BATCH_SIZE, shuffle=True)
     link = _QuietLink(limits.pool_settings(None, None, None))
     try:
         index = build_index(link, spec, None, tolerant=True)

@@ -113,7 +113,14 @@ def _task(piece: Piece) -> tuple[str, list[Piece]]:
 
 
 def _suspects(link: Link, recipe: Recipe, tasks: list[tuple[str, list[Piece]]]) -> list[Piece]:
-    answers = ask(link, queries.Screen(recipe), tasks, list[str], activity="Reading statistics")
+    answers = ask(
+        link,
+        queries.Screen(recipe),
+        tasks,
+        list[str],
+        activity="Reading statistics",
+        if_aborted=lambda piece: ["damaged statistics"],
+    )
     tries, suspects = Counter[str](), []
     for piece, labels in zip((p for _, part in tasks for p in part), answers, strict=True):
         tries.update(labels)

@@ -1,11 +1,14 @@
 """`shmloader bench`, and the command line as a whole."""
 
+import io
 import json
+import sys
 
 import pytest
 
 import shmloader
 from shmloader.cli.main import main
+from support.data import write_shards
 from support.processes import run_python
 
 
@@ -20,6 +23,23 @@ def test_it_reports_rate_memory_and_a_stage_for_a_folder(shards, capsys):
         "Limited by",
     ]
     assert "rows/s in batches of 50" in lines[0]
+
+
+def test_a_folder_named_like_a_spec_file_is_data(tmp_path, capsys):
+    folder = write_shards(tmp_path / "rows.json")
+    assert main(["bench", str(folder), "--json", "--seconds", "0.1"]) == 0
+    assert json.loads(capsys.readouterr().out)["rows_per_second"] > 0
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_it_shows_a_progress_bar_only_on_a_terminal(shards, monkeypatch, terminal):
+    class Screen(io.StringIO):
+        def isatty(self):
+            return terminal
+
+    monkeypatch.setattr(sys, "stderr", screen := Screen())
+    assert main(["bench", str(shards), "--seconds", "0.1"]) == 0
+    assert ("Loading" in screen.getvalue()) == terminal
 
 
 def test_it_names_a_slow_transform_as_the_limit(shards, tmp_path):

@@ -9,7 +9,7 @@ from shmloader import Client, Column, MemoryBudgetError, Spec
 from shmloader.cli.main import main
 from support.data import write_shards
 from support.processes import run_script
-from support.reading import batches, spoil, write, write_ipc
+from support.reading import batches, spoil, write, write_ipc, write_with_bad_statistics
 
 
 @pytest.fixture
@@ -109,6 +109,13 @@ def test_statistics_lead_to_a_bad_value_far_into_the_data(inspect, tmp_path, las
     assert "a.parquet, row group 20" in problem["message"]
     assert len(batches(tmp_path, **arguments(problem))[0]["n"]) == 42
     assert f"fix: {problem['fix']}" in inspect(tmp_path, status=status)
+
+
+def test_statistics_that_abort_pyarrow_are_reported_as_a_corrupt_file(inspect, tmp_path):
+    write_with_bad_statistics(tmp_path / "a.parquet", 10)
+    error, *warnings = inspect(tmp_path, "--json", status=1)["problems"]
+    assert error["kind"] == "corrupt" and "a.parquet" in error["message"]
+    assert all("A worker died" in warning["message"] for warning in warnings)
 
 
 def test_every_column_at_fault_is_reported(inspect, tmp_path):

@@ -29,6 +29,15 @@ def spoil(path, group, column=0):
         file.write(b"\xff" * 16)
 
 
+def write_with_bad_statistics(path, rows):
+    """Sound pages of the id 0x41414141, under bounds so short that pyarrow aborts over them."""
+    content = write(path, {"id": np.full(rows, 0x41414141, np.int32)}).read_bytes()
+    start = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
+    footer = content[start:-8].replace(b"\x04AAAA", b"\x02AA")
+    path.write_bytes(content[:start] + footer + len(footer).to_bytes(4, "little") + b"PAR1")
+    return path
+
+
 def batches(source, batch_size=64, *, storage_options=None, **fields):
     spec = Spec(source, batch_size, **fields)
     with Client(spec, output="numpy", storage_options=storage_options) as client:

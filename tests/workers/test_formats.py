@@ -15,7 +15,14 @@ from pyarrow import feather
 from shmloader import Client, DataError, Spec
 from support.data import public_data, table, write_shards
 from support.processes import run_script
-from support.reading import assert_reads_as, read, spoil, write, write_ipc
+from support.reading import (
+    assert_reads_as,
+    read,
+    spoil,
+    write,
+    write_ipc,
+    write_with_bad_statistics,
+)
 
 ROWS = table(0, 300).append_column("name", pa.array([f"row {i}" for i in range(300)]))
 
@@ -231,14 +238,8 @@ def test_a_footer_over_which_pyarrow_aborts_is_a_corrupt_file(tmp_path, caplog):
 
 
 def test_damaged_statistics_of_a_large_row_group_are_at_worst_a_data_error(tmp_path):
-    path = write(tmp_path / "a.parquet", {"id": np.full(20_000, 0x41414141, np.int32)})
-    content = path.read_bytes()
-    start = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
-    footer = content[start:-8].replace(b"\x04AAAA", b"\x02AA")
-    path.write_bytes(content[:start] + footer + len(footer).to_bytes(4, "little") + b"PAR1")
-    with contextlib.suppress(
-        DataError
-    ):  # pyarrow refuses the file; the pages themselves are sound.
+    path = write_with_bad_statistics(tmp_path / "a.parquet", 20_000)
+    with contextlib.suppress(DataError):  # Without the compiled loops, pyarrow refuses the file.
         assert read(path, 5000)["id"] == [0x41414141] * 20_000
     with pytest.raises(DataError, match=r"a\.parquet, row group 0.* is corrupt"):
         read(path, filter=[("id", ">", 0)])
