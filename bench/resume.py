@@ -1,20 +1,23 @@
-"""Measures the cost of resuming late in an epoch, and how much each of several ranks decodes."""
+"""Measures the cost of resuming late or seeking far, and how much each of several ranks decodes."""
 
 import time
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
 import numpy as np
 
+import shmloader
 from bench.audit import WrongDataError
 from bench.generate import prepare
 from bench.isolation import call
 from bench.loaders.ours import make_client, make_spec
 from bench.report import Target, publish, table
 from bench.rounds import make_parser, median_ratio, positive
-from bench.workloads import TABULAR, TABULAR_ROW_BYTES, Workload
+from bench.workloads import DOCUMENTS, TABULAR, TABULAR_ROW_BYTES, Workload
 
 PERCENTS = (0, 99)
+FAR_STEP = 10**12
 
 
 def checkpoints(workload: Workload) -> dict[int, tuple[dict[str, Any], np.ndarray]]:
@@ -45,6 +48,18 @@ def resume_seconds(workload: Workload, state: dict[str, Any], ids: np.ndarray, w
         if not np.array_equal(batch["id"], ids):
             raise WrongDataError(f"resuming from {state} did not give the batch that was next")
     return seconds
+
+
+def seek_seconds(workload: Workload, step: int) -> float:
+    """From a reset to its first batch, in a packed mix of the workload's two halves."""
+    halves = [workload.files[::2], workload.files[1::2]]
+    mix = shmloader.Mix(halves, [3, 1])
+    spec = replace(make_spec(workload), source=mix, steps_per_epoch=1000)
+    with make_client(spec, output="numpy") as client:
+        started = time.perf_counter()
+        client.reset(0, step)
+        next(iter(client))
+        return time.perf_counter() - started
 
 
 def rank_share(workload: Workload, rank: int, ranks: int, windows: int) -> tuple[np.ndarray, int]:
@@ -90,6 +105,16 @@ def main() -> None:
         ratio = median_ratio(late, early)
         targets.append(Target(f"{pool}: resuming at 99% to starting at 0%", ratio, "at most", 1.5))
         figures[f"{pool}, seconds by percent"] = seconds
+
+    documents = DOCUMENTS.scaled(arguments.scale)
+    prepare(documents)
+    figures["seconds to seek near and far"] = seeks = [
+        [call(seek_seconds, documents, step) for step in (0, FAR_STEP)]
+        for _ in range(arguments.repeats)
+    ]
+    near, far = zip(*seeks, strict=True)
+    name = f"packed mix: seeking to step {FAR_STEP:.0e} to step 0"
+    targets.append(Target(name, median_ratio(far, near), "at most", 1.5))
 
     figures["decoded_shares"] = shares = _decoded_shares(
         workload, arguments.ranks, arguments.windows
