@@ -19,9 +19,10 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from plan.reference import plain, read_ranks, take
 
-from shmloader import Client, Spec, SpecError
+from shmloader import Client, Spec
 from support.data import ids
 from support.processes import ROOT
+from support.reading import refusal
 
 # The order of the devices in a data-by-model mesh, the axes, and the rows that a process loads.
 LAYOUTS = {
@@ -71,14 +72,6 @@ def shards_of(batch):
         ]
         for name, a in batch.items()
     }
-
-
-def refusal(action):
-    try:
-        action()
-    except SpecError as error:
-        return str(error)
-    return ""
 
 
 def one_process(source, port, rank):

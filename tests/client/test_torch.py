@@ -12,9 +12,10 @@ from pathlib import Path
 import pytest
 from plan.reference import read_ranks, take
 
-from shmloader import Client, Spec, SpecError
+from shmloader import Client, Spec
 from support.data import ids
 from support.processes import ROOT
+from support.reading import refusal
 
 EPOCHS = 3
 LOOPS = {
@@ -27,14 +28,6 @@ LOOPS = {
 
 def spec_of(source, **settings):
     return Spec(source, 200, shuffle=True, shuffle_window=4096, **settings)
-
-
-def refusal(action):
-    try:
-        action()
-    except SpecError as error:
-        return str(error)
-    return ""
 
 
 def one_rank(source, rank):

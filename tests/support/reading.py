@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shmloader import Client, Column, Spec
+from shmloader import Client, Column, Spec, SpecError
 
 
 def write(path, columns, **options):
@@ -53,6 +53,15 @@ def read(source, batch_size=64, **options):
         for name, array in batch.items():
             values.setdefault(name, []).extend(array.tolist())
     return values
+
+
+def refusal(action):
+    """The `SpecError` that `action` raises, as text that a rank can report; else empty."""
+    try:
+        action()
+    except SpecError as error:
+        return str(error)
+    return ""
 
 
 def comparable(array):
