@@ -6,7 +6,7 @@ PYTEST_FLAGS ?= -n 2 --dist worksteal
 BIN = $(VENV)/bin
 C_FILES = $(wildcard workers/native/*.[ch])
 NATIVE = workers/native/_native.abi3.so
-QUICK = tests/plan tests/spec tests/supervisor tests/system tests/golden tests/workers/native \
+QUICK = tests/order tests/spec tests/supervisor tests/system tests/golden tests/workers/native \
 	tests/client/test_start.py tests/test_smoke.py
 
 .PHONY: demo quick test sanitize lint wheel bench package-test conda-test clean

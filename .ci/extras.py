@@ -91,7 +91,7 @@ def check_iceberg():
 
 def check_ray():
     """No cluster is started here; the tests do that."""
-    for name in ("ray", "shmloader.cli.cluster"):
+    for name in ("ray", "shmloader.cli.prepare"):
         importlib.import_module(name)
     command = [sys.executable, "-m", "shmloader", "prepare", "--help"]
     assert "--ray" in subprocess.check_output(command, text=True)

@@ -133,8 +133,8 @@ def differences(files: list[Path]) -> list[float]:
     """Of each of some random crops, the mean distance from Pillow's antialiased result."""
     from PIL.ImageOps import exif_transpose
 
-    from shmloader.workers.images.boxes import Box
-    from shmloader.workers.images.decode import decode
+    from shmloader.workers.collate.pillow import decode
+    from shmloader.workers.collate.pixels import Box
 
     random.seed(0)
     found, out = [], np.empty((*SIZE, 3), np.uint8)

@@ -9,10 +9,9 @@ import numpy as np
 from bench.footprint import MIB
 from bench.report import Target, publish
 from bench.rounds import make_parser
-from shmloader.plan.manifest import cut_groups, piece_bytes
-from shmloader.plan.plan import Plan
-from shmloader.plan.settings import Settings
-from shmloader.plan.share import share_of
+from shmloader.order.batches import BatchSampler, share_of
+from shmloader.order.manifest import cut_groups, range_bytes
+from shmloader.order.sampler import Settings
 
 RANKS = 1024
 GROUPS = 1_000_000
@@ -24,8 +23,8 @@ RUN_BATCHES = 4
 def plan_epoch(rows: np.ndarray, epoch: int, rank: int) -> int:
     """From row counts to every run and window that the rank asks for. Returns its rows."""
     settings = Settings(RANKS * RANK_ROWS, lanes=RANKS, shuffle=True, remainder="drop")
-    manifest = cut_groups(rows, rows * ROW_BYTES, piece_bytes(settings.window_bytes))
-    plan = Plan([manifest], settings)
+    manifest = cut_groups(rows, rows * ROW_BYTES, range_bytes(settings.window_bytes))
+    plan = BatchSampler([manifest], settings)
     (read,) = share_of(plan, plan.sizes[0], np.arange(RANK_ROWS) + rank * RANK_ROWS).reads
     planned, windows = 0, set()
     for step in range(0, plan.steps, RUN_BATCHES):

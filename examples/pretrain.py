@@ -34,8 +34,8 @@ def make_tokenizer(texts, size):
     text = "\n".join(texts)
     letters = [letter for letter, _ in collections.Counter(text).most_common(100)]
     words = [word for word, _ in collections.Counter(re.findall(r"\w\w+", text)).most_common(size)]
-    pieces = ["[EOS]", "[UNK]", *letters, *(f"##{letter}" for letter in letters), *words][:size]
-    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    ranges = ["[EOS]", "[UNK]", *letters, *(f"##{letter}" for letter in letters), *words][:size]
+    vocabulary = {piece: number for number, piece in enumerate(ranges)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token="[UNK]"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     return tokenizer

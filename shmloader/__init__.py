@@ -21,7 +21,7 @@ from .errors import (
     TransformError,
     WorkerError,
 )
-from .version import VERSION as __version__
+from .names import VERSION as __version__
 
 if TYPE_CHECKING:
     from .client.client import Client

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
-from .errors import SpecError
+from shmloader.errors import SpecError
 
 MAX_INTEGER = 2**63 - 1
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .errors import SpecError
+from shmloader.errors import SpecError
 
 _NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
 

@@ -15,14 +15,14 @@ import numpy as np
 from keras.src.trainers.data_adapters.data_adapter_utils import class_weight_to_sample_weights
 from keras.src.trainers.data_adapters.generator_data_adapter import GeneratorDataAdapter
 
-from .client.client import Client
-from .client.outputs.numpy import Batch
-from .client.stack import calls_of
-from .errors import SpecError
-from .names import MASK
-from .spec import Path, Spec
-from .text import quoted, suggest
-from .trainers.lazy import LazyClient
+from shmloader.client.client import Client
+from shmloader.client.outputs import Batch
+from shmloader.errors import SpecError
+from shmloader.integrations.hooks import calls_of
+from shmloader.integrations.lazy import LazyClient
+from shmloader.names import MASK
+from shmloader.spec import Path, Spec
+from shmloader.text import quoted, suggest
 
 __all__ = ["Dataset"]
 

@@ -1,6 +1,12 @@
-"""Names that specs and workers share. A worker thus need not load the rest of a `Spec`."""
+"""The names, marks and units that every process shares. It imports nothing heavy."""
 
-from typing import TypeAlias
+import mmap
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+# MERGED:
+# Names that specs and workers share. A worker thus need not load the rest of a `Spec`.
+
 
 Number: TypeAlias = bool | int | float
 
@@ -20,3 +26,45 @@ UNIT_NANOSECONDS = {
     "h": 3600 * 10**9,
     "D": 86400 * 10**9,
 }
+
+
+# MERGED:
+# The version of the package.
+
+
+VERSION = "0.3.0"
+
+
+# MERGED:
+# Marks the outputs whose first dimension is not the batch's rows.
+
+
+@dataclass(frozen=True, eq=False)
+class Unbatched:
+    """Wraps an array that a transform returns, if its first dimension is not the rows.
+
+    The batch holds the array itself. Each rank has its own.
+    """
+
+    array: Any
+
+
+class RaggedPart(Unbatched):
+    """The values or the offsets of a ragged column, which mean nothing beside sharded rows."""
+
+
+#: By `Field.role`.
+ROLES: dict[str, type[Unbatched]] = {"unbatched": Unbatched, "ragged": RaggedPart}
+
+
+# MERGED:
+# Shared memory is granted in whole pages.
+
+
+PAGE_BYTES = mmap.PAGESIZE
+#: The arena is sparse, and spans so many times the budget.
+SPAN_A_BUDGET = 4
+
+
+def whole_pages(size: int) -> int:
+    return -(-size // PAGE_BYTES) * PAGE_BYTES

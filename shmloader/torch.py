@@ -6,13 +6,13 @@ from typing import Any, NoReturn, Self
 
 import torch.utils.data
 
-from .client.client import Client
-from .client.outputs.numpy import Batch
-from .client.stack import called_by
-from .errors import SpecError
-from .spec import Path, Spec
-from .trainers import accelerate, parts
-from .trainers.lazy import LazyClient
+from shmloader.client.client import Client
+from shmloader.client.outputs import Batch
+from shmloader.errors import SpecError
+from shmloader.integrations import loader
+from shmloader.integrations.hooks import called_by
+from shmloader.integrations.lazy import LazyClient
+from shmloader.spec import Path, Spec
 
 __all__ = ["DataLoader"]
 
@@ -31,12 +31,12 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
     def __init__(self, spec: Spec | Mapping[str, Any] | Path, **client_options: Any) -> None:
         # To predict or to overfit, Lightning makes a loader anew, and adds the parts of the first.
         sampler = getattr(client_options.get("batch_sampler"), "sampler", None)
-        if not isinstance(sampler, parts.Sampler):
-            sampler = parts.Sampler(parts.Dataset(LazyClient(spec, "torch", client_options)))
+        if not isinstance(sampler, loader.Sampler):
+            sampler = loader.Sampler(loader.Dataset(LazyClient(spec, "torch", client_options)))
         super().__init__(
             sampler.dataset,
-            batch_sampler=parts.BatchSampler(sampler),
-            collate_fn=parts.as_it_is,
+            batch_sampler=loader.BatchSampler(sampler),
+            collate_fn=loader.as_it_is,
             # A plain loader of these parts would draw a seed from the trainer's generator.
             generator=torch.Generator(),
         )
@@ -54,7 +54,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
         return batches
 
     def __getitem__(self, index: Any) -> NoReturn:
-        raise SpecError(parts.NO_ROWS)
+        raise SpecError(loader.NO_ROWS)
 
     @property
     def spec(self) -> Spec:
@@ -100,9 +100,9 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
 
     @property
     def _is_accelerate_prepared(self) -> bool:
-        """Has `accelerator.prepare` return this loader itself. Its asking is all that it tells."""
+        """Has `accelerator.prepare_for_accelerate` return this loader itself. Its asking is all that it tells."""
         if hasattr(accelerator := called_by("accelerate"), "gradient_state"):
-            self.dataset.placement = accelerate.prepare(self, accelerator)
+            self.dataset.placement = loader.prepare_for_accelerate(self, accelerator)
             self.dataset.accelerator = weakref.ref(accelerator)
         return True
 

@@ -11,19 +11,25 @@ import torch
 import transformers
 from transformers.trainer_callback import ExportableState
 
-from . import checks
-from .client.client import Client
-from .client.outputs.numpy import Batch
-from .errors import SpecError, StateError
-from .names import FILE, POSITIONS, ROW, SEGMENT_IDS
-from .spec import Spec
-from .torch import DataLoader
-from .trainers.huggingface import arguments, collate, packing, ranks, trl
-from .trainers.huggingface.collate import ModelTraits
-from .trainers.huggingface.evaluation import Evaluation, check_file_order, check_has_rows
-from .trainers.huggingface.feed import Feed, Step, pads_left
-from .trainers.huggingface.ranks import replaced
-from .trainers.rows import without_masked_rows
+from shmloader import checks
+from shmloader.client.client import Client
+from shmloader.client.outputs import Batch
+from shmloader.errors import SpecError, StateError
+from shmloader.integrations import hf_arguments, hf_inputs
+from shmloader.integrations.hf_arguments import replaced
+from shmloader.integrations.hf_inputs import ModelTraits
+from shmloader.integrations.hf_steps import (
+    Evaluation,
+    Feed,
+    Step,
+    check_file_order,
+    check_has_rows,
+    pads_left,
+)
+from shmloader.integrations.masks import without_masked_rows
+from shmloader.names import FILE, POSITIONS, ROW, SEGMENT_IDS
+from shmloader.spec import Spec
+from shmloader.torch import DataLoader
 
 __all__ = ["Trainer", "inputs"]
 
@@ -48,24 +54,24 @@ def inputs(
     """
     checks.choice("pad_side", pad_side, ("right", "left"))
     traits = ModelTraits(model)
-    given, rows = without_masked_rows(collate.widened(dict(batch), traits))
+    given, rows = without_masked_rows(hf_inputs.widened(dict(batch), traits))
     unused = {FILE, ROW}
-    if packing.looks_packed(given) and SEGMENT_IDS not in traits.named:
-        result = packing.packed_inputs(given, traits, attend_across_documents)
-        if model is not None and not attend_across_documents and not packing.has_own_mask(given):
+    if hf_inputs.looks_packed(given) and SEGMENT_IDS not in traits.named:
+        result = hf_inputs.packed_inputs(given, traits, attend_across_documents)
+        if model is not None and not attend_across_documents and not hf_inputs.has_own_mask(given):
             is_sharded = any(hasattr(model, sign) for sign in ("unshard", "sharding_strategy"))
             is_mixed = hasattr(model, "_original_forward") or torch.is_autocast_enabled()
             run = model if is_sharded else traits.model.forward
-            packing.check_documents_stay_apart(given, traits, run, is_mixed)
-        unused |= {SEGMENT_IDS, POSITIONS, packing.token_column(given), *packing.LOSS_MASKS}
+            hf_inputs.check_documents_stay_apart(given, traits, run, is_mixed)
+        unused |= {SEGMENT_IDS, POSITIONS, hf_inputs.token_column(given), *hf_inputs.LOSS_MASKS}
     else:
-        given = collate.padded_like_tokens(given, traits, lambda name: pad_side == "left")
-        if name := collate.unpadded_list(given, traits):
+        given = hf_inputs.padded_like_tokens(given, traits, lambda name: pad_side == "left")
+        if name := hf_inputs.unpadded_list(given, traits):
             raise SpecError(f'"{name}" holds lists; pad them with Column("{name}", length=...).')
-        collate.check_pad_side(given, pad_side)
-        result = collate.padded_inputs(given, traits, lambda name: pad_side == "left")
+        hf_inputs.check_pad_side(given, pad_side)
+        result = hf_inputs.padded_inputs(given, traits, lambda name: pad_side == "left")
     if model is not None:
-        unused |= given.keys() - {"input_ids", "attention_mask", *packing.TOKEN_ARGUMENTS}
+        unused |= given.keys() - {"input_ids", "attention_mask", *hf_inputs.TOKEN_ARGUMENTS}
     result = {name: result[name] for name in result if name not in unused - traits.named}
     if not rows:
         has_other_targets = not result.keys().isdisjoint(traits.other_targets)
@@ -75,8 +81,8 @@ def inputs(
                 'remainder="drop" and a filter in place of masks, or '
                 "shmloader.transformers.Trainer."
             )
-        result = collate.without_labels(result)
-    return packing.in_one_row(result, traits)
+        result = hf_inputs.without_labels(result)
+    return hf_inputs.in_one_row(result, traits)
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
@@ -105,26 +111,26 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         loader = options.get("train_dataset")
         if "train_dataset" not in options:
             loader = next((each for each in given if isinstance(each, DataLoader)), None)
-        self._stand_in, self._hidden_options = None, contextlib.ExitStack()
-        if isinstance(loader, DataLoader) and (kind := trl.kind_of(self)):
+        self._placeholder, self._hidden_options = None, contextlib.ExitStack()
+        if isinstance(loader, DataLoader) and (kind := hf_arguments.trl_trainer_name(self)):
             everything = (*given, *options.values())
             args = next(
                 (x for x in everything if isinstance(x, transformers.TrainingArguments)), None
             )
-            trl.check_arguments(kind, args, loader.spec, is_training=True)
-            self._stand_in = trl.stand_in(_first_row(loader))
+            hf_arguments.check_trl_arguments(kind, args, loader.spec, is_training=True)
+            self._placeholder = hf_arguments.placeholder(_first_row(loader))
             if "train_dataset" in options:
-                options["train_dataset"] = self._stand_in
+                options["train_dataset"] = self._placeholder
             else:
                 place = [each is loader for each in given].index(True)
-                given = (*given[:place], self._stand_in, *given[place + 1 :])
+                given = (*given[:place], self._placeholder, *given[place + 1 :])
             if loader.spec.pack is not None and getattr(args, "assistant_only_loss", False):
                 # TRL would ask for conversations, but packed rows bring their masks.
                 self._hidden_options.enter_context(replaced(args, assistant_only_loss=False))
         with self._hidden_options:
             super().__init__(*given, **options)
-        if self._stand_in is not None:  # Given by position, it may be either.
-            name = "eval_dataset" if self.eval_dataset is self._stand_in else "train_dataset"
+        if self._placeholder is not None:  # Given by position, it may be either.
+            name = "eval_dataset" if self.eval_dataset is self._placeholder else "train_dataset"
             setattr(self, name, loader)
         if isinstance(self.train_dataset, DataLoader):
             self.add_callback(ShmloaderState())
@@ -136,7 +142,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return super().get_train_dataloader()
         prepared = self._prepared(loader)
         self._training_feed = Feed(self, loader._lazy, is_training=True)
-        arguments.check_training(self.args, loader.spec, _data_ranks(loader))
+        hf_arguments.check_training(self.args, loader.spec, _data_ranks(loader))
         held_out = self.eval_dataset
         for dataset in held_out.values() if isinstance(held_out, dict) else [held_out]:
             if isinstance(dataset, DataLoader):  # A refusal must not wait for the first evaluation.
@@ -144,7 +150,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 if self.args.eval_strategy != "no":
                     check_has_rows(dataset._lazy)
                 name = "per_device_eval_batch_size"
-                arguments.check_batch_size(self.args, name, dataset.spec, _data_ranks(loader))
+                hf_arguments.check_batch_size(self.args, name, dataset.spec, _data_ranks(loader))
         return prepared
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -169,7 +175,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return _rows_in_a_batch(loader) * int(args.gradient_accumulation_steps)
 
     def _prepared(self, loader: DataLoader) -> Any:
-        if added := arguments.client_options(self.args, loader._lazy.options):
+        if added := hf_arguments.client_options(self.args, loader._lazy.options):
             loader.close()
             loader._lazy.options.update(added)
         return self.accelerator.prepare_data_loader(loader)
@@ -177,7 +183,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _prepare_dataset(self, dataset: Any, *rest: Any, **named: Any) -> Any:
         """TRL's. A loader's rows are prepared as they come."""
         self._hidden_options.close()
-        if dataset is self._stand_in or isinstance(dataset, DataLoader):
+        if dataset is self._placeholder or isinstance(dataset, DataLoader):
             return dataset
         return super()._prepare_dataset(dataset, *rest, **named)
 
@@ -186,7 +192,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         others = {
             name: dataset
             for name, dataset in datasets.items()
-            if dataset is not self._stand_in and not isinstance(dataset, DataLoader)
+            if dataset is not self._placeholder and not isinstance(dataset, DataLoader)
         }
         super()._reject_skip_prepare_without_labels(others, collator)
 
@@ -205,12 +211,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if not steps:
             return [], None
         counted = (
-            step.inputs if step.rows else collate.without_labels(step.inputs) for step in steps
+            step.inputs if step.rows else hf_inputs.without_labels(step.inputs) for step in steps
         )
         _, items = super().get_batch_samples(counted, num_batches, device)
         self._weigh(feed, steps, items)
         self._pending.extend(steps)
-        samples = [packing.in_one_row(step.inputs, feed.traits) for step in steps]
+        samples = [hf_inputs.in_one_row(step.inputs, feed.traits) for step in steps]
         return samples, items.clamp(min=1) if torch.is_tensor(items) else items
 
     def training_step(self, model: Any, inputs: Batch, *rest: Any, **named: Any) -> Any:
@@ -224,10 +230,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             backward(loss * step.weight, **options)
 
         with contextlib.ExitStack() as stack:
-            stack.enter_context(ranks.gathering(self.accelerator, step.rows_by_process))
+            stack.enter_context(hf_arguments.gathering(self.accelerator, step.rows_by_process))
             stack.enter_context(replaced(self.accelerator, backward=weighted_backward))
             if not step.weight:
-                stack.enter_context(ranks.learning_nothing(self.model, has_rows=step.rows > 0))
+                stack.enter_context(
+                    hf_arguments.learning_nothing(self.model, has_rows=step.rows > 0)
+                )
             loss = super().training_step(model, inputs, *rest, **named)
         return loss * step.weight if step.weight else torch.zeros_like(loss)
 
@@ -237,17 +245,19 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return
         if step.is_token is not None:
             inputs = inputs | {"attention_mask": step.is_token}
-        with ranks.gathering(self.accelerator, step.rows_by_process):
+        with hf_arguments.gathering(self.accelerator, step.rows_by_process):
             super()._track_num_input_tokens(inputs)
 
     def _weigh(self, feed: Feed, steps: list[Step], items: Any) -> None:
         """Sets each step's weight, so that the ranks learn what one process would from all rows."""
-        counts = ranks.table_of([(step.rows, step.targets) for step in steps], self.args.device)
+        counts = hf_arguments.table_of(
+            [(step.rows, step.targets) for step in steps], self.args.device
+        )
         rows, targets = counts.unbind(2)  # By process, and by step.
         is_even = (rows == rows[0]).all(0)
         # Where the library would have made the same batch, each rank keeps the weight it has there.
         counted = targets if feed.is_packed else torch.where(is_even, rows, targets)
-        shares, is_counted = ranks.shares(counted), (counted > 0).double()
+        shares, is_counted = hf_arguments.shares(counted), (counted > 0).double()
 
         is_summed = self.loss_is_scaled_for_ga
         if is_summed is None:
@@ -260,26 +270,26 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         elif self.args.average_tokens_across_devices:
             weights = is_counted
         else:
-            weights = is_counted * ranks.shares(targets.sum(1, keepdim=True))
+            weights = is_counted * hf_arguments.shares(targets.sum(1, keepdim=True))
         for number, step in enumerate(steps):
             step.weight = float(weights[self.accelerator.process_index, number])
             step.rows_by_process = rows[:, number].tolist()
 
     def _divides(self, feed: Feed, step: Step, items: Any) -> bool:
         """Whether the loss is divided by `num_items_in_batch`, which BERT takes and ignores."""
-        if trl.kind_of(self):
+        if hf_arguments.trl_trainer_name(self):
             return True  # SFTTrainer does, and would log the metrics of a trial.
         if self._divides_by_count is None:
             is_plain = type(self).compute_loss is transformers.Trainer.compute_loss
             model = feed.run if is_plain and self.label_smoother is None else self.model_wrapped
-            given = packing.in_one_row(step.inputs, feed.traits)
-            with packing.evaluating(self.model), self.compute_loss_context_manager():
+            given = hf_inputs.in_one_row(step.inputs, feed.traits)
+            with hf_inputs.evaluating(self.model), self.compute_loss_context_manager():
                 whole, half = (
                     self.compute_loss(model, self._prepare_inputs(given), num_items_in_batch=count)
                     for count in (torch.ones_like(items), torch.full_like(items, 2))
                 )
             divides = bool(whole.abs().sum() > 1.5 * half.abs().sum())
-            self._divides_by_count = bool(ranks.table_of([divides], self.args.device).any())
+            self._divides_by_count = bool(hf_arguments.table_of([divides], self.args.device).any())
         return self._divides_by_count
 
     # Evaluation
@@ -300,7 +310,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 loader = stack.enter_context(self._prepared(_twin(loader)))
             loader._lazy.for_ranks().reset(0, 0)
             name = "per_device_eval_batch_size"
-            arguments.check_batch_size(self.args, name, loader.spec, _data_ranks(loader))
+            hf_arguments.check_batch_size(self.args, name, loader.spec, _data_ranks(loader))
             check_has_rows(loader._lazy)
             predicts = named.get("description") == "Prediction"
             evaluation = Evaluation(self, loader._lazy, keeps_order=predicts)
@@ -375,5 +385,5 @@ def _twin(loader: DataLoader) -> DataLoader:
 
 def _first_row(loader: DataLoader) -> dict[str, Any]:
     with _twin(loader) as twin:
-        batch = collate.widened(next(iter(twin)), ModelTraits(None))
-        return collate.as_rows(batch, pads_left(loader.spec))[0]
+        batch = hf_inputs.widened(next(iter(twin)), ModelTraits(None))
+        return hf_inputs.as_rows(batch, pads_left(loader.spec))[0]

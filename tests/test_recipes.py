@@ -65,7 +65,7 @@ def clicks(empty_folder):
 
 
 def test_every_recipe_is_run_here():
-    elsewhere = {"Fine-tuning"}  # It is run in tests/trainers, where Transformers is imported.
+    elsewhere = {"Fine-tuning"}  # It is run in tests/integrations, where Transformers is imported.
     assert {*re.findall(r'run\("([^"]+)"', Path(__file__).read_text()), *elsewhere} == set(RECIPES)
 
 

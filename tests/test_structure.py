@@ -17,23 +17,25 @@ from support.processes import ROOT, run_python
 #: A folder may import those in earlier rows, and none in its own.
 LAYERS = [
     "spec",
-    "plan",
+    "order",
     "protocol",
     "system",
-    "store capture",
-    "index",
+    "cache capture",
+    "dataset",
     "client supervisor workers",
-    "cli trainers",
+    "cli integrations",
     "torch keras",
     "transformers",
 ]
 WORKER_LAYERS = [
     "native",
-    "storage images",
-    "columns",
+    "storage",
+    "schema",
     "formats",
-    "sources reading",
-    "recipes blocks transform",
+    "listing reading",
+    "blocks",
+    "collate",
+    "steps",
     "tasks",
 ]
 ACROSS = {
@@ -126,10 +128,10 @@ def test_no_modules_import_each_other_even_through_others():
     graphlib.TopologicalSorter({name: imports_of(name) for name in sources()}).prepare()
 
 
-@pytest.mark.parametrize("pure", ["shmloader.plan", "shmloader.supervisor.core"])
-def test_the_scheduler_and_the_plan_do_no_input_or_output(pure):
+@pytest.mark.parametrize("pure", ["shmloader.order", "shmloader.supervisor.core"])
+def test_the_scheduler_and_the_samplers_do_no_input_or_output(pure):
     used = reached_from(pure)
-    assert ("numpy" in used) == (pure == "shmloader.plan")
+    assert ("numpy" in used) == (pure == "shmloader.order")
     assert not used & {"os", "socket", "time", "select", "signal", "logging", "random", "pyarrow"}
 
 
@@ -163,7 +165,7 @@ def test_a_private_name_of_a_dependency_exists_and_is_used_in_one_place(name):
     [
         ("import shmloader", "jax torch numpy pyarrow"),
         ("from shmloader import Client", "jax torch pyarrow"),
-        ("import shmloader.supervisor.io.embedded", "jax torch numpy pyarrow"),
+        ("import shmloader.supervisor.loop", "jax torch numpy pyarrow"),
         ("import shmloader.workers.loop", "jax torch pandas pyarrow.dataset PIL"),
     ],
 )

@@ -5,8 +5,8 @@ import os
 import socket
 import sys
 
-from shmloader.system import descendants, process
-from shmloader.system.origin import WORKER_ENVIRONMENT
+from shmloader.system import process
+from shmloader.system.process import WORKER_ENVIRONMENT
 
 
 def main() -> None:
@@ -14,7 +14,7 @@ def main() -> None:
     del sys.argv[1:]
     if not process.die_with_parent(supervisor_pid):
         return
-    descendants.lead_group()
+    process.lead_group()
     process.set_name("shmloader-work")
     os.environ.update(WORKER_ENVIRONMENT)
     # It stays a bare descriptor: closing it as Python winds down would kill this process, and so

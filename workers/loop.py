@@ -1,9 +1,11 @@
 """A worker's life: take a task, do it, answer, and tidy up when there is none."""
 
 import contextlib
+import gc
 import os
 import select
 import socket
+import time
 from dataclasses import dataclass, field
 
 import msgspec
@@ -12,22 +14,71 @@ import pyarrow as pa
 
 from shmloader.errors import WorkerError
 from shmloader.protocol import messages
-from shmloader.protocol.batches import Assembly
-from shmloader.protocol.frames import ProtocolError
+from shmloader.protocol.batches import JobConfig
 from shmloader.protocol.recipe import Recipe
-from shmloader.system.channel import Channel
-from shmloader.system.segments import Mapping
+from shmloader.system import process
+from shmloader.system.channel import Channel, ProtocolError
+from shmloader.system.memory import Mapping
 
-from . import stages, waiting
-from .memory import PrivateMemory
+from . import monitor
 from .native.kernels import Bytes
+from .steps import prepare, usercode
 from .storage.entries import traffic
-from .storage.secrets import scrubbed
-from .tasks import derive, questions
+from .storage.service import scrubbed
+from .tasks import requests
 from .tasks.assemble import Assembler
 from .tasks.decode import Decoder
 from .tasks.failures import failure_of
-from .transform import usercode
+
+# MERGED:
+# A worker's private memory: kept hot between tasks, handed back when idle or large.
+
+
+_HOT_BYTES = 96 << 20
+_LARGEST_HEAP_BLOCK_BYTES = 32 << 20
+_CHECK_SECONDS = 0.1
+_SLOW_CHECK_SECONDS = 1.0
+
+
+class PrivateMemory:
+    def __init__(self, limit_bytes: int) -> None:
+        self._limit_bytes = limit_bytes
+        self._checked_at = 0.0
+        self._bytes = 0
+        self._summed_at = 0.0
+        process.keep_heap(_HOT_BYTES, _LARGEST_HEAP_BLOCK_BYTES)
+
+    def after_task(self, *, ran_users_code: bool) -> int:
+        """Private resident bytes; over the limit only if trimming does not help."""
+        now = time.monotonic()
+        if ran_users_code or now - self._checked_at >= _CHECK_SECONDS:
+            self._checked_at, self._bytes = now, self._measure()
+            if self._bytes > self._limit_bytes:
+                self.trim()
+        return self._bytes
+
+    def trim(self) -> None:
+        gc.collect()
+        pa.default_memory_pool().release_unused()
+        process.trim_heap()
+        self._summed_at = 0.0
+        self._bytes = self._measure()
+
+    def _measure(self) -> int:
+        resident, shared = process.resident_bytes()
+        if not shared:
+            # gVisor reports no shared pages, so the arena and the rings would count as private.
+            if time.monotonic() - self._summed_at < _SLOW_CHECK_SECONDS:
+                return self._bytes
+            self._summed_at = time.monotonic()
+            with contextlib.suppress(OSError):
+                return process.anonymous_bytes()
+        return resident - shared
+
+
+# MERGED:
+# A worker's life: take a task, do it, answer, and tidy up when there is none.
+
 
 _IDLE_MILLISECONDS = 1000
 _BEGUN_KEPT = 64
@@ -41,7 +92,7 @@ class _Job:
     ring: Bytes | OSError
     decoder: Decoder | None = None
     assembler: Assembler | None = None
-    #: The pieces that were announced ahead, whose bytes are on their way.
+    #: The ranges that were announced ahead, whose bytes are on their way.
     begun: dict[bytes, None] = field(default_factory=dict)
 
 
@@ -74,7 +125,7 @@ def serve(sock: socket.socket, span_bytes: int, worker_bytes: int) -> None:
                 worker.drop(command.client)
             else:
                 try:
-                    with waiting.task(command.timeout_seconds, report_working):
+                    with monitor.task(command.timeout_seconds, report_working):
                         done = worker.run(command)
                     channel.put(done)
                 except ProtocolError as error:
@@ -85,7 +136,7 @@ def serve(sock: socket.socket, span_bytes: int, worker_bytes: int) -> None:
 class _Worker:
     def __init__(self, arena: Bytes, memory: PrivateMemory) -> None:
         self._memory = memory
-        self._question: bytes | None = None
+        self._request: bytes | None = None
         self._arena = arena
         self._jobs: dict[int, _Job] = {}
 
@@ -103,8 +154,8 @@ class _Worker:
             job.assembler.close()
 
     def rest(self) -> None:
-        self._question = None
-        derive.let_go()
+        self._request = None
+        prepare.let_go()
         self._memory.trim()
 
     def run(self, task: messages.Task) -> messages.Done:
@@ -112,10 +163,10 @@ class _Worker:
         try:
             if isinstance(task, messages.Query):
                 ran_users_code = task.runs_code
-                self._question = self._question if task.question is None else task.question
-                if self._question is None or (ran_users_code and usercode.is_outdated()):
+                self._request = self._request if task.request is None else task.request
+                if self._request is None or (ran_users_code and usercode.is_outdated()):
                     return messages.Done(outdated=True)
-                done = messages.Done(results=questions.answer(self._question, task.items))
+                done = messages.Done(results=requests.respond(self._request, task.items))
             elif isinstance(task, messages.Decode):
                 done = self._decode(task)
             else:
@@ -123,13 +174,13 @@ class _Worker:
                 done = self._assemble(task)
         except Exception as error:
             failure = failure_of(error)
-            blocks = len(task.extents) if isinstance(task, messages.Decode) else 0
+            blocks = len(task.allocations) if isinstance(task, messages.Decode) else 0
             done = messages.Done(
                 blocks=[messages.BlockResult(0, failure)] * blocks, failure=failure
             )
         return msgspec.structs.replace(
             done,
-            stage_seconds=stages.take_seconds(),
+            stage_seconds=monitor.take_seconds(),
             store_read_bytes=traffic.pop("read", 0),
             store_written_bytes=traffic.pop("written", 0),
             private_bytes=self._memory.after_task(ran_users_code=ran_users_code),
@@ -141,17 +192,19 @@ class _Worker:
             recipe = msgspec.msgpack.decode(job.load.job.recipe, type=Recipe)
             job.decoder = Decoder(recipe, len(self._arena))
         results = []
-        with stages.stage("decode"):
-            new = [extent for extent in task.extents if extent.payload not in job.begun]
-            for extent in task.extents:
-                job.begun.pop(extent.payload, None)
+        with monitor.stage("decode"):
+            new = [
+                allocation for allocation in task.allocations if allocation.payload not in job.begun
+            ]
+            for allocation in task.allocations:
+                job.begun.pop(allocation.payload, None)
             job.decoder.begin([*new, *task.ahead])
-            begun = [*job.begun, *(extent.payload for extent in task.ahead)]
+            begun = [*job.begun, *(allocation.payload for allocation in task.ahead)]
             job.begun = dict.fromkeys(begun[-_BEGUN_KEPT:])
-            for extent in task.extents:
-                block = self._arena[extent.offset : extent.offset + extent.size]
+            for allocation in task.allocations:
+                block = self._arena[allocation.offset : allocation.offset + allocation.size]
                 try:
-                    results.append(job.decoder.decode(extent, block))
+                    results.append(job.decoder.decode(allocation, block))
                 except Exception as error:
                     results.append(messages.BlockResult(0, failure_of(error)))
         return messages.Done(blocks=results)
@@ -161,12 +214,12 @@ class _Worker:
         if isinstance(job.ring, OSError):
             raise WorkerError(f"A worker {job.ring.strerror}; raise ulimit -v or lower prefetch")
         if job.assembler is None:
-            assembly = msgspec.msgpack.decode(job.load.job.assembly, type=Assembly)
-            if assembly.code is not None and usercode.is_outdated():
+            config = msgspec.msgpack.decode(job.load.job.config, type=JobConfig)
+            if config.code is not None and usercode.is_outdated():
                 return messages.Done(outdated=True)
             recipe = msgspec.msgpack.decode(job.load.job.recipe, type=Recipe)
-            job.assembler = Assembler(recipe, assembly, self._arena)
-        with stages.stage("gather"):
+            job.assembler = Assembler(recipe, config, self._arena)
+        with monitor.stage("gather"):
             written = job.assembler.write(task, job.ring[task.offset : task.offset + task.size])
         return messages.Done(results=[messages.encode(written)])
 

@@ -17,8 +17,8 @@ from bench.loaders import WORKERS, Epochs
 from bench.workloads import Workload
 from shmloader.protocol.recipe import File
 from shmloader.workers.formats.parquet import pages
-from shmloader.workers.formats.parquet.headers import DICTIONARY, byte_range, stored_pages
-from shmloader.workers.storage.local import LocalHandle, stamp_of
+from shmloader.workers.formats.parquet.pages import DICTIONARY, byte_range, stored_pages
+from shmloader.workers.storage.handle import LocalHandle, stamp_of
 
 _READ_BYTES = 1 << 20
 

@@ -1,28 +1,88 @@
-"""Pickles a user's function for workers, and the settings of the modules that it reaches."""
+"""Pickles a user's function for workers, with its modules, their settings and its environment."""
 
 import contextlib
 import functools
+import importlib
 import io
+import linecache
 import marshal
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 
-from shmloader.protocol.settings import Absent, ModuleSetting, sentinel_at
-from shmloader.system.origin import SCRIPTS
+from shmloader.errors import SpecError
+from shmloader.protocol import messages
+from shmloader.protocol.batches import Code
+from shmloader.protocol.digests import short_digest
+from shmloader.protocol.messages import Record
+from shmloader.spec import Prepare
+from shmloader.system.process import SCRIPTS, import_path, is_per_process_variable, is_users_module
 from shmloader.text import size_text
 
-from . import generators, references
-from .codekey import value_digest
-from .files import MemoryMaps
+from . import bytecode
+from . import reach as generators
+from .bytecode import Locator, Namespace, is_client, is_users_class, namespace_of
+from .contents import MemoryMaps
+from .hashing import stable_key, value_digest
 from .reach import Reach
-from .references import is_client, is_users_class
+
+# MERGED:
+# What goes with users' code besides its text: its modules' settings, and marks for what stays.
+
+
+class ModuleSetting(Record, frozen=True):
+    """What the attribute `name` holds in the trainer, on a module or on `owner` within it.
+
+    Attributes:
+        digest: Tells whether a worker's own import gives the same value.
+        pickle: The value, or nothing if an `obstacle` keeps it from being carried to a worker.
+    """
+
+    module: str
+    owner: tuple[str, ...]
+    name: str
+    digest: str
+    pickle: bytes
+    obstacle: str
+
+
+def sentinel_at(kind: type, globals_: list[tuple[str, str]]) -> Any:
+    """Unpickles an object that has nothing but its identity, from the globals that hold it."""
+    held = (getattr(importlib.import_module(module), name, None) for module, name in globals_)
+    return next((value for value in held if type(value) is kind), object.__new__(kind))
+
+
+class Absent:
+    """Takes the place of something that stays in the trainer. Any use of it is an error."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise RuntimeError(
+            f"{self._what} stays in the trainer; copy what the function needs of it into a plain "
+            "attribute or variable"
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__") or name == "_what":
+            raise AttributeError(name)
+        self._refuse()
+
+    __bool__ = __call__ = __enter__ = __getitem__ = __iter__ = __len__ = __next__ = _refuse
+
+
+# MERGED:
+# Pickles a user's function for workers, and the settings of the modules that it reaches.
+
 
 #: Larger values are most likely loaded as their module is imported, which a worker does too.
 MAX_SETTINGS_BYTES = 16 << 20
@@ -81,7 +141,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return generators.global_generator, (library,)
         if mapped := self.context.maps.reduce(value):
             return mapped
-        if references.is_cached_function(value):
+        if bytecode.is_cached_function(value):
             module, name = value.__module__, getattr(value, "__qualname__", "<unnamed>")
             if module in SCRIPTS or "<" in name:
                 limits = value.cache_parameters()
@@ -90,7 +150,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # It may have taken the name and the place of a module's function that it wraps.
             return self._dynamic_function_reduce(value)
         elif type(value) is CodeType:
-            for _, module, names in references.uses_of(value).imports:
+            for _, module, names in bytecode.uses_of(value).imports:
                 self.context.imports.update([module, *(f"{module}.{name}" for name in names)])
             self.context.files.add(value.co_filename)
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop its file's name.
@@ -190,7 +250,7 @@ def _is_sentinel(value: Any) -> bool:
     is_plain = all(
         is_users_class(base) and not vars(base).get("__slots__") for base in kind.__mro__[:-1]
     )
-    return is_plain and not references.namespace_of(value)
+    return is_plain and not bytecode.namespace_of(value)
 
 
 def _is_open_file(value: Any) -> bool:
@@ -198,7 +258,7 @@ def _is_open_file(value: Any) -> bool:
 
 
 def _is_on_accelerator(value: Any) -> bool:
-    torch = references.namespace_of(sys.modules.get("torch"))
+    torch = bytecode.namespace_of(sys.modules.get("torch"))
     if "Tensor" not in torch:
         return False
     device = value.device if issubclass(type(value), torch["Tensor"]) else value
@@ -222,3 +282,150 @@ def _script_by_value() -> Iterator[None]:
 
 def _cache_again(function: Callable[..., Any], maxsize: int | None, typed: bool) -> Any:
     return functools.lru_cache(maxsize, typed)(function)
+
+
+# MERGED:
+# Captures a user's function, with the environment, folder and modules that it runs among.
+
+
+MAX_CODE_BYTES = 256 << 20
+
+# Parsing every module of a large package would take seconds. These find more than its imports,
+# in text and comments, which at worst adds a module that is not needed.
+_IMPORTED = re.compile(rb"import\b[ \t]*(\((?:#.*|[^)#])*+\)|[^\n;#]*)")
+_BEFORE_IMPORT = re.compile(rb"(?:^|[:;])[ \t]*(?:from\b[ \t]*(\.*)[ \t]*([^\s;:]*)[ \t]*)?$")
+_MOST_BEFORE_IMPORT_BYTES = 1000
+_READS_ARGUMENTS = (b"argv", b"parse_args", b"parse_known_args", b"absl")
+
+
+def capture(transform: Callable[..., Any]) -> tuple[Code, str]:
+    """The code, and a name that is equal for all functions that one worker can run."""
+    return _capture(transform, _reach_of(transform), "transform")
+
+
+def capture_prepare(prepare: Prepare) -> tuple[Code, str, str]:
+    """As `capture`, and the key of its rows.
+
+    No other function shares its workers, or it could use a file that one had read and cached.
+    """
+    assert callable(prepare.f)
+    reach = _reach_of(prepare.f)
+    key = f"key {prepare.key}"
+    if prepare.key is None:
+        key = f"function {stable_key(prepare.f, sorted(reach.switches.items()))}"
+    code, name = _capture(prepare.f, reach, "prepare function")
+    return code, short_digest([messages.encode([name, key])]), key
+
+
+def _reach_of(function: Callable[..., Any]) -> Reach:
+    reach = Reach(function)
+    for text, namespace in _sources_run():
+        reach.add_switches(text, namespace)
+    return reach
+
+
+def _capture(transform: Callable[..., Any], reach: Reach, role: str) -> tuple[Code, str]:
+    context = Context()
+    try:
+        pickle = pickle_function(transform, reach, MAX_CODE_BYTES, context)
+    except TooLarge:
+        raise _too_large() from None
+    except Exception as error:
+        raise SpecError(
+            f"The {role} {transform!r} cannot be sent to workers ({type(error).__name__}: "
+            f"{error}); open files, locks and connections inside it, not outside"
+        ) from error
+    settings = messages.encode(pickle_settings(reach, context))
+    modules = _users_modules(context.imports)
+    if len(pickle) + sum(len(text) for _, text in modules.values()) > MAX_CODE_BYTES:
+        raise _too_large()
+    folder = b"/"
+    with contextlib.suppress(FileNotFoundError):
+        folder = os.getcwdb()
+    path = list(map(os.fsencode, import_path()))
+    argv = tuple(os.fsencode(str(argument)) for argument in sys.argv)
+    # A module is imported once a worker, so one that may read the arguments binds the worker to
+    # them. Otherwise ranks that differ only in their arguments can share workers.
+    binds = any(word in text for _, text in modules.values() for word in _READS_ARGUMENTS)
+    # Likewise, libraries read the environment as they are imported.
+    environment = dict(os.environb)
+    shared = sorted(
+        i for i in environment.items() if not is_per_process_variable(os.fsdecode(i[0]))
+    )
+    parts = [path, folder, sorted(modules.items()), binds and argv, shared]
+    scripts = {
+        os.fsencode(file): "".join(linecache.getlines(file)).encode(errors="replace")
+        for file in context.files
+    }
+    code = Code(
+        pickle,
+        path,
+        folder,
+        modules,
+        time.time_ns(),
+        argv,
+        settings,
+        environment,
+        reach.submodules(),
+        scripts,
+    )
+    return code, short_digest([messages.encode(parts)])
+
+
+def _too_large() -> SpecError:
+    return SpecError(
+        f"The function and its modules are over the limit of {size_text(MAX_CODE_BYTES)}; "
+        "have it load large data from a file"
+    )
+
+
+def _sources_run() -> Iterator[tuple[bytes, Namespace]]:
+    """The text and globals of the script or a notebook's cells, and of the user's modules."""
+    for name, module in list(sys.modules.items()):
+        file = (namespace := namespace_of(module)).get("__file__", "")
+        if name == "__main__" and type(cells := namespace.get("_ih")) is list:
+            yield "\n".join(map(str, cells)).encode(errors="replace"), namespace
+        elif name == "__main__" or is_users_module(name, file):
+            # Not a script that came down a pipe, which could not be read again.
+            with contextlib.suppress(OSError, TypeError):
+                if os.path.isfile(file):
+                    yield Path(file).read_bytes(), namespace
+
+
+def _users_modules(imports: set[str]) -> dict[str, tuple[bytes, bytes]]:
+    """Those that are imported, and those that an import inside a function names."""
+    files = {}
+    for name, module in list(sys.modules.items()):
+        if is_users_module(name, file := namespace_of(module).get("__file__", "")):
+            files[name] = file
+    modules: dict[str, tuple[bytes, bytes]] = {}
+    seen, locator = set(sys.modules), Locator()
+    while files or imports:
+        for name in imports - seen:
+            files.update((n, file) for n, file in locator.along(name) if n not in seen)
+        seen |= imports | files.keys()
+        imports = set()
+        for name, file in files.items():
+            with contextlib.suppress(OSError), open(file, "rb") as source:
+                modules[name] = (os.fsencode(os.path.abspath(file)), text := source.read())
+                package = name if file.endswith("__init__.py") else name.rpartition(".")[0]
+                imports.update(late_imports(text, package, has_run=name in sys.modules))
+        files = {}
+    return modules
+
+
+def late_imports(text: bytes, package: str, *, has_run: bool) -> Iterator[str]:
+    """What a module may yet import. Once it has run, that is only what does not start a line."""
+    text = text.replace(b"\r\n", b"\n").replace(b"\\\n", b" ")
+    for found in _IMPORTED.finditer(text):
+        earliest = max(0, found.start() - _MOST_BEFORE_IMPORT_BYTES)
+        line = text[earliest : found.start()].rpartition(b"\n")[2]
+        before = _BEFORE_IMPORT.search(line)
+        if before is None or (has_run and not before.start() and line[:1] in b"f"):
+            continue
+        dots, module = before.groups(b"")
+        parent = package.rsplit(".", len(dots) - 1)[0] if dots else ""
+        base = f"{parent}.{module.decode(errors='replace')}".strip(".")
+        for alias in re.sub(rb"#.*|[()]", b"", found[1]).split(b","):
+            if words := alias.decode(errors="replace").split():
+                yield f"{base}.{words[0]}".lstrip(".")

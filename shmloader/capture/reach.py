@@ -1,26 +1,127 @@
-"""Finds the modules' values and random generators that a function may use, however indirectly.
-
-A worker imports those modules afresh, so it would miss what the trainer has set in them since.
-Methods and objects' attributes are followed only once some code that was reached names them, which
-keeps the search small in a large package.
-"""
+"""Finds the module settings and random generators that a function can reach, and seeds the generators."""
 
 import contextlib
 import enum
 import functools
 import gc
 import logging
+import random
 import re
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType, FunctionType, GeneratorType
 from typing import Any, NamedTuple
 
-from shmloader.system.origin import SCRIPTS, is_users_module
+import numpy as np
 
-from . import generators, references
-from .references import ATOMS, Namespace, is_client, is_users, is_users_class, namespace_of
+from shmloader.system.process import SCRIPTS, is_users_module
+
+from . import bytecode
+from .bytecode import ATOMS, Namespace, is_client, is_users, is_users_class, namespace_of
+
+# MERGED:
+# Seeds random generators for one call: the global ones, and those that a function holds.
+
+
+_KINDS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+# Sets the seeds of held generators apart from all that a call's own seed sequence may spawn.
+_HELD = 0x68656C64
+
+
+def is_generator(value: object) -> bool:
+    kind = type(value)
+    if issubclass(kind, _KINDS):
+        return not issubclass(kind, random.SystemRandom)
+    return kind.__name__ == "Generator" and kind.__module__ == "torch._C"
+
+
+def global_generator(library: str) -> Any:
+    """The one that this library uses if none is named."""
+    if library == "torch":
+        import torch
+
+        return torch.default_generator
+    function: Any = random.random if library == "random" else np.random.random
+    return function.__self__
+
+
+def library_of(generator: object) -> str | None:
+    """The library whose global generator this is."""
+    libraries = ("random", "numpy", "torch") if _torch_generator() else ("random", "numpy")
+    return next((name for name in libraries if global_generator(name) is generator), None)
+
+
+def seed(seeds: np.random.SeedSequence, held: Sequence[Any]) -> None:
+    """Stored states rely on the seeds that `random`, NumPy and torch get here."""
+    for number, generator in enumerate(held):
+        own = np.random.SeedSequence(seeds.entropy, spawn_key=(*seeds.spawn_key, _HELD, number))
+        _seed_held(generator, own)
+    words = seeds.generate_state(8)
+    random.seed(words[:4].tobytes())
+    np.random.seed(words[4:])
+    seed_torch(seeds)
+    if seed_opencv := getattr(sys.modules.get("cv2"), "setRNGSeed", None):
+        seed_opencv(opencv_seed(seeds))
+
+
+def seed_torch(seeds: np.random.SeedSequence) -> None:
+    if (generator := _torch_generator()) is not None:
+        generator.manual_seed(_integer(seeds))
+
+
+def opencv_seed(seeds: np.random.SeedSequence) -> int:
+    return _integer(seeds) >> 33
+
+
+@contextlib.contextmanager
+def states_kept(held: Sequence[Any]) -> Iterator[None]:
+    """For a call in the trainer's own process, which has its own use for these generators."""
+    with contextlib.ExitStack() as restore:
+        for each in (global_generator("random"), global_generator("numpy"), *held):
+            if isinstance(each, random.Random):
+                restore.callback(each.setstate, each.getstate())
+            elif isinstance(each, np.random.RandomState):
+                restore.callback(each.set_state, each.get_state(legacy=False))
+            elif isinstance(each, np.random.Generator | np.random.BitGenerator):
+                bits: Any = getattr(each, "bit_generator", each)
+                restore.callback(setattr, bits, "state", bits.state)
+            else:
+                restore.callback(each.set_state, each.get_state())
+        if (generator := _torch_generator()) is not None:
+            restore.callback(generator.set_state, generator.get_state())
+        yield
+
+
+def _seed_held(generator: Any, seeds: np.random.SeedSequence) -> None:
+    if isinstance(generator, random.Random):
+        generator.seed(seeds.generate_state(4).tobytes())
+    elif isinstance(generator, np.random.RandomState):
+        kind = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
+        generator.set_state({**kind(seeds).state, "has_gauss": 0, "gauss": 0.0})
+    elif isinstance(generator, np.random.Generator | np.random.BitGenerator):
+        bits: Any = getattr(generator, "bit_generator", generator)
+        # Not by its state alone, since `spawn` goes by its seed sequence.
+        type(bits).__init__(bits, seeds)
+    else:
+        generator.manual_seed(_integer(seeds))
+
+
+def _integer(seeds: np.random.SeedSequence) -> int:
+    return int(seeds.generate_state(2).view(np.uint64)[0])
+
+
+def _torch_generator() -> Any:
+    return getattr(sys.modules.get("torch"), "default_generator", None)
+
+
+# MERGED:
+# Finds the modules' values and random generators that a function may use, however indirectly.
+#
+# A worker imports those modules afresh, so it would miss what the trainer has set in them since.
+# Methods and objects' attributes are followed only once some code that was reached names them, which
+# keeps the search small in a large package.
+
 
 _MOST_OBJECTS = 100_000
 _FIRST_PARTS = 100
@@ -28,7 +129,7 @@ _ASSIGNED = re.compile(rb"^[ \t]*+(?!self\.)(\w++(?:\.\w++)++)[ \t]*=(?!=)", re.
 _DEAD_ENDS = (logging.Logger, FrameType, GeneratorType)
 
 
-class Place(NamedTuple):
+class RunPosition(NamedTuple):
     """An attribute of a module, or of the class or function at the path `owner` within it."""
 
     module: str
@@ -49,7 +150,7 @@ class Reach:
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.places: dict[Place, Any] = {}
+        self.places: dict[RunPosition, Any] = {}
         self.words: set[str] = set()
         self.packages: set[str] = set()
         self.switches: dict[str, Any] = {}
@@ -58,7 +159,7 @@ class Reach:
         self._modules: set[str] = set()
         self._globals_set: set[tuple[str, str]] = set()
         self._attributes_set: set[str] = set()
-        self._unnamed: dict[str, list[tuple[Place | None, Any]]] = defaultdict(list)
+        self._unnamed: dict[str, list[tuple[RunPosition | None, Any]]] = defaultdict(list)
         self._todo: deque[Any] = deque([function])
         # The later items of long containers, which must not crowd out all else.
         self._rest: deque[Any] = deque()
@@ -92,10 +193,10 @@ class Reach:
             for module in [namespace[first]] if first in namespace else self._by_last_name[first]:
                 for part in rest:
                     module = namespace_of(module).get(part)
-                held = namespace_of(module) if references.is_module(module) else {}
+                held = namespace_of(module) if bytecode.is_module(module) else {}
                 is_reached = str(held.get("__name__")).partition(".")[0] in self.packages
                 if is_reached and type(held.get(name, held)) in ATOMS and not is_users(held):
-                    self.places[Place(held["__name__"], (), name)] = held[name]
+                    self.places[RunPosition(held["__name__"], (), name)] = held[name]
                     self.switches[f"{held['__name__']}.{name}"] = held[name]
 
     @functools.cached_property
@@ -105,7 +206,7 @@ class Reach:
             modules[name.rpartition(".")[2]].append(module)
         return modules
 
-    def is_state(self, place: Place) -> bool:
+    def is_state(self, place: RunPosition) -> bool:
         """Whether the code that was reached assigns it."""
         if place.owner:
             return place.name in self._attributes_set
@@ -117,20 +218,20 @@ class Reach:
             self._function(value)
         elif issubclass(kind, type):
             self._class(value)
-        elif references.is_module(value):
+        elif bytecode.is_module(value):
             self._module(namespace_of(value))
-        elif generators.is_generator(value):
-            if generators.library_of(value) is None:
+        elif is_generator(value):
+            if library_of(value) is None:
                 self.generators.append(value)
         elif not issubclass(kind, _DEAD_ENDS) and not is_client(value):
-            cached = value.__wrapped__ if references.is_cached_function(value) else None
+            cached = value.__wrapped__ if bytecode.is_cached_function(value) else None
             if type(cached) is FunctionType and is_users(cached.__globals__):
                 self.caches.append(value)
             self._todo.append(kind)
             own = namespace_of(value) if is_users_class(kind) else {}
             for name, member in list(own.items()):
                 # A library's base class may call what the object holds, by a name of its own.
-                is_used = callable(member) or generators.is_generator(member)
+                is_used = callable(member) or is_generator(member)
                 self._follow(None, member, when=None if is_used else name)
             if not own or issubclass(kind, dict | list | tuple):
                 # Attributes first: how the collector lists them depends on the object's history.
@@ -140,7 +241,7 @@ class Reach:
                 self._todo.extend(parts[:_FIRST_PARTS])
                 self._rest.extend(parts[_FIRST_PARTS:_MOST_OBJECTS])
 
-    def _follow(self, place: Place | None, value: Any, when: str | None = None) -> None:
+    def _follow(self, place: RunPosition | None, value: Any, when: str | None = None) -> None:
         if when is not None and when not in self.words and not str(when).startswith("__"):
             self._unnamed[when].append((place, value))
             return
@@ -152,7 +253,7 @@ class Reach:
         self._todo.extend([function.__closure__, vars(function)])
         if not is_users(function.__globals__):
             return self._library(function.__globals__["__name__"])
-        uses = references.uses_of(function.__code__)
+        uses = bytecode.uses_of(function.__code__)
         new, module = uses.words - self.words, function.__globals__.get("__name__", "")
         self.words |= new
         self._globals_set.update((module, name) for name in uses.assigned)
@@ -160,12 +261,12 @@ class Reach:
         for word in sorted(new):
             for place, value in self._unnamed.pop(word, ()):
                 self._follow(place, value)
-        for read in references.reads_of(function):
+        for read in bytecode.reads_of(function):
             if "." in read.label:
                 first = function.__globals__[read.label.partition(".")[0]]
                 self._modules.add(namespace_of(first)["__name__"])
             self._follow(_place_in(read.namespace, read.name), read.namespace[read.name])
-        for name, _ in references.imports_of(function):
+        for name, _ in bytecode.imports_of(function):
             self._todo.extend(sys.modules.get(each) for each in (name, name.partition(".")[0]))
         for name in ("__defaults__", "__kwdefaults__"):
             if defaults := getattr(function, name):
@@ -175,9 +276,9 @@ class Reach:
         self._modules.add(namespace["__name__"])
         if not is_users(namespace):
             return self._library(namespace["__name__"])
-        for read in references.members_of(namespace):
+        for read in bytecode.members_of(namespace):
             value = namespace[read.name]
-            when = read.name if callable(value) or references.is_module(value) else None
+            when = read.name if callable(value) or bytecode.is_module(value) else None
             self._follow(_place_in(namespace, read.name), value, when)
 
     def _library(self, module: object) -> None:
@@ -200,16 +301,16 @@ class Reach:
                 self._follow(_place_on(kind, name) if is_setting else None, member, when)
 
 
-def _place_in(namespace: Namespace, name: str) -> Place | None:
+def _place_in(namespace: Namespace, name: str) -> RunPosition | None:
     """None unless a worker would import these globals as a module of the user's."""
     module = str(namespace.get("__name__"))
     is_imported = namespace_of(sys.modules.get(module)) is namespace
     if is_imported and is_users_module(module, namespace.get("__file__")) and name[:2] != "__":
-        return Place(module, (), name)
+        return RunPosition(module, (), name)
     return None
 
 
-def _place_on(owner: Any, name: str) -> Place | None:
+def _place_on(owner: Any, name: str) -> RunPosition | None:
     """None unless a worker would find this class or function by its name."""
     path = tuple(owner.__qualname__.split("."))
     found = sys.modules.get(owner.__module__)
@@ -218,11 +319,11 @@ def _place_on(owner: Any, name: str) -> Place | None:
     for part in path:
         found = getattr(found, part, None)
     if found is not owner and getattr(found, "__wrapped__", None) is owner:
-        return Place(owner.__module__, (*path, "__wrapped__"), name)
-    return Place(owner.__module__, path, name) if found is owner else None
+        return RunPosition(owner.__module__, (*path, "__wrapped__"), name)
+    return RunPosition(owner.__module__, path, name) if found is owner else None
 
 
-def _is_as_written(place: Place, value: Any) -> bool:
+def _is_as_written(place: RunPosition, value: Any) -> bool:
     """Whether this is a module, or a definition that stands where its module's text puts it."""
     if type(value) is FunctionType:
         is_script = value.__globals__.get("__name__") in SCRIPTS
@@ -230,4 +331,4 @@ def _is_as_written(place: Place, value: Any) -> bool:
         return not is_script and (value.__module__, value.__qualname__) == (place.module, path)
     if issubclass(type(value), type):
         return bool(value.__module__ == place.module and value.__name__ == place.name)
-    return references.is_module(value)
+    return bytecode.is_module(value)

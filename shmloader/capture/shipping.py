@@ -21,7 +21,7 @@ class Shipped(NamedTuple):
 
 def ship(prepare: Prepare) -> Shipped:
     # Only clients that have such a function pay for importing this.
-    from .snapshot import capture_prepare
+    from .pickling import capture_prepare
 
     columns = list(prepare.columns or ()) or None
     return Shipped(*capture_prepare(prepare), columns, is_traced=prepare.key is None)

@@ -11,13 +11,13 @@ import psutil
 
 from shmloader import checks
 from shmloader.client.client import Client
-from shmloader.progress import progress
+from shmloader.log import progress
 from shmloader.spec import Spec, batch_sizes
 from shmloader.spec.files import is_spec_file
 from shmloader.system import limits
 from shmloader.text import counted, size_text
 
-from .compiled import warn_unless_compiled
+from .output import warn_unless_compiled
 
 _DEFAULT_BATCH_SIZE = 256
 _SAMPLE_SECONDS = 1.0

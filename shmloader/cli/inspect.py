@@ -8,32 +8,106 @@ from typing import Any
 import numpy as np
 
 from shmloader import checks
-from shmloader.client import sizing
+from shmloader.cache.store import Store
+from shmloader.client import job as sizing
+from shmloader.client.connection import Link, PoolWorkers
 from shmloader.client.job import Job
-from shmloader.client.outputs.numpy import open_shape
-from shmloader.client.planning import make_plan
-from shmloader.client.transport.link import Link
-from shmloader.client.transport.questions import PoolWorkers
+from shmloader.client.outputs import open_shape
+from shmloader.client.stream import make_sampler, mixing_of
+from shmloader.dataset.build import build_dataset
+from shmloader.dataset.dataset import Dataset, SourceRanges
+from shmloader.dataset.source import label_in_store, label_of
 from shmloader.dtypes import narrowed
-from shmloader.index.build import build_index
-from shmloader.index.index import Index, IndexedSource
-from shmloader.index.mixing import mixing_of
-from shmloader.index.survey import label_in_store
-from shmloader.plan.share import all_rows
+from shmloader.order.batches import all_rows
 from shmloader.protocol import messages
-from shmloader.spec import Spec, batch_sizes, given_lanes, named_columns, named_images, read_sources
+from shmloader.spec import (
+    Pack,
+    Spec,
+    batch_sizes,
+    given_lanes,
+    listed_sources,
+    mix_of,
+    named_columns,
+    named_images,
+    read_sources,
+)
 from shmloader.spec.files import is_spec_file
-from shmloader.store.client import Store
 from shmloader.system import limits
 from shmloader.text import counted, printable, shown, size_text
 
-from .compiled import warn_unless_compiled
-from .packing import packing_of, packing_text
-from .problems import Problem, find_problems
-from .schedules import stages_of, stages_text
-from .sorting import sorted_columns, sorting_problems
-from .tables import table
-from .trial import transform_problems
+from .output import table, warn_unless_compiled
+from .problems import Problem, find_problems, sorted_columns, sorting_problems, transform_problems
+
+# MERGED:
+# What `shmloader inspect` says about packing.
+
+
+def packing_of(source: SourceRanges, pack: Pack) -> dict[str, int]:
+    """One pass over a source. `lost_tokens` are those that `overlong` leaves out."""
+    if source.parts is None:
+        tokens, lost = int(source.manifest.items.sum()), 0
+        rows = -(-tokens // pack.length)
+    else:
+        tokens, lost = source.parts.tokens, source.parts.lost_tokens
+        rows = int(source.manifest.rows.sum())
+    padding = rows * pack.length - tokens
+    return {"rows": rows, "tokens": tokens, "padding": padding, "lost_tokens": lost}
+
+
+def packing_text(found: dict[str, int], pack: Pack) -> str:
+    waste = found["padding"] / max(found["rows"] * pack.length, 1)
+    lost = f"; {counted(found['lost_tokens'], 'token')} left out" * bool(found["lost_tokens"])
+    return (
+        f"  {printable(repr(pack))}: {counted(found['tokens'], 'token')} in "
+        f"{counted(found['rows'], 'row')}, {waste:.1%} padding{lost}"
+    )
+
+
+# MERGED:
+# What `inspect` says of schedules.
+
+
+_SHOWN_STAGES = 20
+
+
+def stages_of(spec: Spec) -> list[dict[str, Any]]:
+    """Each batch at which something changes, with the size and each source's share from then on."""
+    mix, sizes = mix_of(spec), batch_sizes(spec)
+    names = mix.names or [label_of(source.paths) for source in listed_sources(spec)]
+    if mix.is_joined:
+        whole = [{"source": ", ".join(names), "share": 1.0}]
+        return [{"from_batch": n, "batch_size": sizes[n], "shares": whole} for n in sorted(sizes)]
+    schedule, stages = mix.schedule, []
+    size, weights = sizes[0], schedule[0]
+    for start in sorted({*sizes, *schedule}):
+        size, weights = sizes.get(start, size), schedule.get(start, weights)
+        pairs, total = zip(names, weights, strict=True), sum(weights)
+        shares = [{"source": name, "share": weight / total} for name, weight in pairs if weight]
+        stages.append({"from_batch": start, "batch_size": size, "shares": shares})
+    return stages
+
+
+def stages_text(stages: list[dict[str, Any]]) -> list[str]:
+    """A paragraph, unless the stream has only one size and one source."""
+    if len(stages) == len(stages[0]["shares"]) == 1:
+        return []
+    rows = [
+        (
+            f"{stage['from_batch']:,}",
+            f"{stage['batch_size']:,}",
+            ", ".join(f"{each['source']} {100 * each['share']:.3g}%" for each in stage["shares"]),
+        )
+        for stage in stages[:_SHOWN_STAGES]
+    ]
+    text = table(("FROM BATCH", "ROWS", "SOURCES"), rows)
+    if more := len(stages[_SHOWN_STAGES:]):
+        text += f"\nand {more} more stages; --json lists them all"
+    return [text]
+
+
+# MERGED:
+# `shmloader inspect`: the data as it will arrive, the memory that takes, and its problems.
+
 
 _BATCH_SIZE = 256
 _TIMEOUT_SECONDS = 300.0
@@ -58,13 +132,13 @@ def run(options: argparse.Namespace) -> int:
     try:
         workers = PoolWorkers(link)
         store = Store(options.store, label=label_in_store(spec))
-        index = build_index(workers, spec, None, store, tolerant=True)
+        index = build_dataset(workers, spec, None, store, tolerant=True)
         problems, growths = find_problems(workers, spec, index, verify=options.verify)
         sortings = [sorted_columns(workers, source, index.recipe, spec) for source in index.sources]
         pool = link.welcome
     finally:
         link.drop()
-    left_out = [message for source in index.sources for message in source.survey.left_out]
+    left_out = [message for source in index.sources for message in source.metadata.left_out]
     for text in link.warnings:
         if not text.endswith(tuple(left_out)):
             problems.append(Problem("warning", "files", text))
@@ -86,16 +160,16 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _report(
-    spec: Spec, estimated: Index, growths: list[float], pool: messages.Welcome
+    spec: Spec, estimated: Dataset, growths: list[float], pool: messages.Welcome
 ) -> dict[str, Any]:
     measured = [
         dataclasses.replace(source, loose_bytes=(source.loose_bytes * growth).astype(np.int64))
         for source, growth in zip(estimated.sources, growths, strict=True)
     ]
     index = dataclasses.replace(estimated, sources=measured)
-    plan = make_plan(spec, index, given_lanes(spec) or 1)
-    rows = all_rows(plan.sizes)
-    job = Job(spec, index, plan, rows, None, narrows=False, cache=False)
+    order = make_sampler(spec, index, given_lanes(spec) or 1)
+    rows = all_rows(order.sizes)
+    job = Job(spec, index, order, rows, None, narrows=False, cache=False)
     columns: dict[str, dict[str, Any]] = {name: {} for name in index.recipe.names}
     for name, dtype, shape in job.outputs(0):
         columns[name] = {
@@ -119,9 +193,9 @@ def _report(
     return {name: sum(source[name] for source in sources) for name in totals} | {
         "sources": sources,
         "batch_size": batch_sizes(spec)[0],
-        "batches": plan.steps,
+        "batches": order.steps,
         "stages": stages_of(spec),
-        "buckets": sorted({(s.length, s.rows) for s in plan.sizes if s.length and not s.is_short}),
+        "buckets": sorted({(s.length, s.rows) for s in order.sizes if s.length and not s.is_short}),
         "columns": [{"name": name, **column} for name, column in columns.items()],
         "memory": {
             "needed_bytes": job.need_bytes + sizing.least_geometry(job.batch_bytes, None).size,
@@ -131,25 +205,27 @@ def _report(
     }
 
 
-def _source(source: IndexedSource, spec: Spec, growth: float) -> dict[str, Any]:
-    survey, mixing = source.survey, mixing_of(source, spec)
+def _source(source: SourceRanges, spec: Spec, growth: float) -> dict[str, Any]:
+    metadata, mixing = source.metadata, mixing_of(source, spec)
     excess_bytes = int((growth - 1) * sizing.loose_bytes(source).sum())
     return {
-        "source": survey.label,
+        "source": metadata.label,
         "files": sum(map(len, source.path_lists)),
-        "prepared": survey.is_prepared,
-        "file_bytes": sum(file.size for file in survey.files),
-        "row_groups": len(survey.group_rows),
+        "prepared": metadata.is_prepared,
+        "file_bytes": sum(file.size for file in metadata.files),
+        "row_groups": len(metadata.group_rows),
         "rows": source.rows,
-        "stored_rows": int(survey.group_rows.sum()),
+        "stored_rows": int(metadata.group_rows.sum()),
         "decoded_bytes": mixing.decoded_bytes + excess_bytes,
-        "partitions": list(survey.partitions),
-        "versions": list(survey.pins),
-        "own_filter": any(file.overlay and file.overlay.filter for file in survey.files),
+        "partitions": list(metadata.partitions),
+        "versions": list(metadata.pins),
+        "own_filter": any(
+            file.table_metadata and file.table_metadata.filter for file in metadata.files
+        ),
         "row_groups_per_window": mixing.row_groups_per_window,
         "exact_shuffle": mixing.exact,
-        "balanced_values": len(source.strata.values)
-        if source.strata and not source.bucketing
+        "balanced_values": len(source.grouping.values)
+        if source.grouping and not source.bucketing
         else 0,
         "bucket_rows": source.bucketing.rows if source.bucketing else [],
         "packing": spec.pack and packing_of(source, spec.pack),

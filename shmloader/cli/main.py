@@ -11,8 +11,8 @@ import sys
 from collections.abc import Sequence
 
 from shmloader.errors import ShmloaderError, SpecError
+from shmloader.names import VERSION
 from shmloader.text import printable
-from shmloader.version import VERSION
 
 FAULT, WRONG_CALL, INTERRUPTED = 1, 2, 130
 

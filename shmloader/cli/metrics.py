@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.registry import Collector
 
-from shmloader.client.transport.connection import fetch_status
+from shmloader.client.connection import fetch_status
 from shmloader.errors import ServiceError, SpecError
 from shmloader.protocol.messages import STAGES
 

@@ -1,26 +1,228 @@
-"""`shmloader prepare`: fills a store with all that a client makes before its first batch."""
+"""`shmloader prepare`: fills a store, with this host's workers or a Ray cluster's."""
 
 import argparse
 import contextlib
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+import pyarrow as pa
+from msgspec.structs import replace
 
 from shmloader import checks
+from shmloader.cache.keys import KEY_BYTES
+from shmloader.cache.store import ENVIRONMENT, Store
+from shmloader.client.connection import Link, PoolWorkers
 from shmloader.client.job import Job
-from shmloader.client.planning import make_plan
-from shmloader.client.transport.link import Link
-from shmloader.client.transport.questions import PoolWorkers
-from shmloader.errors import DataError
-from shmloader.index.build import build_index
-from shmloader.index.index import Index
-from shmloader.index.survey import label_in_store, label_of
-from shmloader.index.workers import Workers
-from shmloader.log import log
-from shmloader.plan.share import all_rows
-from shmloader.progress import also_in_lines
-from shmloader.protocol import messages
+from shmloader.client.stream import make_sampler
+from shmloader.dataset.build import build_dataset
+from shmloader.dataset.dataset import Dataset
+from shmloader.dataset.source import label_in_store, label_of
+from shmloader.errors import DataError, LostEntryError, ServiceError, SpecError, WorkerError
+from shmloader.log import also_in_lines, log, progress
+from shmloader.order.batches import all_rows
+from shmloader.protocol import messages, requests, storing
+from shmloader.protocol.digests import RELEASE
+from shmloader.protocol.requests import Tasks, Workers
 from shmloader.spec import Spec, given_lanes, listed_sources
-from shmloader.store.client import ENVIRONMENT, Store
 from shmloader.system import limits
+from shmloader.system.process import WORKER_ENVIRONMENT
 from shmloader.text import counted, shown, size_text
+from shmloader.workers import monitor
+from shmloader.workers.steps.inputs import ignore_present_threads
+from shmloader.workers.storage.service import scrubbed
+from shmloader.workers.tasks.failures import failure_of
+from shmloader.workers.tasks.requests import response
+
+# MERGED:
+# Answers requests in a process that no supervisor started, such as a worker of a Ray cluster.
+
+
+# Loading a user's function replaces the import path.
+_OWN_PATH = list(map(os.fsencode, sys.path))
+
+
+class Visit(NamedTuple):
+    """`mark` is a file that the asker has just made in the store, or empty."""
+
+    store: str
+    mark: str
+    timeout_seconds: float
+
+
+def answer_as_guest(
+    visit: Visit, asked: bytes, items: list[bytes]
+) -> tuple[list[bytes], list[str], messages.Failure | None]:
+    """The answers, the warnings, and the failure that took the answers' place."""
+    os.environ.update(WORKER_ENVIRONMENT)
+    pa.set_cpu_count(1)
+    ignore_present_threads()
+    reports: dict[str, None] = {}
+    results, failure = list[bytes](), None
+    try:
+        if visit.mark and not os.path.exists(visit.mark):
+            # Or the store was deleted just now, in which case the asker makes its mark again.
+            raise LostEntryError(
+                f"The node {os.uname().nodename} does not share the store {shown(visit.store)}; "
+                "give a folder that every node has mounted at that path"
+            )
+        with monitor.task(visit.timeout_seconds, lambda text: reports.update({text: None})):
+            results = response(_for_this_host(asked), items)
+    except Exception as error:
+        failure = failure_of(error)
+    return results, [scrubbed(text) for text in reports if text], failure
+
+
+def _for_this_host(asked: bytes) -> bytes:
+    """The asker's working folder and libraries may not be here. Its own modules are in the code."""
+    request = msgspec.msgpack.decode(asked, type=requests.Request)
+    if not isinstance(request, storing.PrepareRows):
+        return asked
+    code = request.code
+    folder = code.folder if os.path.isdir(code.folder) else os.getcwdb()
+    path = list(dict.fromkeys([*code.path, *_OWN_PATH]))
+    return messages.encode(replace(request, code=replace(code, folder=folder, path=path)))
+
+
+# MERGED:
+# A Ray cluster as the workers of `shmloader prepare`. No other module imports Ray.
+#
+# Ray places the tasks, and runs those of a lost node again. That is safe, as all are idempotent.
+
+
+_RAY_RETRIES = 3
+#: Ray passes on no signs of life, and a task may hold several steps that each take `timeout`.
+_TIMEOUTS_A_TASK = 10
+
+
+class RayWorkers:
+    """See `index.workers.Workers`. Without `most_tasks`, every CPU of the cluster gets one."""
+
+    def __init__(self, ray: Any, visit: Visit, memory_bytes: int, most_tasks: int | None) -> None:
+        self.memory_bytes = memory_bytes
+        self._ray, self._visit, self._most_tasks = ray, visit, most_tasks
+        self._answer = ray.remote(num_cpus=1, max_retries=_RAY_RETRIES)(_answer_on_node())
+        self._warned: set[str] = set()
+
+    @property
+    def count(self) -> int:
+        return self._most_tasks or max(1, int(self._ray.cluster_resources().get("CPU", 0)))
+
+    def warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            log.warning("%s", text)
+
+    def ask(
+        self,
+        request: requests.Request,
+        tasks: Tasks,
+        response_type: Any,
+        *,
+        activity: str = "",
+        remember: bool = True,
+        if_aborted: Callable[[Any], Any] | None = None,
+    ) -> list[Any]:
+        """Ray does not say why a worker died, so `if_aborted` is never called."""
+        asked, decode = self._ray.put(messages.encode(request)), msgspec.msgpack.decode
+        todo, running = list(reversed(range(len(tasks)))), dict[Any, int]()
+        responses: list[list[Any]] = [[] for _ in tasks]
+        # Tasks that wait in Ray's queue keep its workers busy, and let a cluster scale up.
+        most = self._most_tasks or 2 * self.count
+        try:
+            with progress(activity, sum(len(items) for _, items in tasks)) as advance:
+                while todo or running:
+                    while todo and len(running) < most:
+                        items = list(map(messages.encode, tasks[ticket := todo.pop()][1]))
+                        call = self._answer.remote(RELEASE, tuple(self._visit), asked, items)
+                        running[call] = ticket
+                    ticket = running.pop(call := self._next_done(list(running)))
+                    results = self._results(call, tasks[ticket][0])
+                    responses[ticket] = [decode(result, type=response_type) for result in results]
+                    advance(len(results))
+        finally:
+            for call in running:
+                self._ray.cancel(call, force=True)
+        return [response for part in responses for response in part]
+
+    def _next_done(self, calls: list[Any]) -> Any:
+        seconds = _TIMEOUTS_A_TASK * self._visit.timeout_seconds
+        if done := self._ray.wait(calls, timeout=seconds)[0]:
+            return done[0]
+        raise WorkerError(
+            f"No task has ended on the Ray cluster for {seconds:g} s; check with `ray status` "
+            "that it has a free CPU, or raise --timeout"
+        )
+
+    def _results(self, call: Any, label: str) -> list[bytes]:
+        try:
+            answered = self._ray.get(call)
+        except self._ray.exceptions.RayError as error:
+            raise WorkerError(
+                f"Ray could not finish {label}. Run the command again, which keeps what is done; "
+                f"without --ray, it says what kills a worker.\n{error}"
+            ) from None
+        if isinstance(answered, str):
+            raise ServiceError(
+                f"The Ray node {answered} does not have this release of shmloader; "
+                "install the same one on every node"
+            )
+        results, warnings, failure = answered
+        for text in warnings:
+            self.warn(text)
+        if failure is not None:
+            raise failure.error()
+        return list(results)
+
+
+def _answer_on_node() -> Callable[..., Any]:
+    """A nested function travels whole, so a node can run it whatever it has installed."""
+
+    def shmloader_prepare(release: str, visit: Any, asked: bytes, items: list[bytes]) -> Any:
+        try:
+            from shmloader.protocol.digests import RELEASE as own
+        except ImportError:
+            own = ""
+        if own != release:
+            return os.uname().nodename
+
+        return answer_as_guest(Visit(*visit), asked, items)
+
+    return shmloader_prepare
+
+
+@contextlib.contextmanager
+def ray_workers(
+    address: str, store: Store, memory_bytes: int, most_tasks: int | None, timeout_seconds: float
+) -> Iterator[RayWorkers]:
+    """Joins a running cluster, and never starts one."""
+    if address in ("", "local"):
+        raise SpecError('--ray needs the address of a running cluster, such as HOST:6379 or "auto"')
+    try:
+        import ray
+    except ImportError:
+        raise SpecError('--ray needs Ray; install it with pip install "shmloader[ray]"') from None
+    try:
+        ray.init(address, logging_level=logging.ERROR)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ServiceError(
+            f"The Ray cluster at {shown(address)} cannot be joined ({error}); check the address, "
+            "and run this command on one of its nodes"
+        ) from None
+    try:
+        mark = store.hold("mark", [os.urandom(KEY_BYTES)]).path
+        # A store that cannot be written to has no mark, and gets no entry on any node either.
+        visit = Visit(store.folder.path, mark * os.path.exists(mark), timeout_seconds)
+        yield RayWorkers(ray, visit, memory_bytes, most_tasks)
+    finally:
+        ray.shutdown()
+
+
+# MERGED:
+# `shmloader prepare`: fills a store with all that a client makes before its first batch.
 
 
 def run(options: argparse.Namespace) -> int:
@@ -39,14 +241,12 @@ def run(options: argparse.Namespace) -> int:
             stack.callback(link.drop)
             workers = PoolWorkers(link)
         else:
-            from .cluster import ray_workers
-
             workers = stack.enter_context(
                 ray_workers(
                     options.ray, store, settings.memory_bytes, options.workers, timeout_seconds
                 )
             )
-        index = build_index(workers, spec, None, store)
+        index = build_dataset(workers, spec, None, store)
         _keep_blocks(workers, spec, index, options.output)
         held_bytes = store.held_bytes(besides=[])
     rows = sum(source.rows for source in index.sources)
@@ -57,13 +257,13 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _keep_blocks(workers: Workers, spec: Spec, index: Index, output: str | None) -> None:
+def _keep_blocks(workers: Workers, spec: Spec, index: Dataset, output: str | None) -> None:
     """If the order needs them all at once. JAX without x64 has its own, with narrower numbers."""
-    plan = make_plan(spec, index, given_lanes(spec) or 1)
-    rows = all_rows(plan.sizes)
+    order = make_sampler(spec, index, given_lanes(spec) or 1)
+    rows = all_rows(order.sizes)
 
     def keep(*, narrows: bool) -> None:
-        job = Job(spec, index, plan, rows, None, narrows=narrows, cache=False)
+        job = Job(spec, index, order, rows, None, narrows=narrows, cache=False)
         if job.needs_all_blocks and (stored := job.from_store()) is not None:
             stored.settle_in_store(workers)
 

@@ -1,24 +1,38 @@
-"""What would stop or spoil a run, each with the line of `Spec` that mends it."""
+"""Finds what would stop or spoil a run, each with the line of `Spec` that fixes it."""
 
+import contextlib
 import dataclasses
 import json
+import logging
 import math
+import os
 from collections import Counter
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from shmloader import checks
-from shmloader.client import sizing
-from shmloader.index.counting import tasks_over
-from shmloader.index.index import Index, IndexedSource, piece_label
-from shmloader.index.mixing import WELL_MIXED_GROUPS, mixing_of, poor_mixing
-from shmloader.index.workers import Workers
-from shmloader.protocol import queries
-from shmloader.protocol.recipe import Piece, Recipe
-from shmloader.spec import Column, Spec, given_lanes, named_columns
+from shmloader.client import job
+from shmloader.client.client import Client
+from shmloader.client.stream import WELL_MIXED_GROUPS, mixing_of, poor_mixing
+from shmloader.dataset.count import tasks_over
+from shmloader.dataset.dataset import Dataset, SourceRanges, range_label
+from shmloader.errors import ShmloaderError
+from shmloader.log import log
+from shmloader.names import FILE, ROW
+from shmloader.order.indices import Integers
+from shmloader.protocol import requests
+from shmloader.protocol.recipe import Recipe, RowRange
+from shmloader.protocol.requests import Workers
+from shmloader.spec import Column, Spec, batch_sizes, given_lanes, named_columns
+from shmloader.system.sockets import ENVIRONMENT
 from shmloader.text import quoted
+
+# MERGED:
+# What would stop or spoil a run, each with the line of `Spec` that mends it.
+
 
 _TRIES_A_SUSPICION = 3
 _NOTABLE_GROWTH = 2
@@ -36,20 +50,20 @@ class Problem(NamedTuple):
 
 
 def find_problems(
-    workers: Workers, spec: Spec, index: Index, *, verify: bool
+    workers: Workers, spec: Spec, index: Dataset, *, verify: bool
 ) -> tuple[list[Problem], list[float]]:
     """The problems, and how many times its estimate each source's host columns decode to.
 
-    Without `verify`, only the first piece and those that the metadata points to are decoded.
+    Without `verify`, only the first range and those that the metadata points to are decoded.
     """
     problems, growths = [], []
     recipe = replace(index.recipe, masks=False)
     columns = named_columns(spec) or {}
     lists = [h.name for h in recipe.host if h.name not in columns or not columns[h.name].host]
-    question = queries.Diagnose(recipe, narrows=spec.transform is None, measured=[])
-    findings: dict[tuple[str, str], queries.Finding] = {}
+    request = requests.Diagnose(recipe, narrows=spec.transform is None, measured=[])
+    findings: dict[tuple[str, str], requests.Finding] = {}
     for source in index.sources:
-        problems += [_corrupt(message, spec) for message in source.survey.left_out]
+        problems += [_corrupt(message, spec) for message in source.metadata.left_out]
         if spec.shuffle:
             problems += _poor_mixing(source, spec)
         if not len(source.manifest):
@@ -57,16 +71,18 @@ def find_problems(
             continue
         tasks = tasks_over(workers, source, "checking")
         if not verify:
-            tasks = [_task(piece) for piece in _suspects(workers, recipe, tasks)]
-        first = [_task(*source.pieces(slice(1)))]
-        sizes: dict[Piece, int] = {}
-        for asked, parts in ((replace(question, measured=lists), first), (question, tasks)):
-            answers = workers.ask(
-                asked, parts, queries.Diagnosis, activity="Decoding", remember=False
+            tasks = [_task(row_range) for row_range in _suspects(workers, recipe, tasks)]
+        first = [_task(*source.ranges(slice(1)))]
+        sizes: dict[RowRange, int] = {}
+        for asked, parts in ((replace(request, measured=lists), first), (request, tasks)):
+            responses = workers.ask(
+                asked, parts, requests.Diagnosis, activity="Decoding", remember=False
             )
-            for piece, answer in zip((p for _, part in parts for p in part), answers, strict=True):
-                sizes[piece] = answer.block_bytes
-                for finding in answer.findings:
+            for row_range, response in zip(
+                (p for _, part in parts for p in part), responses, strict=True
+            ):
+                sizes[row_range] = response.block_bytes
+                for finding in response.findings:
                     findings.setdefault((finding.output or finding.message, finding.kind), finding)
         growths.append(_growth(source, recipe, sizes))
         if growths[-1] >= _NOTABLE_GROWTH:
@@ -75,19 +91,19 @@ def find_problems(
     return problems, growths
 
 
-def _growth(source: IndexedSource, recipe: Recipe, sizes: dict[Piece, int]) -> float:
+def _growth(source: SourceRanges, recipe: Recipe, sizes: dict[RowRange, int]) -> float:
     if not recipe.host:
         return 1.0
-    real = np.array([sizes.get(piece, 0) for piece in source.pieces(slice(None))])
-    excess = int((real - sizing.block_bytes(source, recipe))[real > 0].sum())
+    real = np.array([sizes.get(row_range, 0) for row_range in source.ranges(slice(None))])
+    excess = int((real - job.block_bytes(source, recipe))[real > 0].sum())
     if excess < _NOTABLE_BYTES:
         return 1.0
-    return 1 + excess / max(1, int(sizing.loose_bytes(source)[real > 0].sum()))
+    return 1 + excess / max(1, int(job.loose_bytes(source)[real > 0].sum()))
 
 
-def _underestimated(source: IndexedSource, spec: Spec, growth: float) -> Problem:
+def _underestimated(source: SourceRanges, spec: Spec, growth: float) -> Problem:
     message = (
-        f"The host columns of {source.survey.label} decode to {growth:.0f} times what the metadata "
+        f"The host columns of {source.metadata.label} decode to {growth:.0f} times what the metadata "
         "suggests, as long values that repeat do, so a window takes more than shuffle_window says"
     )
     window = checks.size("shuffle_window", spec.shuffle_window)
@@ -95,29 +111,29 @@ def _underestimated(source: IndexedSource, spec: Spec, growth: float) -> Problem
     return Problem("warning", "estimate", message, fix)
 
 
-def _task(piece: Piece) -> tuple[str, list[Piece]]:
-    return f"the checking of {piece_label(piece)}", [piece]
+def _task(row_range: RowRange) -> tuple[str, list[RowRange]]:
+    return f"the checking of {range_label(row_range)}", [row_range]
 
 
 def _suspects(
-    workers: Workers, recipe: Recipe, tasks: list[tuple[str, list[Piece]]]
-) -> list[Piece]:
-    answers = workers.ask(
-        queries.Screen(recipe),
+    workers: Workers, recipe: Recipe, tasks: list[tuple[str, list[RowRange]]]
+) -> list[RowRange]:
+    responses = workers.ask(
+        requests.Screen(recipe),
         tasks,
         list[str],
         activity="Reading statistics",
-        if_aborted=lambda piece: ["damaged statistics"],
+        if_aborted=lambda row_range: ["damaged statistics"],
     )
     tries, suspects = Counter[str](), []
-    for piece, labels in zip((p for _, part in tasks for p in part), answers, strict=True):
+    for row_range, labels in zip((p for _, part in tasks for p in part), responses, strict=True):
         tries.update(labels)
         if any(tries[label] <= _TRIES_A_SUSPICION for label in labels):
-            suspects.append(piece)
+            suspects.append(row_range)
     return suspects
 
 
-def _explain(finding: queries.Finding, spec: Spec, recipe: Recipe) -> Problem:
+def _explain(finding: requests.Finding, spec: Spec, recipe: Recipe) -> Problem:
     name, kind, message = finding.output, finding.kind, finding.message
     if kind == "corrupt":
         return _corrupt(message, spec)
@@ -157,10 +173,154 @@ def _corrupt(message: str, spec: Spec) -> Problem:
     return Problem("error", "corrupt", message, 'on_error="mask"')
 
 
-def _poor_mixing(source: IndexedSource, spec: Spec) -> list[Problem]:
+def _poor_mixing(source: SourceRanges, spec: Spec) -> list[Problem]:
     if not (message := poor_mixing(source, spec, given_lanes(spec) or 1)):
         return []
     size = mixing_of(source, spec).decoded_bytes
     wanted = min(size, size * 2 * WELL_MIXED_GROUPS / len(source.manifest.group_starts()))
     fix = f'shuffle_window="{math.ceil(wanted / 2**20)}MiB"'
     return [Problem("warning", "mixing", message, fix)]
+
+
+# MERGED:
+# Which columns the files are sorted by, by their statistics, and what that does to a batch.
+
+
+_MOST_GROUPS = 2048
+_MOST_COLUMNS = 128
+_GROUPS_A_TASK = 256
+#: A column is sorted if a row group's range holds, on average, no more of the others' than this.
+_MOST_OVERLAP = 0.5
+_NOTABLE_SHARE = 0.75
+_TRIALS = 32
+
+_Ends = tuple[int | str, int | str]
+
+
+class Sorted(NamedTuple):
+    """The distinct values expected in a batch, and in a uniformly shuffled one; None if unknown."""
+
+    column: str
+    values_a_batch: int | None
+    values_if_uniform: int | None
+
+
+def sorted_columns(
+    workers: Workers, source: SourceRanges, recipe: Recipe, spec: Spec
+) -> list[Sorted]:
+    wanted = [path for output in recipe.dense for path in output.sources]
+    wanted += [output.source for output in recipe.host]
+    paths = [path for path in dict.fromkeys(wanted) if path not in ((ROW,), (FILE,))][
+        :_MOST_COLUMNS
+    ]
+    firsts = source.manifest.group_starts()
+    if len(firsts) < 2 or not paths:
+        return []
+    ranges = source.ranges(firsts[:: -(-len(firsts) // _MOST_GROUPS)])
+    tasks = [
+        (
+            f"the statistics from {range_label(ranges[start])} on",
+            ranges[start : start + _GROUPS_A_TASK],
+        )
+        for start in range(0, len(ranges), _GROUPS_A_TASK)
+    ]
+    responses = workers.ask(
+        requests.Bounds(recipe.storage, paths),
+        tasks,
+        list[_Ends | None],
+        activity="Reading statistics",
+        if_aborted=lambda row_range: [None] * len(paths),
+    )
+    drawn = max(1, mixing_of(source, spec).row_groups_per_window if spec.shuffle else 1) * (
+        given_lanes(spec) or 1
+    )
+    found = []
+    for path, bounds in zip(paths, zip(*responses, strict=True), strict=True):
+        known = [ends for ends in bounds if ends is not None]
+        if 2 * len(known) > len(bounds) and (figures := _figures(known, drawn, len(firsts), spec)):
+            found.append(Sorted(".".join(path), *figures))
+    return found
+
+
+def sorting_problems(source: SourceRanges, columns: list[Sorted], spec: Spec) -> list[Problem]:
+    return [
+        Problem(
+            "warning",
+            "sorted",
+            f"{source.metadata.label} is sorted by {quoted(name)}, so a batch of "
+            f"{batch_sizes(spec)[0]} holds about {own} of its values, where a uniform shuffle "
+            f"gives {uniform}",
+            'shuffle="global"',
+            name,
+        )
+        for name, own, uniform in columns
+        if spec.shuffle is True and own and uniform and own < _NOTABLE_SHARE * uniform
+    ]
+
+
+def _figures(
+    bounds: list[_Ends], drawn: float, groups: int, spec: Spec
+) -> tuple[int | None, int | None] | None:
+    """None unless the column is sorted. A batch comes from `drawn` of all the `groups`."""
+    values = sorted(
+        {end for ends in bounds for end in ends}, key=lambda end: (type(end) is str, end)
+    )
+    ranks = {value: rank for rank, value in enumerate(values)}
+    low, high = np.array([(ranks[a], ranks[b]) for a, b in bounds]).T
+    # Neighbours in sorted data share an end, which is no overlap.
+    others = np.sort(low).searchsorted(high) - np.sort(high).searchsorted(low, "right")
+    others = np.maximum(others, np.unique(low * len(values) + high, return_counts=True)[1].min())
+    if len(values) < 2 or (others.mean() - 1) / (len(bounds) - 1) > _MOST_OVERLAP:
+        return None
+    if all(isinstance(value, int) for value in values):
+        # Integers are taken to fill their ranges.
+        numbers = np.array([min(int(value) - int(values[0]), 2**62) for value in values])
+        low, high = numbers[low], numbers[high]
+    elif len(values) > len(bounds) + 1:
+        return None, None  # Nothing says how many values lie between the ends.
+    total, rng = _covered(low, high), np.random.RandomState(0)
+    count = min(round(drawn), len(bounds))
+    samples = (rng.permutation(len(bounds))[:count] for _ in range(_TRIALS))
+    own = total if drawn >= groups else float(np.mean([_covered(low[s], high[s]) for s in samples]))
+    return _in_a_batch(own, batch_sizes(spec)[0]), _in_a_batch(total, batch_sizes(spec)[0])
+
+
+def _covered(low: Integers, high: Integers) -> float:
+    """How many integers lie in any of these ranges."""
+    order = np.argsort(low)
+    low, reached = low[order], np.maximum.accumulate(high[order] + 1)
+    return float((reached - np.maximum(low, np.append(low[0], reached[:-1]))).clip(0).sum())
+
+
+def _in_a_batch(values: float, rows: int) -> int:
+    return round(-values * np.expm1(rows * np.log1p(-1 / values))) if values > 1 else 1
+
+
+# MERGED:
+# Runs one epoch of a spec's transform and images, for `shmloader inspect --verify`.
+
+
+def transform_problems(
+    spec: Spec, store: str | None, known_warnings: Collection[str]
+) -> list[Problem]:
+    """Its warnings, and the error at which it stops, if there is one."""
+    problems, kind = [], "transform" if spec.transform else "image"
+
+    def keep(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING and record.getMessage() not in known_warnings:
+            problems.append(Problem("warning", kind, record.getMessage()))
+        return False
+
+    with contextlib.ExitStack() as stack:
+        log.addFilter(keep)
+        stack.callback(log.removeFilter, keep)
+        # Like the rest of the command, this uses a pool of its own and leaves a daemon alone.
+        if (address := os.environ.pop(ENVIRONMENT, None)) is not None:
+            stack.callback(os.environ.__setitem__, ENVIRONMENT, address)
+        try:
+            client = Client(spec, output="numpy", rank=0, world_size=1, store=store)
+            for _ in stack.enter_context(client):
+                pass
+        except ShmloaderError as error:
+            problems.append(Problem("error", kind, str(error)))
+    return problems

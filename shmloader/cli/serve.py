@@ -6,10 +6,9 @@ import os
 import shlex
 import signal
 
-from shmloader.supervisor.io.loop import Supervisor
-from shmloader.system.address import ENVIRONMENT, default_address
+from shmloader.supervisor.loop import Supervisor
 from shmloader.system.limits import check_ulimits, pool_settings
-from shmloader.system.listening import listening
+from shmloader.system.sockets import ENVIRONMENT, default_address, listening
 from shmloader.text import counted, shown, size_text
 
 

@@ -9,12 +9,12 @@ import time
 
 import msgspec
 
-from shmloader.client.transport.connection import fetch_status
+from shmloader.client.connection import fetch_status
 from shmloader.protocol.messages import PoolStatus
-from shmloader.system.address import default_address
+from shmloader.system.sockets import default_address
 from shmloader.text import size_text
 
-from .tables import table
+from .output import table
 
 _TIMEOUT_SECONDS = 10.0
 _CLEAR_SCREEN = "\x1b[H\x1b[J"

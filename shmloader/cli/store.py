@@ -8,13 +8,13 @@ from datetime import datetime
 from typing import Any
 
 from shmloader import checks
+from shmloader.cache import folder as space
+from shmloader.cache.folder import Use
+from shmloader.cache.store import Store
 from shmloader.log import log
-from shmloader.store import space
-from shmloader.store.client import Store
-from shmloader.store.uses import Use
 from shmloader.text import shown, size_text
 
-from .tables import table
+from .output import table
 
 
 def run(options: argparse.Namespace) -> int:

@@ -9,15 +9,14 @@ from typing import Any, Self, TypeVar
 
 from shmloader import checks
 from shmloader.errors import MemoryBudgetError, SpecError, StaleIteratorError
+from shmloader.integrations.hooks import follow_epoch, reopen_cut_epoch
 from shmloader.log import log
 from shmloader.spec import Mix, Path, Spec, given_lanes, mix_of, to_spec
 
-from . import ranks
+from . import launch, ranks
 from .advice import memory_advice, why_empty
-from .lightning import follow_epoch, reopen_cut_epoch
+from .launch import target_of
 from .position import Position
-from .target import target_of
-from .transport import launch
 
 Batch = dict[str, Any]
 
@@ -100,8 +99,8 @@ class Client:
                 raise
         weakref.finalize(self, session.close)
         self._opening, self._own_past = opening, self._past
-        plan = self._stream.job.plan
-        self._steps, self._position = plan.steps, Position(plan.steps, endless=plan.endless)
+        order = self._stream.job.order
+        self._steps, self._position = order.steps, Position(order.steps, endless=order.endless)
 
     def __iter__(self) -> Iterator[Batch]:
         """The rest of the epoch. Its first `next` calls `reset()` and starts a pass."""
@@ -182,7 +181,7 @@ class Client:
         """Go to a saved position, under any ranks. If that fails, the client stays as it was."""
 
         def load() -> None:
-            from .legacy import past_of
+            from .resume import past_of
 
             past = past_of(state_dict, self._own_past, self._spec, self._session.workers)
             lanes, index, is_recounted = past.locate(state_dict)
@@ -190,7 +189,7 @@ class Client:
             self._stream.follow_ranks(lanes)
             if past is not self._past:
                 self._stream, self._past = self._opening.stream_of(past.index, self._session), past
-                self._steps = self._stream.job.plan.steps
+                self._steps = self._stream.job.order.steps
                 self._position.steps = max(self._steps, 1)
                 self._stream.follow_ranks(lanes)
             self._position.load(index, is_recounted=is_recounted)
@@ -284,9 +283,9 @@ class Client:
             "worker_pids": [worker.pid for worker in pool.workers],
         }
         if isinstance(self._spec.source, Mix) and not self._spec.source.is_joined:
-            from .progress import sources_progress
+            from .stream import sources_progress
 
-            stats["sources"] = sources_progress(self._spec, job.plan, self._position.index)
+            stats["sources"] = sources_progress(self._spec, job.order, self._position.index)
         return stats
 
 

@@ -1,46 +1,213 @@
-"""This rank's work, as messages: the job, each run of batches, and each window."""
+"""This rank's work as messages, and the memory that it needs."""
 
 import copy
+import functools
 import itertools
+import math
 from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
+from shmloader.dataset.dataset import Dataset, SourceRanges, range_label
 from shmloader.dtypes import dtype_of
 from shmloader.errors import SpecError
-from shmloader.index.index import Index, piece_label
-from shmloader.index.workers import Workers
-from shmloader.names import MASK
-from shmloader.plan.keys import Integers
-from shmloader.plan.plan import Plan, WindowId
-from shmloader.plan.share import Share, share_of
+from shmloader.names import MASK, PAGE_BYTES, whole_pages
+from shmloader.order.batches import BatchSampler, Share, WindowId, share_of
+from shmloader.order.indices import BLOCK_SHIFT, Integers, starts_of
+from shmloader.order.sampler import Demand
 from shmloader.protocol import messages
 from shmloader.protocol.batches import (
     SHARED_PERMUTATION_ROWS,
-    Assembly,
     Code,
+    JobConfig,
     LaneRun,
-    Place,
     Run,
+    RunPosition,
     Selection,
+    Spans,
     StoredJob,
     WindowRows,
     dense_outputs,
     lay_out,
     shaped_outputs,
 )
-from shmloader.protocol.blocks import WORD_BYTES
+from shmloader.protocol.blocks import WORD_BYTES, layout_of
 from shmloader.protocol.digests import short_digest
-from shmloader.protocol.pieces import PieceTable
+from shmloader.protocol.messages import MAX_SLOTS
+from shmloader.protocol.ranges import RangeTable
 from shmloader.protocol.recipe import VARIES, Outputs, Padded, Recipe
+from shmloader.protocol.requests import Workers
 from shmloader.spec import Spec
 from shmloader.spec.columns import several_lanes
 
-from . import sizing
-from .draws import spans_of
-from .keeping import hold_blocks, keep_blocks
+from .keeping import hold_blocks, store_blocks
+
+# MERGED:
+# What workers need in order to compute a source's global order.
+
+
+def spans_of(index: Dataset, order: BatchSampler, number: int) -> Spans:
+    source = index.sources[number]
+    if (grouping := source.grouping) is not None:
+        sizes, quotas, lengths, codes = (
+            grouping.sizes,
+            grouping.quotas,
+            grouping.lengths,
+            grouping.codes,
+        )
+    else:
+        sizes, quotas = [order.items[number] // order.row_items], [1]
+        lengths, codes = source.manifest.items, np.arange(len(source.manifest)) << BLOCK_SHIFT
+    codes = codes + (index.first_blocks[number] << BLOCK_SHIFT)
+    return Spans(sizes, quotas, starts_of(lengths).tobytes(), codes.tobytes())
+
+
+# MERGED:
+# How much memory a job needs, how large its ring is, and how far ahead it decodes.
+#
+# Nothing here can change the stream.
+
+
+_RUN_BYTES = 24 << 20
+_RUN_BATCHES = 256
+_RUN_PASSES = 32
+_HELD_SLOTS = 3
+_REMOTE_AHEAD = 2.0
+#: What an Arrow stream of one column takes beside its values.
+_STREAM_BYTES = 512
+
+
+class Geometry(NamedTuple):
+    """A ring of `ahead` slots that are being written or read, and `held` that batches may pin."""
+
+    ahead: int
+    held: int
+    slot_bytes: int
+    run: int
+
+    @property
+    def slots(self) -> int:
+        return self.ahead + self.held
+
+    @property
+    def size(self) -> int:
+        return self.slots * self.slot_bytes
+
+
+def block_bytes(source: SourceRanges, recipe: Recipe) -> Integers:
+    """Each range's block: exact for dense outputs and tokens, estimated for host columns."""
+    manifest = source.manifest
+    return layout_of(recipe).block_bytes(manifest.rows, manifest.items, loose_bytes(source))
+
+
+def loose_bytes(source: SourceRanges) -> Integers:
+    """The estimate of each range's host columns."""
+    manifest = source.manifest
+    part = manifest.rows / source.metadata.group_rows[manifest.group]
+    return np.asarray(source.loose_bytes[manifest.group] * part, np.int64)
+
+
+def host_bytes(index: Dataset, rows: int) -> int:
+    """What the host columns of a batch are likely to take, with room for larger rows."""
+    if not index.recipe.host:
+        return 0
+    row_bytes = max(
+        int(source.loose_bytes.sum()) / max(1, int(source.metadata.group_rows.sum()))
+        for source in index.sources
+    )
+    return int(1.5 * rows * row_bytes) + len(index.recipe.host) * (_STREAM_BYTES + 4 * rows)
+
+
+def need_bytes(order: BatchSampler, costs: list[Integers], lanes_read: int) -> int:
+    """The blocks that one batch may need at once: in each lane, the windows that it straddles."""
+    share = max(size.rows for size in order.sizes) // order.settings.lanes
+    all_pages = [-(-cost // PAGE_BYTES) * PAGE_BYTES for cost in costs]
+
+    @functools.cache
+    def need(source: int, drawn: int) -> int:
+        if not len(pages := all_pages[source]):
+            return 0
+        rows = int(order.manifests[source].rows.sum())
+        demand = Demand(
+            data_bytes=int(pages.sum()),
+            largest_bytes=int(pages.max()),
+            batch_part=drawn * order.row_items / order.items[source],
+            lanes=lanes_read,
+            permutation_bytes=whole_pages(WORD_BYTES * rows) * (rows > SHARED_PERMUTATION_ROWS),
+        )
+        return whole_pages(order.orders[source].need_bytes(demand))
+
+    return max(
+        sum(need(source, math.ceil(share * part)) for source, part in mixture.parts)
+        for mixture in order.stages.mixtures
+    )
+
+
+def most_batches(order: BatchSampler) -> int:
+    """A limit on a run. Each pass over a source costs a window, however few its rows are."""
+    batch_items = max(size.rows for size in order.sizes) * order.row_items
+    passes = max(
+        sum(
+            batch_items * part / max(order.items[source], 1)
+            for source, part in mixture.parts
+            if not order.orders[source].is_continuous
+        )
+        for mixture in order.stages.mixtures
+    )
+    return max(1, int(_RUN_PASSES / passes)) if passes else _RUN_BATCHES
+
+
+def ahead_items(order: BatchSampler, workers: int, *, is_remote: bool) -> list[int]:
+    """For each source, how far ahead a lane decodes. Remote bytes are asked for sooner."""
+    parts = [source_order.ahead_part(workers, _RUN_BYTES) for source_order in order.orders]
+    if is_remote:
+        parts = [max(part, min(_REMOTE_AHEAD * part, 1 / order.settings.lanes)) for part in parts]
+    return [max(1, int(part * items)) for part, items in zip(parts, order.items, strict=True)]
+
+
+def geometry(
+    batch_bytes: int,
+    steps: int,
+    need_bytes: int,
+    memory_bytes: int,
+    workers: int,
+    prefetch: int | None,
+) -> Geometry:
+    """The ring that a job would like, cut down to a small part of the budget.
+
+    A slot holds a run of batches, so that one task and one message cover many small ones. A job
+    that needs no memory for blocks may take more for its runs.
+    """
+    ahead, held = max(4, workers + 2), _HELD_SLOTS
+    room_bytes, share = memory_bytes - need_bytes, memory_bytes // (8 if need_bytes else 4)
+    ring_bytes = min(room_bytes, share - (ahead + held) * PAGE_BYTES)
+    run_bytes = min(_RUN_BYTES, ring_bytes // (ahead + held))
+    run = max(1, min(run_bytes // batch_bytes, _RUN_BATCHES, steps))
+    if prefetch is not None:
+        run = max(1, min(run, prefetch // (workers + 1)))
+        ahead = max(1, min(prefetch // run, MAX_SLOTS - held))
+    slot_bytes = whole_pages(run * batch_bytes)
+    while (ahead + held) * slot_bytes > min(room_bytes, memory_bytes // 4):
+        if prefetch is None and ahead > max(held, 1):
+            ahead -= 1
+        elif held > 1 or (held and (ahead + held) * slot_bytes > room_bytes):
+            held -= 1
+        else:
+            break
+    return Geometry(ahead, held, slot_bytes, run)
+
+
+def least_geometry(batch_bytes: int, prefetch: int | None) -> Geometry:
+    """Every batch is copied out of this one."""
+    return Geometry(min(prefetch or 1, MAX_SLOTS), 0, whole_pages(batch_bytes), 1)
+
+
+# MERGED:
+# This rank's work, as messages: the job, each run of batches, and each window.
+
 
 #: Lists that are padded to their longest are taken to grow so many times.
 _PADDING = 3
@@ -58,46 +225,48 @@ class Job:
     def __init__(
         self,
         spec: Spec,
-        index: Index,
-        plan: Plan,
+        index: Dataset,
+        order: BatchSampler,
         rows: Sequence[Integers],
         code: tuple[Code, str] | None,
         *,
         narrows: bool,
         cache: bool | str,
     ) -> None:
-        _check_lanes(index.recipe, plan.settings.lanes)
-        self.plan, self.index = plan, index
+        _check_lanes(index.recipe, order.settings.lanes)
+        self.order, self.index = order, index
         self.has_transform = code is not None
         self.may_be_slow = self.has_transform or bool(index.recipe.images)
         self.recipe = _narrow(index.recipe, spec) if narrows and code is None else index.recipe
         has_mask = spec.remainder == "pad" or spec.on_error == "mask"
         if has_mask and MASK in self.recipe.names and spec.on_error != "mask":
             raise SpecError(f'remainder="pad" adds "{MASK}", which the data has too; rename that')
-        self._shares = [share_of(plan, *pair) for pair in zip(plan.sizes, rows, strict=True)]
+        self._shares = [share_of(order, *pair) for pair in zip(order.sizes, rows, strict=True)]
         self._real_rows = [int(share.real.sum()) for share in self._shares]
         self.lanes_read = len(self._shares[0].reads)
-        self._assembly = Assembly(
+        self._config = JobConfig(
             seed=spec.seed,
-            lanes=plan.settings.lanes,
+            lanes=order.settings.lanes,
             selections=[_selection(*pair) for pair in zip(self._shares, rows, strict=True)],
-            row_items=plan.row_items,
+            row_items=order.row_items,
             has_mask=has_mask,
             narrows=narrows,
             code=code[0] if code else None,
             blocks=index.first_blocks[-1],
             spans=tuple(
-                spans_of(index, plan, order.source) for order in plan.orders if order.is_continuous
+                spans_of(index, order, source_order.source)
+                for source_order in order.orders
+                if source_order.is_continuous
             ),
         )
         self.varies = self.has_transform or len(self.recipe.host) > len(self.recipe.images)
-        self._costs = [sizing.block_bytes(source, self.recipe) for source in index.sources]
+        self._costs = [block_bytes(source, self.recipe) for source in index.sources]
         self.batch_bytes = max(
             _batch_bytes(self._outputs(len(own), size.length), index, len(own))
-            for size, own in zip(plan.sizes, rows, strict=True)
+            for size, own in zip(order.sizes, rows, strict=True)
         )
-        self.need_bytes = sizing.need_bytes(plan, self._costs, self.lanes_read)
-        self._most_batches = sizing.most_batches(plan)
+        self.need_bytes = need_bytes(order, self._costs, self.lanes_read)
+        self._most_batches = most_batches(order)
         self._cache, self._code_name = cache, code[1] if code else ""
         self.is_stored = False
         if cache == "disk":
@@ -108,7 +277,7 @@ class Job:
         recipe = messages.encode(self.recipe)
         return messages.Open(
             recipe=recipe,
-            assembly=messages.encode(self._assembly),
+            config=messages.encode(self._config),
             code=self._code_name,
             dataset=short_digest([recipe, self.index.data_digest.encode()]),
             cache=bool(self._cache),
@@ -119,7 +288,7 @@ class Job:
 
     @property
     def needs_all_blocks(self) -> bool:
-        return any(order.needs_all_blocks for order in self.plan.orders)
+        return any(source_order.needs_all_blocks for source_order in self.order.orders)
 
     def from_store(self) -> "Job | None":
         """The same job for when its blocks do not fit memory, if it may use a store."""
@@ -132,8 +301,8 @@ class Job:
         job.is_stored, job.need_bytes = True, 0
         job.recipe = replace(self.recipe, store=store.settings)
         largest = max(int(cost.max(initial=1)) for cost in self._costs)
-        table = PieceTable.joined([source.table for source in self.index.sources])
-        job._assembly = replace(self._assembly, stored=StoredJob(table, self.need_bytes, largest))
+        table = RangeTable.joined([source.table for source in self.index.sources])
+        job._config = replace(self._config, stored=StoredJob(table, self.need_bytes, largest))
         return job
 
     def settle_in_store(self, workers: Workers) -> None:
@@ -141,7 +310,7 @@ class Job:
         if self.recipe.store is None:
             return
         self.index.store.open("decoded rows")
-        stored, is_whole = self._assembly.stored, self.needs_all_blocks or self._cache == "disk"
+        stored, is_whole = self._config.stored, self.needs_all_blocks or self._cache == "disk"
         hold_blocks(
             self.index,
             self.recipe,
@@ -149,88 +318,92 @@ class Job:
             stored.need_bytes if stored and not is_whole else None,
         )
         if stored and self.needs_all_blocks:
-            keep_blocks(workers, self.index, self.recipe)
+            store_blocks(workers, self.index, self.recipe)
 
     def rows(self, index: int) -> int:
         """This rank's rows of batch `index`, padding included; for a short batch, of a full one."""
-        number = self.plan.size_number(index)
-        size = self.plan.sizes[number]
+        number = self.order.size_number(index)
+        size = self.order.sizes[number]
         return len(self._shares[size.full_number if size.is_short else number].pick)
 
     def real_rows(self, index: int) -> int:
         """This rank's rows of batch `index` that are not padding."""
-        return self._real_rows[self.plan.size_number(index)]
+        return self._real_rows[self.order.size_number(index)]
 
     def selection(self, index: int) -> Selection:
-        return self._assembly.selections[self.plan.size_number(index)]
+        return self._config.selections[self.order.size_number(index)]
 
     def outputs(self, index: int) -> Outputs:
         """The dense outputs before any transform, for a batch of `rows(index)` rows."""
-        return self._outputs(self.rows(index), self.plan.sizes[self.plan.size_number(index)].length)
+        return self._outputs(
+            self.rows(index), self.order.sizes[self.order.size_number(index)].length
+        )
 
     def _outputs(self, rows: int, length: int) -> Outputs:
-        dense = dense_outputs(self.recipe, rows, self.plan.row_items, self._assembly.has_mask)
+        dense = dense_outputs(self.recipe, rows, self.order.row_items, self._config.has_mask)
         return dense + shaped_outputs(self.recipe, rows, length)
 
     def longest_run(self, start: int) -> int:
         """How many batches from `start` on can share a slot."""
-        most = max(1, min(self.plan.full_steps - start % self.plan.steps, self._most_batches))
-        return self.plan.stages.until_change(start, most)
+        most = max(1, min(self.order.full_steps - start % self.order.steps, self._most_batches))
+        return self.order.stages.until_change(start, most)
 
     def run(self, start: int, count: int) -> tuple[Run, list[WindowId]]:
-        plan = self.plan
-        epoch, step = divmod(start, plan.steps)
-        number = plan.size_number(start)
+        order = self.order
+        epoch, step = divmod(start, order.steps)
+        number = order.size_number(start)
         windows: dict[WindowId, int] = {}
-        quotas = plan.stages.mixture(start).quotas
-        phase = plan.first_row(start) % sum(quotas)
+        quotas = order.stages.mixture(start).quotas
+        phase = order.first_row(start) % sum(quotas)
         lanes = []
         for lane, rows, shift in self._shares[number].reads:
             cuts = [
                 [(windows.setdefault(w, len(windows)), low, high) for w, low, high in source]
-                for source in plan.cuts(start, lane, rows * count, shift)
+                for source in order.cuts(start, lane, rows * count, shift)
             ]
             lanes.append(LaneRun(lane, phase, rows * count, cuts))
-        row = plan.first_row(start) * plan.settings.lanes % 2**64
-        place = Place(plan.place_epoch(start), row, plan.stages.batch_size(start))
-        length = plan.sizes[number].length
+        row = order.first_row(start) * order.settings.lanes % 2**64
+        place = RunPosition(order.place_epoch(start), row, order.stages.batch_size(start))
+        length = order.sizes[number].length
         return Run(epoch, step, count, number, lanes, length, place, quotas), list(windows)
 
     def ahead(self, start: int, items: list[int]) -> list[WindowId]:
         """The windows to decode ahead, one of each lane at a time."""
-        lanes = [self.plan.ahead(start, read.lane, items) for read in self._shares[0].reads]
+        lanes = [self.order.ahead(start, read.lane, items) for read in self._shares[0].reads]
         alternating = itertools.chain.from_iterable(itertools.zip_longest(*lanes))
         return list(dict.fromkeys(window for window in alternating if window is not None))
 
     def declare(self, serial: int, name: WindowId) -> messages.Declare:
-        source, window = self.index.sources[name.source], self.plan.window(name)
-        whole = name.source if self.plan.orders[name.source].is_continuous else None
+        source, window = self.index.sources[name.source], self.order.window(name)
+        whole = name.source if self.order.orders[name.source].is_continuous else None
         if self.is_stored and whole is not None:
             return messages.Declare(
                 serial, messages.encode(WindowRows([], [], 0, 0, b"", whole)), []
             )
-        blocks = (window.pieces + self.index.first_blocks[name.source]).tolist()
-        counts = source.manifest.rows[window.pieces].tolist()
+        blocks = (window.ranges + self.index.first_blocks[name.source]).tolist()
+        counts = source.manifest.rows[window.ranges].tolist()
         payload = messages.encode(
             WindowRows(blocks, counts, window.skip, window.count, window.key, whole)
         )
         if self.is_stored:
             return messages.Declare(serial, payload, [])
-        pieces = source.pieces(window.pieces)
-        sizes = self._costs[name.source][window.pieces].tolist()
-        wishes = []
-        for index, piece, size in zip(window.pieces.tolist(), pieces, sizes, strict=True):
+        ranges = source.ranges(window.ranges)
+        sizes = self._costs[name.source][window.ranges].tolist()
+        block_requests = []
+        for index, row_range, size in zip(window.ranges.tolist(), ranges, sizes, strict=True):
             groups, after = source.manifest.group, b""
-            if piece.start and index and groups[index - 1] == groups[index]:
-                after = messages.encode(source.pieces(slice(index - 1, index))[0])
-            label = f"the decoding of {piece_label(piece)}"
-            wishes.append(messages.BlockWish(messages.encode(piece), size, label, after))
+            if row_range.start and index and groups[index - 1] == groups[index]:
+                after = messages.encode(source.ranges(slice(index - 1, index))[0])
+            label = f"the decoding of {range_label(row_range)}"
+            block_requests.append(
+                messages.BlockRequest(messages.encode(row_range), size, label, after)
+            )
         if window.key and window.count > SHARED_PERMUTATION_ROWS:
             size = WORD_BYTES * window.count
-            wishes.append(
-                messages.BlockWish(payload, size, "a window's shuffle", is_permutation=True)
+            block_requests.append(
+                messages.BlockRequest(payload, size, "a window's shuffle", is_permutation=True)
             )
-        return messages.Declare(serial, payload, wishes)
+        return messages.Declare(serial, payload, block_requests)
 
 
 def _selection(share: Share, rows: Integers) -> Selection:
@@ -245,13 +418,13 @@ def _selection(share: Share, rows: Integers) -> Selection:
     )
 
 
-def _batch_bytes(outputs: Outputs, index: Index, rows: int) -> int:
+def _batch_bytes(outputs: Outputs, index: Dataset, rows: int) -> int:
     """A guess where sizes vary. A batch that takes more gets a larger ring."""
     fixed = [output for output in outputs if VARIES not in output[2]]
     if len(index.recipe.images) == len(index.recipe.host):
         return lay_out(fixed).size
     pads = any(isinstance(h.form, Padded) and not h.form.to_bucket for h in index.recipe.host)
-    return lay_out(fixed).size + sizing.host_bytes(index, rows) * (_PADDING if pads else 1)
+    return lay_out(fixed).size + host_bytes(index, rows) * (_PADDING if pads else 1)
 
 
 def _check_lanes(recipe: Recipe, lanes: int) -> None:

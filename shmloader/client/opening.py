@@ -3,22 +3,35 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shmloader.index.build import build_index
-from shmloader.index.index import Index, IndexedSource
-from shmloader.index.mixing import poor_mixing
-from shmloader.index.survey import label_in_store, label_of
+from shmloader.cache.store import Store
+from shmloader.dataset.build import build_dataset
+from shmloader.dataset.dataset import Dataset, SourceRanges
+from shmloader.dataset.source import label_in_store, label_of
 from shmloader.log import log
 from shmloader.protocol import messages
 from shmloader.spec import Path, Spec, listed_sources
-from shmloader.store.client import Store
 from shmloader.system.limits import PoolSettings
 
 from .advice import why_empty
-from .outputs.kinds import make_output
-from .outputs.numpy import NumpyOutput
-from .past import Past
+from .outputs import NumpyOutput, TorchOutput
+from .resume import Past
 from .session import Session
-from .stream import Stream
+from .stream import Stream, poor_mixing
+
+# MERGED:
+# The frameworks that batches can be delivered to.
+
+
+def make_output(kind: str, device: Any) -> NumpyOutput:
+    if kind == "jax":
+        from .jax_output import JaxOutput
+
+        return JaxOutput(device)
+    return TorchOutput(device) if kind == "torch" else NumpyOutput(device)
+
+
+# MERGED:
+# Puts a new client's parts together: first its session, and through that its index and stream.
 
 
 class Opening:
@@ -40,7 +53,7 @@ class Opening:
             self._store.open("decoded rows")
         self._is_inline = is_inline and callable(spec.transform)
         if callable(spec.transform) and not is_inline:
-            from shmloader.capture.snapshot import capture
+            from shmloader.capture.pickling import capture
 
             self._code = capture(spec.transform)
 
@@ -65,19 +78,19 @@ class Opening:
         session: Session,
         storage_options: Mapping[str, Any] | None,
         ranks: tuple[int | None, int | None],
-    ) -> tuple[Stream, Past, list[IndexedSource]]:
+    ) -> tuple[Stream, Past, list[SourceRanges]]:
         spec = self._spec
-        index = build_index(session.workers, spec, storage_options, self._store)
+        index = build_dataset(session.workers, spec, storage_options, self._store)
         self._ranks = ranks
         stream = self.stream_of(index, session)
         for source in index.sources:
             if text := poor_mixing(source, spec, stream.job.lanes_read):
                 session.workers.warn(text)
-        if not stream.job.plan.steps:
+        if not stream.job.order.steps:
             log.warning("An epoch of %s has no batch; %s.", self._label, why_empty(spec))
-        return stream, Past(spec, index, stream.job.plan), index.sources
+        return stream, Past(spec, index, stream.job.order), index.sources
 
-    def stream_of(self, index: Index, session: Session) -> Stream:
+    def stream_of(self, index: Dataset, session: Session) -> Stream:
         return Stream(
             self._spec, index, session, self._output, self._code, self._ranks, self._cache
         )

@@ -1,8 +1,4 @@
-"""Keeps a ring full from the trainer's position on, over one connection.
-
-The supervisor knows no position: each request names its slot and its rows, and is answered once.
-So a seek is only the cancelling of some requests, and a lost supervisor only a new `Prefetcher`.
-"""
+"""Keeps a ring full from the trainer's position on, over one connection."""
 
 import itertools
 import os
@@ -11,19 +7,58 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
+from shmloader.dataset.dataset import Dataset
 from shmloader.errors import LostEntryError, MemoryBudgetError, TransformError
-from shmloader.plan.plan import WindowId
+from shmloader.order.batches import WindowId
+from shmloader.order.indices import BLOCK_SHIFT, ROW_MASK
 from shmloader.protocol import messages
 from shmloader.protocol.batches import BatchLayout, Written
+from shmloader.text import shown
 
-from . import sizing
-from .culprits import describe_culprits
+from . import job as sizing
+from .connection import Connection, Counters
 from .job import Job
 from .ring import Reader, Ring
-from .transport.connection import Connection
-from .transport.counters import Counters
+
+# MERGED:
+# Says which rows of which files a batch held, when it could not be made.
+
+
+_MOST_FILES = 32
+_MOST_ROWS = 256
+
+
+def describe_failed_rows(index: Dataset, failed_rows: bytes, *, whole: bool = True) -> str:
+    """See `Written.failed_rows`. Rows are counted from 0 in each file."""
+    codes = np.unique(np.frombuffer(failed_rows, np.int64))
+    by_file: dict[bytes, list[str]] = {}
+    for code in codes[:_MOST_ROWS].tolist():
+        row_range, row = index.row_range(code >> BLOCK_SHIFT), code & ROW_MASK
+        if len(by_file) == _MOST_FILES and row_range.file.path not in by_file:
+            break
+        first, count = row_range.first_row + row_range.start, row_range.stop - row_range.start
+        # A block does not say which rows the filter left out.
+        is_known = row != ROW_MASK and row_range.rows == count
+        place = str(first + row) if is_known else f"some of {first} to {first + count - 1}"
+        by_file.setdefault(row_range.file.path, []).append(place)
+    lines = [
+        f"  {shown(os.fsdecode(path))}: {', '.join(dict.fromkeys(places))}"
+        for path, places in by_file.items()
+    ]
+    if more := len(codes) - sum(map(len, by_file.values())):
+        lines.append(f'  and {more:,} more; add "_file" and "_row" to columns to see them all')
+    return "\n".join(["The batch holds these rows:" if whole else "In these rows:", *lines])
+
+
+# MERGED:
+# Keeps a ring full from the trainer's position on, over one connection.
+#
+# The supervisor knows no position: each request names its slot and its rows, and is answered once.
+# So a seek is only the cancelling of some requests, and a lost supervisor only a new `Prefetcher`.
+
 
 _TASK_SECONDS = 0.005
 _TIMED_RUNS = 8
@@ -42,7 +77,7 @@ class _Loan:
     count: int
     windows: list[WindowId]
     stale: bool = False
-    answer: messages.Returned | None = None
+    response: messages.Returned | None = None
 
 
 class Prefetcher:
@@ -71,7 +106,9 @@ class Prefetcher:
         self._reader: Reader | None = None
         self._windows: dict[WindowId, int] = {}
         self._numbers = itertools.count()
-        self._ahead_items = sizing.ahead_items(job.plan, pool.workers, is_remote=job.open.is_remote)
+        self._ahead_items = sizing.ahead_items(
+            job.order, pool.workers, is_remote=job.open.is_remote
+        )
         self._refresh_at = 0
         self._singly_until = 0
         self._runs_seen = 0
@@ -82,10 +119,10 @@ class Prefetcher:
         job, pool = self._job, self._pool
         self._cancel(connection)
         while self._unanswered:
-            self._take_answer(connection.wait(messages.Returned))
+            self._take_response(connection.wait(messages.Returned))
         self.retire()
         roomy = int(self.batch_bytes * _GROWTH) if job.varies else self.batch_bytes
-        need, steps = job.need_bytes, max(job.plan.full_steps, 4)
+        need, steps = job.need_bytes, max(job.order.full_steps, 4)
         for geometry in (
             sizing.geometry(roomy, steps, need, pool.memory_bytes, pool.workers, self._prefetch),
             sizing.least_geometry(self.batch_bytes, self._prefetch),
@@ -114,8 +151,8 @@ class Prefetcher:
         """Whether `take(index)` would return at once."""
         if index != self._head or not self._queue:
             return False
-        while self._queue[0].answer is None and (answer := connection.poll(messages.Returned)):
-            self._take_answer(answer)
+        while self._queue[0].response is None and (response := connection.poll(messages.Returned)):
+            self._take_response(response)
         return bool(self._batches) or self._unpack(connection, self._queue[0])
 
     def peek(self, connection: Connection, index: int) -> BatchLayout:
@@ -146,8 +183,8 @@ class Prefetcher:
             ring = self.ring or self.attach(connection)
             if not self._queue or len(self._queue) < ring.geometry.ahead:
                 self._lend(connection, ring)
-            if not self._queue or self._queue[0].answer is None:
-                self._take_answer(connection.wait(messages.Returned))
+            if not self._queue or self._queue[0].response is None:
+                self._take_response(connection.wait(messages.Returned))
             elif not self._unpack(connection, self._queue[0]):
                 self._mend(connection, self._queue[0], ring)
 
@@ -158,7 +195,7 @@ class Prefetcher:
     def _cancel(self, connection: Connection) -> None:
         for loan in self._queue:
             loan.stale = True
-            if loan.answer is not None and self.ring is not None:
+            if loan.response is not None and self.ring is not None:
                 self.ring.take_back(loan.slot)
         if self._unanswered:
             connection.put(messages.Cancel())
@@ -166,17 +203,17 @@ class Prefetcher:
         self._batches.clear()
         self._tail = self._head
 
-    def _take_answer(self, answer: messages.Returned) -> None:
-        loan = self._unanswered.pop(answer.slot)
-        loan.answer = answer
+    def _take_response(self, response: messages.Returned) -> None:
+        loan = self._unanswered.pop(response.slot)
+        loan.response = response
         if loan.stale and self.ring is not None:
             self.ring.take_back(loan.slot)
 
     def _unpack(self, connection: Connection, loan: _Loan) -> bool:
         """Make an answered run's batches the next to be taken, if it has any."""
-        if loan.answer is None or not loan.answer.result:
+        if loan.response is None or not loan.response.result:
             return False
-        written, offset = _written.decode(loan.answer.result), 0
+        written, offset = _written.decode(loan.response.result), 0
         for text in written.warnings:
             connection.on_notice(messages.Notice(text, once=True))
         for layout, count in written.layouts:
@@ -194,8 +231,8 @@ class Prefetcher:
 
     def _mend(self, connection: Connection, loan: _Loan, ring: Ring) -> None:
         """Deal with a run that failed or did not fit, and ask for it again."""
-        assert loan.answer is not None
-        failure, result = loan.answer.failure, loan.answer.result
+        assert loan.response is not None
+        failure, result = loan.response.failure, loan.response.result
         self._seek(connection, loan.start)
         written = _written.decode(result) if result else Written([], 0.0)
         need = written.need_bytes
@@ -209,8 +246,8 @@ class Prefetcher:
             self._grow(connection, need)
         elif written.failure is not None:
             connection.flush()
-            rows = describe_culprits(
-                self._job.index, written.culprits, whole=not written.singles_out
+            rows = describe_failed_rows(
+                self._job.index, written.failed_rows, whole=not written.singles_out
             )
             raise replace(written.failure, message=f"{written.failure.message}\n{rows}").error()
         elif failure is not None:
@@ -246,7 +283,7 @@ class Prefetcher:
             )
             label = f"epoch {run.epoch}, {steps}"
             connection.put(
-                messages.Lend(
+                messages.FillSlot(
                     slot, numbers, messages.encode(run), label, self._counters.progress(ring.leases)
                 )
             )
@@ -271,13 +308,13 @@ class Prefetcher:
         return max(1, min(length, int(_TASK_SECONDS / max(self._batch_seconds, 1e-6))))
 
     def _look_ahead(self, connection: Connection) -> None:
-        plan = self._job.plan
+        order = self._job.order
         wanted = self._job.ahead(self._head, self._ahead_items)
         for window in wanted:
             self._declare(connection, window)
         needed = set(wanted).union(*(loan.windows for loan in self._queue))
         self._forget(connection, [window for window in self._windows if window not in needed])
-        steps = plan.batches_within(self._head, self._ahead_items) // _REFRESHES_A_HORIZON
+        steps = order.batches_within(self._head, self._ahead_items) // _REFRESHES_A_HORIZON
         self._refresh_at = self._head + max(1, steps)
 
     def _declare(self, connection: Connection, window: WindowId) -> int:

@@ -15,13 +15,13 @@ import numpy as np
 
 from shmloader.dtypes import dtype_of
 from shmloader.log import log
+from shmloader.names import ROLES
 from shmloader.protocol.batches import BatchLayout, Text
 from shmloader.protocol.blocks import ALIGNMENT
-from shmloader.system import cuda
-from shmloader.system.segments import Mapping
-from shmloader.unbatched import ROLES
+from shmloader.system import memory as cuda
+from shmloader.system.memory import Mapping
 
-from .sizing import Geometry
+from .job import Geometry
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
@@ -96,13 +96,13 @@ class Ring:
         # A lease can end anywhere, in any thread, so its callback does no more than append here.
         self._ended: deque[_Lease] = deque()
 
-    def pin(self) -> None:
+    def pin_for_cuda(self) -> None:
         """Pin it for CUDA, once. It stays so until neither it nor any of its batches is in use."""
         if self._has_tried_pinning:
             return
         self._has_tried_pinning, view = True, self._mapping.view
         try:
-            unpin = cuda.pin(self._mapping.address, len(view))
+            unpin = cuda.pin_for_cuda(self._mapping.address, len(view))
         except OSError as error:
             log.warning("Batches are copied from memory that is not pinned, since %s.", error)
             return

@@ -1,34 +1,145 @@
-"""The one owner of what a client holds outside itself: its link, its ring and its counters.
+"""The one owner of what a client holds outside itself: its link, its ring and its counters."""
 
-Calls go one way: `Client`, `Stream`, `Session`, and from here to the `Link`, which lends its
-connection to the `Prefetcher`. A session lets go of everything when it is closed, collected or
-parked, and in a forked child.
-"""
-
+import os
+import threading
 import time
+import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
-from shmloader.errors import MemoryBudgetError, SpecError
-from shmloader.index.restoring import despite_losses
+from shmloader.cache.store import Store, with_repair
+from shmloader.errors import ClosedError, MemoryBudgetError, ShmloaderError, SpecError
 from shmloader.protocol import messages
 from shmloader.protocol.batches import BatchLayout
-from shmloader.store.client import Store
-from shmloader.system.limits import PoolSettings
+from shmloader.system.limits import PoolSettings, allowed_descriptors
 
-from . import parking
-from .guard import Guard
+from .connection import Connection, Counters, Link, PoolWorkers
 from .job import Job
-from .outputs.numpy import Batch, NumpyOutput
+from .outputs import Batch, NumpyOutput
 from .prefetch import Prefetcher
-from .transport.connection import Connection
-from .transport.counters import Counters
-from .transport.link import Link
-from .transport.questions import PoolWorkers
 
-_ROOMY_SHARE = 0.875
+# MERGED:
+# Lets one call at a time work on a client, and none once it is closed.
+
 
 _T = TypeVar("_T")
+
+
+class Guard:
+    def __init__(self) -> None:
+        self.closed = False
+        self._lock = threading.RLock()
+        self._busy = False
+        self._forked = False
+
+    def check_open(self) -> None:
+        if self._forked:
+            raise ClosedError(
+                "This client belongs to the process that this one was forked from; "
+                "make a new client in the child"
+            )
+        if self.closed:
+            raise ClosedError("This client is closed; make a new one")
+
+    def call(self, action: Callable[..., _T], *arguments: Any) -> _T:
+        """Run `action` as the only work on this client."""
+        with self._lock:
+            if self.closed:
+                self.check_open()
+            if self._busy:
+                raise ShmloaderError(
+                    "The client was used from a signal handler in the middle of another call; "
+                    "there, use only state_dict() and close()"
+                )
+            try:
+                self._busy = True
+                return action(*arguments)
+            finally:
+                self._busy = False
+
+    def if_idle(self, action: Callable[[], None]) -> None:
+        """Run `action` unless the client is at work, even if it is closed. Never waits."""
+        if self._lock.acquire(blocking=False):
+            try:
+                if not self._busy:
+                    action()
+            finally:
+                self._lock.release()
+
+    def disown(self) -> None:
+        """In a forked child, where the thread that holds the lock may not exist."""
+        self._lock = threading.RLock()
+        self._forked = self.closed = True
+
+
+# MERGED:
+# This process's sessions, and which of them stay connected.
+#
+# Making a client *parks* all but the few that were used last, so that forgotten ones cost no memory
+# or descriptor even while they are referenced. A parked session reconnects when it is next used.
+
+
+UNPARKED_CLIENTS = 4
+#: Clients that are used in turn stay connected up to this number, so that they keep their prefetch.
+CONNECTED_CLIENTS = 128
+_DESCRIPTORS_A_CLIENT = 4
+
+
+class Parkable(Protocol):
+    used_at: float
+
+    @property
+    def is_parked(self) -> bool: ...
+
+    def park(self) -> None: ...
+
+    def disown(self) -> None: ...
+
+
+_sessions: weakref.WeakSet[Parkable] = weakref.WeakSet()
+_lock = threading.RLock()
+
+
+def register(own: Parkable) -> None:
+    park_others(own, keep=UNPARKED_CLIENTS - 1)
+    with _lock:
+        _sessions.add(own)
+
+
+def make_room_to_connect(own: Parkable) -> None:
+    room = allowed_descriptors() // _DESCRIPTORS_A_CLIENT
+    park_others(own, keep=min(CONNECTED_CLIENTS, room) - 1)
+
+
+def park_others(own: Parkable, keep: int) -> bool:
+    """Park all but the `keep` connected sessions used last. Says whether there were any."""
+    with _lock:
+        others = [session for session in _sessions if session is not own and not session.is_parked]
+    others.sort(key=lambda session: session.used_at, reverse=True)
+    for session in others[keep:]:
+        session.park()
+    return len(others) > keep
+
+
+def _disown_all() -> None:
+    global _lock
+    _lock = threading.RLock()
+    for session in list(_sessions):
+        session.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)
+
+
+# MERGED:
+# The one owner of what a client holds outside itself: its link, its ring and its counters.
+#
+# Calls go one way: `Client`, `Stream`, `Session`, and from here to the `Link`, which lends its
+# connection to the `Prefetcher`. A session lets go of everything when it is closed, collected or
+# parked, and in a forked child.
+
+
+_ROOMY_SHARE = 0.875
 
 
 class Session:
@@ -57,7 +168,7 @@ class Session:
         self._serial = 0
         # The index of a batch that was moved to the device ahead of its time, and that batch.
         self._early: tuple[int, Batch] | None = None
-        parking.register(self)
+        register(self)
 
     def start(self, job: Job) -> None:
         """Change to another job. If the pool refuses it, the earlier one stays."""
@@ -94,7 +205,7 @@ class Session:
             and self._prefetcher
             and self._prefetcher.ring
         ):
-            self._prefetcher.ring.pin()
+            self._prefetcher.ring.pin_for_cuda()
         # The transfer is asynchronous, so it runs beside the trainer's step with no thread.
         if self.output.transfers and (following := self._take_if_ready(index + 1)) is not None:
             try:
@@ -205,7 +316,7 @@ class Session:
         try:
             while True:
                 try:
-                    return despite_losses(lambda: self._run(run), self._restore)
+                    return with_repair(lambda: self._run(run), self._restore)
                 except MemoryBudgetError:
                     if not self._turn_to_store():
                         raise
@@ -217,11 +328,11 @@ class Session:
     def _run(self, action: Callable[[Connection], _T]) -> _T:
         """Run `action` through the link. If memory is short, this process's other clients yield."""
         if self._link.connection is None:
-            parking.make_room_to_connect(self)
+            make_room_to_connect(self)
         try:
             return self._link.run(action)
         except MemoryBudgetError:
-            if not parking.park_others(self, keep=0):
+            if not park_others(self, keep=0):
                 raise
         self._link.run(Connection.status)  # By its answer, the supervisor has seen them go.
         return self._link.run(action)

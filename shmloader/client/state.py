@@ -1,23 +1,60 @@
-"""The saved state: a position, and enough about the data and the settings to refuse other ones.
-
-This is a stored format. A change to it, or to the order that it implies, needs a new version and
-a migration from each earlier one.
-"""
+"""The saved state: a position, and enough about the data and the settings to refuse other ones."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shmloader import checks
+from shmloader.dataset.dataset import Dataset
 from shmloader.errors import SpecError, StateError
-from shmloader.index.index import Index
-from shmloader.plan.plan import Plan
+from shmloader.order.batches import BatchSampler
 from shmloader.protocol import messages
 from shmloader.protocol.digests import short_digest
-from shmloader.spec import Spec
-from shmloader.spec.pack import state_text
+from shmloader.spec import Spec, mix_of
+from shmloader.spec.columns import state_text
 from shmloader.text import printable, quoted
 
-from .pins import PINS, how_to_pin, pins
+# MERGED:
+# What a state keeps so that it can say how to get its data back, when that has changed.
+
+
+PINS = "tables"
+#: The rest of a state takes under 760 bytes of its 1 KiB.
+_MOST_CHARACTERS = 240
+_FILES = (
+    " To pin plain files, save client.files beside the state, and give each of those lists as its "
+    "source."
+)
+
+
+def table_versions(spec: Spec, index: Dataset) -> dict[str, str]:
+    """Tables' versions, by the number of their source. They are advice, and never compared."""
+    mix = mix_of(spec)
+    all_metadata = [metadata for source in index.sources for metadata in source.all_metadata]
+    named = [
+        pin if len(mix.listed) == 1 else f"{pin} for source {place}"
+        for place, metadata in zip(mix.beginnings, all_metadata, strict=False)
+        for pin in metadata.pins
+    ]
+    text = ", ".join(named).encode("ascii", "replace").decode()
+    if len(text) > _MOST_CHARACTERS:
+        text = text[:_MOST_CHARACTERS].rpartition(", ")[0] + " and others"
+    return {PINS: text} if text else {}
+
+
+def how_to_pin(state: Mapping[str, Any], own: Mapping[str, Any], *, data_differs: bool) -> str:
+    """The end of the message about a state that does not fit."""
+    if isinstance(saved := state.get(PINS), str) and saved != own.get(PINS):
+        text = printable(saved[: 2 * _MOST_CHARACTERS])
+        return f" It needs {text}, as in Source(..., {text.partition(' ')[0].rstrip(',')})."
+    return _FILES * data_differs
+
+
+# MERGED:
+# The saved state: a position, and enough about the data and the settings to refuse other ones.
+#
+# This is a stored format. A change to it, or to the order that it implies, needs a new version and
+# a migration from each earlier one.
+
 
 #: Version 2 is written only for an order that the first release does not have.
 VERSION = 2
@@ -43,18 +80,18 @@ _EXPLANATIONS = {
 }
 
 
-def identity(spec: Spec, index: Index, plan: Plan) -> dict[str, Any]:
+def identity(spec: Spec, index: Dataset, order: BatchSampler) -> dict[str, Any]:
     """All that decides the first stage's order, but for the lanes, and all of `index`'s data.
 
     A setting with no effect on the order is None.
     """
-    settings, orders = plan.settings, plan.orders[: len(index.sources)]
+    settings, orders = order.settings, order.orders[: len(index.sources)]
     filters = [source.filter_digest for source in index.sources]
     windows = [
         array.astype("<i8").tobytes()
-        for order in orders
-        if not order.is_fixed
-        for array in (order.manifest.size, order.manifest.items)
+        for source_order in orders
+        if not source_order.is_fixed
+        for array in (source_order.manifest.size, source_order.manifest.items)
     ]
     remainder = "drop" if spec.remainder == "drop" else "keep or pad"
     later = {"balance": spec.balance and _strata(index)} if spec.shuffle == "global" else {}
@@ -65,24 +102,24 @@ def identity(spec: Spec, index: Index, plan: Plan) -> dict[str, Any]:
         "shuffle": spec.shuffle,
         "seed": spec.seed,
         "shuffle_window": settings.window_bytes if spec.shuffle is True else None,
-        "remainder": None if plan.endless and not plan.keeps_passes else remainder,
+        "remainder": None if order.endless and not order.keeps_passes else remainder,
         "steps_per_epoch": settings.steps_per_epoch,
         "pack": spec.pack and state_text(spec.pack),
         "weights": short_digest([messages.encode(settings.quotas)]),
         "filter": short_digest([messages.encode(filters)]) if any(filters) else None,
         "data": index.data_digest,
-        "items": sum(plan.items[: len(orders)]),
+        "items": sum(order.items[: len(orders)]),
         "windows": short_digest(windows),
         **later,
         **({_JSON: ", ".join(map(quoted, index.json_outputs))} if index.json_outputs else {}),
-        **pins(spec, index),
+        **table_versions(spec, index),
     }
 
 
-def _strata(index: Index, batch_sizes: Sequence[int] = ()) -> str:
-    strata = [source.strata for source in index.sources if source.strata is not None]
-    parts = (messages.encode((each.values, each.sizes, each.quotas)) for each in strata)
-    rule = index.recipe.strata
+def _strata(index: Dataset, batch_sizes: Sequence[int] = ()) -> str:
+    grouping = [source.grouping for source in index.sources if source.grouping is not None]
+    parts = (messages.encode((each.values, each.sizes, each.quotas)) for each in grouping)
+    rule = index.recipe.grouping
     assert rule is not None
     own = (
         (rule.sources, rule.lengths, rule.overlong, batch_sizes)

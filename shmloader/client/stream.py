@@ -1,22 +1,154 @@
 """This rank's stream: the job that suits its ranks and lanes, and each batch by index."""
 
+import itertools
 import math
 import sys
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
+from shmloader import checks
+from shmloader.dataset.dataset import Dataset, SourceRanges
+from shmloader.dataset.source import label_of
 from shmloader.dtypes import dtype_of
 from shmloader.errors import SpecError, TransformError
-from shmloader.index.index import Index
+from shmloader.order import mixing
+from shmloader.order.batches import BatchSampler
+from shmloader.order.buckets import BucketSampler
+from shmloader.order.sampler import Settings
 from shmloader.protocol.batches import BatchLayout, Code
-from shmloader.spec import Spec, batch_sizes, given_lanes
+from shmloader.spec import Mix, Spec, batch_sizes, given_lanes, listed_sources, mix_of
 from shmloader.text import quoted
 
 from . import ranks
 from .job import Job
-from .outputs.numpy import Batch, NumpyOutput, Split, marked
-from .planning import make_plan
+from .outputs import Batch, NumpyOutput, Split, marked
 from .ring import Bytes, Reader
 from .session import Session
+
+# MERGED:
+# The plan that a `Spec` and its index imply.
+
+
+_T = TypeVar("_T")
+
+
+def make_sampler(spec: Spec, index: Dataset, lanes: int) -> BatchSampler:
+    if spec.steps_per_epoch is not None or spec.balance is not None:
+        for source in index.sources:
+            if not len(source.manifest):
+                selects = index.recipe.selects or source.metadata.drops_rows
+                empty = "empty after the filter" if selects else "empty"
+                raise SpecError(
+                    f"{source.metadata.label} is {empty}, so it cannot feed an endless stream; "
+                    "remove it or give it data"
+                )
+    sizes, quotas = _changes(batch_sizes(spec)), _changes(_quotas(mix_of(spec)))
+    settings = Settings(
+        batch_size=sizes[0][1],
+        lanes=lanes,
+        shuffle=spec.shuffle,
+        seed=spec.seed,
+        window_bytes=checks.size("shuffle_window", spec.shuffle_window),
+        remainder=spec.remainder,
+        pack_length=spec.pack.length if spec.pack and spec.pack.split else None,
+        steps_per_epoch=_steps(spec, index),
+        quotas=quotas[0][1],
+        later_sizes=sizes[1:],
+        later_quotas=quotas[1:],
+    )
+    if (bucketing := index.sources[0].bucketing) is not None:
+        return BucketSampler(index.sources[0].manifest, settings, bucketing)
+    return BatchSampler([source.manifest for source in index.sources], settings)
+
+
+def _quotas(mix: Mix) -> dict[int, tuple[int, ...]]:
+    """Each stage's quotas by the sources' numbers, up to the last source that has one."""
+    if mix.is_joined:
+        return {0: (1,)}
+    places, found = list(mix.beginnings), {}
+    for start, weights in mix.schedule.items():
+        given = {number: weights[place] for number, place in enumerate(places) if weights[place]}
+        quotas = dict(zip(given, mixing.quotas(list(given.values())), strict=True))
+        found[start] = tuple(quotas.get(number, 0) for number in range(max(quotas) + 1))
+    return found
+
+
+def _changes(schedule: dict[int, _T]) -> tuple[tuple[int, _T], ...]:
+    """An entry that repeats the one before it changes nothing, so states do not hold it."""
+    runs = itertools.groupby(schedule.items(), lambda entry: entry[1])
+    return tuple(next(entries) for _, entries in runs)
+
+
+def _steps(spec: Spec, index: Dataset) -> int | None:
+    """A balanced stream has no end of its own, so by default an epoch is as long as the data."""
+    if spec.balance is None or spec.steps_per_epoch is not None:
+        return spec.steps_per_epoch
+    rows = int(index.sources[0].manifest.rows.sum())
+    size = batch_sizes(spec)[0]
+    if rows < size:
+        raise SpecError(
+            f"The {rows} rows do not fill one batch of {size}; say how long a balanced "
+            "epoch is with steps_per_epoch"
+        )
+    return rows // size
+
+
+# MERGED:
+# How far each source of a mix has come.
+
+
+def sources_progress(spec: Spec, order: BatchSampler, index: int) -> list[dict[str, Any]]:
+    """In the order in which the sources were given, over all ranks' batches before `index`."""
+    mix = mix_of(spec)
+    drawn = dict(
+        zip(mix.beginnings, zip(order.rows_drawn(index), order.items, strict=True), strict=True)
+    )
+    found: list[dict[str, Any]] = []
+    for place, source in enumerate(listed_sources(spec)):
+        rows, items = drawn.get(place, (0, 1))
+        name = {"name": mix.names[place]} if mix.names else {}
+        passes = rows * order.row_items / items
+        found.append({**name, "source": label_of(source.paths), "rows": rows, "passes": passes})
+    return found
+
+
+# MERGED:
+# How well the windows of `shuffle=True` mix a source.
+
+
+#: With fewer row groups in a batch's windows, it shows the order of the files.
+WELL_MIXED_GROUPS = 8
+
+
+class Mixing(NamedTuple):
+    decoded_bytes: int
+    row_groups_per_window: float
+    exact: bool
+
+
+def mixing_of(source: SourceRanges, spec: Spec) -> Mixing:
+    size, groups = int(source.manifest.size.sum()), len(source.manifest.group_starts())
+    window = (
+        size if spec.shuffle == "global" else checks.size("shuffle_window", spec.shuffle_window)
+    )
+    return Mixing(size, round(groups * min(1, window / max(size, 1)), 2), size <= window)
+
+
+def poor_mixing(source: SourceRanges, spec: Spec, lanes_read: int) -> str:
+    """A warning, if the batches of a rank that reads so many lanes come from few row groups."""
+    _, groups, exact = mixing_of(source, spec)
+    drawn = min(max(groups, 1) * lanes_read, len(source.manifest))
+    if not spec.shuffle or exact or drawn >= WELL_MIXED_GROUPS:
+        return ""
+    return (
+        f"A shuffle window holds only {groups:g} row groups of {source.metadata.label}, so rows that "
+        'are stored together stay together. Use shuffle="global"; or, for data too large to '
+        "store, more lanes or a larger shuffle_window."
+    )
+
+
+# MERGED:
+# This rank's stream: the job that suits its ranks and lanes, and each batch by index.
+
 
 _MOST_KINDS = 1 << 16
 
@@ -31,7 +163,7 @@ class Stream:
     def __init__(
         self,
         spec: Spec,
-        index: Index,
+        index: Dataset,
         session: Session,
         output: NumpyOutput,
         code: tuple[Code, str] | None,
@@ -56,7 +188,7 @@ class Stream:
     def lanes(self) -> int:
         """Safe to read at any time, even in a signal handler."""
         if self.has_begun or self._lanes is not None:
-            return self.job.plan.settings.lanes
+            return self.job.order.settings.lanes
         return self._default_lanes(ranks.detect(*self._given_ranks)[1])
 
     def follow_ranks(self, lanes: int | None = None) -> None:
@@ -71,7 +203,7 @@ class Stream:
                 f"and is now rank {found[0]} of {found[1]}; start the process group before taking "
                 "a batch, or give rank and world_size"
             )
-        relaned = lanes is not None and lanes != self.job.plan.settings.lanes
+        relaned = lanes is not None and lanes != self.job.order.settings.lanes
         if found != self.ranks or signs[1] != self._signs[1] or relaned:
             self.job = self._start(found, lanes or self._lanes, signs[1])
         self._signs, self.ranks, self._lanes = signs, found, lanes or self._lanes
@@ -104,7 +236,7 @@ class Stream:
         job = self.job
         outputs = _marked_outputs(job, index)
         if self._has_transform:
-            if not job.plan.steps:
+            if not job.order.steps:
                 raise SpecError(
                     "There is no batch to run the transform on; check the data and filter"
                 )
@@ -120,7 +252,7 @@ class Stream:
         return {n: self._output.describe(n, shape, dtype_of(dtype)) for n, dtype, shape in outputs}
 
     def _transform_here(self, index: int) -> tuple[BatchLayout, Bytes]:
-        batch, place = self._session.take(index), divmod(index, self.job.plan.steps)
+        batch, place = self._session.take(index), divmod(index, self.job.order.steps)
         result: tuple[BatchLayout, Bytes] = self._inline(batch, *place, self.job.selection(index))
         return result
 
@@ -132,7 +264,7 @@ class Stream:
             was_dense, first = self._kinds.get(name, (is_dense, index))
             if was_dense != is_dense:
                 dense, arrow = (
-                    "epoch {}, step {}".format(*divmod(at, self.job.plan.steps))
+                    "epoch {}, step {}".format(*divmod(at, self.job.order.steps))
                     for at in ((index, first) if is_dense else (first, index))
                 )
                 raise TransformError(
@@ -149,11 +281,11 @@ class Stream:
 
     def _start(self, found: tuple[int, int], lanes: int | None, narrows: bool) -> Job:
         spec = self._spec
-        plan = make_plan(spec, self._index, lanes or self._default_lanes(found[1]))
-        rows = self._output.rows(Split(plan.sizes, *found, self._has_transform))
+        order = make_sampler(spec, self._index, lanes or self._default_lanes(found[1]))
+        rows = self._output.rows(Split(order.sizes, *found, self._has_transform))
         is_inline = self._has_transform and self._code is None
         in_pool = narrows and not is_inline
-        job = Job(spec, self._index, plan, rows, self._code, narrows=in_pool, cache=self._cache)
+        job = Job(spec, self._index, order, rows, self._code, narrows=in_pool, cache=self._cache)
         if not self._has_transform:
             outputs = _marked_outputs(job, 0)
             for name, dtype, _ in outputs:

@@ -1,1 +1,1 @@
-"""From a `Spec` to manifests, by questions to workers. The client and the commands share it."""
+"""From a `Spec` to manifests, by requests to workers. The client and the commands share it."""

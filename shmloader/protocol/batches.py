@@ -8,7 +8,7 @@ from shmloader.names import MASK
 
 from .blocks import aligned, layout_of
 from .messages import Failure, Record
-from .pieces import PieceTable
+from .ranges import RangeTable
 from .recipe import Outputs, Padded, Recipe
 
 #: A window with more rows has its permutation computed once; a smaller one, by each worker.
@@ -56,7 +56,7 @@ class StoredJob(Record, frozen=True):
     `need_bytes` estimates those that it reads at one time, and `largest_bytes` any one.
     """
 
-    pieces: PieceTable
+    ranges: RangeTable
     need_bytes: int
     largest_bytes: int
 
@@ -75,7 +75,7 @@ class Spans(Record, frozen=True):
     codes: bytes
 
 
-class Assembly(Record, frozen=True):
+class JobConfig(Record, frozen=True):
     """All that decides a batch's bytes, but for the run and the blocks.
 
     `blocks` is how many the job has. They are numbered through all its sources. There is one
@@ -121,7 +121,7 @@ class LaneRun(Record, frozen=True):
     cuts: list[list[tuple[int, int, int]]]
 
 
-class Place(Record, frozen=True):
+class RunPosition(Record, frozen=True):
     """Where a run starts in the global stream, and how many places each of its batches takes.
 
     Places are counted afresh in each `epoch`. An endless stream is all one, epoch 0.
@@ -144,7 +144,7 @@ class Run(Record, frozen=True):
     selection: int
     lanes: list[LaneRun]
     length: int = 0
-    place: Place | None = None
+    place: RunPosition | None = None
     #: Those of the sources that have a weight in its stage.
     quotas: tuple[int, ...] = (1,)
 
@@ -192,7 +192,7 @@ class Written(Record, frozen=True):
     """What a slot holds: for each layout, so many batches, back to back.
 
     If they did not fit, there are none, and `need_bytes` is the size of the largest one seen.
-    There are none either after a `failure` of the transform or a shaper; `culprits` then holds the
+    There are none either after a `failure` of the transform or a shaper; `failed_rows` then holds the
     int64 codes of the rows in question, with `ROW_MASK` for one known only by its block.
     """
 
@@ -201,8 +201,8 @@ class Written(Record, frozen=True):
     need_bytes: int = 0
     warnings: tuple[str, ...] = ()
     failure: Failure | None = None
-    culprits: bytes = b""
-    #: Whether the `culprits` are the rows at fault, and not just the whole batch.
+    failed_rows: bytes = b""
+    #: Whether the `failed_rows` are the rows at fault, and not just the whole batch.
     singles_out: bool = False
 
 

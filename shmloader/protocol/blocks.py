@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from shmloader.dtypes import dtype_of
-from shmloader.plan.keys import Integers
+from shmloader.order.indices import Integers
 
 from .recipe import FieldPath, Outputs, Recipe
 
@@ -27,11 +27,11 @@ _N = TypeVar("_N", bound=Any)
 class BlockLayout(Protocol):
     """Attributes:
     loose: The columns whose size must be estimated from the files' metadata.
-    has_own_items: Whether the order counts something other than rows. Then every piece is
+    has_own_items: Whether the order counts something other than rows. Then every range is
         counted before the first batch, and no row can stand in for a corrupt one.
     """
 
-    loose: list[FieldPath]
+    variable: list[FieldPath]
     has_own_items: bool
 
     def block_bytes(self, rows: Integers, items: Integers, loose_bytes: Integers) -> Integers:
@@ -52,27 +52,27 @@ class RecordLayout:
     has_own_items = False
 
     def __init__(self, recipe: Recipe) -> None:
-        self.loose = [output.source for output in recipe.host]
-        self.loose += [path for form in recipe.images.values() for path in form.fallbacks]
+        self.variable = [output.source for output in recipe.host]
+        self.variable += [path for form in recipe.images.values() for path in form.fallbacks]
         self._dense = dense = recipe.dense
         itemsizes = {output.name: dtype_of(output.dtype).itemsize for output in dense}
         self.offsets: dict[str, int] = {}
-        size = WORD_BYTES if self.loose else 0
-        self.sorted_offset = None if recipe.strata is None else size
-        size += WORD_BYTES * (recipe.strata is not None)
+        size = WORD_BYTES if self.variable else 0
+        self.sorted_offset = None if recipe.grouping is None else size
+        size += WORD_BYTES * (recipe.grouping is not None)
         for output in sorted(dense, key=lambda output: -itemsizes[output.name]):
             self.offsets[output.name] = size
             size += output.row_bytes
         widest = max(itemsizes.values(), default=1)
         self.record_bytes = -(-size // widest) * widest
 
-    def tails_offset(self, rows: _N) -> _N:
+    def variable_offset(self, rows: _N) -> _N:
         offset: _N = aligned(rows * self.record_bytes)
         return offset
 
     def block_bytes(self, rows: Integers, items: Integers, loose_bytes: Integers) -> Integers:
-        framing = len(self.loose) * _FRAMING_BYTES * rows
-        return np.maximum(self.tails_offset(rows) + loose_bytes + framing, 1)
+        framing = len(self.variable) * _FRAMING_BYTES * rows
+        return np.maximum(self.variable_offset(rows) + loose_bytes + framing, 1)
 
     def outputs(self, rows: int, row_items: int) -> Outputs:
         return [(output.name, output.dtype, (rows, *output.shape)) for output in self._dense]
@@ -86,7 +86,7 @@ class PackLayout:
     def __init__(self, recipe: Recipe) -> None:
         assert recipe.tokens is not None
         self.tokens, self.columns, self._names = recipe.tokens, recipe.tokens.columns, recipe.names
-        self.loose = [column.source for column in self.columns]
+        self.variable = [column.source for column in self.columns]
         self.dtypes = [dtype_of(column.dtype) for column in self.columns]
 
     def _outputs(self, rows: int, length: int) -> Outputs:

@@ -65,14 +65,14 @@ class Hello(Message, frozen=True):
 
 
 class Ask(Message, frozen=True):
-    """Have a worker answer `question` for each item. With `remember`, answers may be reused.
+    """Have a worker answer `request` for each item. With `remember`, answers may be reused.
 
-    `code` names the users' code that the question runs, if it runs any. A question may hold a whole
+    `code` names the users' code that the request runs, if it runs any. A request may hold a whole
     tokenizer, so None stands for that of the `Ask` before.
     """
 
     ticket: Count
-    question: bytes | None
+    request: bytes | None
     items: Annotated[list[bytes], msgspec.Meta(max_length=MAX_ITEMS)]
     remember: bool
     label: Label
@@ -83,7 +83,7 @@ class Open(Message, frozen=True):
     """The client's job, sent once. `code` names its transform's code, or is empty."""
 
     recipe: bytes
-    assembly: bytes
+    config: bytes
     code: Label
     dataset: Label
     cache: bool
@@ -100,7 +100,7 @@ class Attach(Message, frozen=True):
     slot_bytes: Positive
 
 
-class BlockWish(Record, frozen=True):
+class BlockRequest(Record, frozen=True):
     """A block to decode. `after` is the block whose reader stops where this one starts."""
 
     payload: bytes
@@ -115,14 +115,14 @@ class Declare(Message, frozen=True):
 
     window: Count
     payload: bytes
-    blocks: Annotated[list[BlockWish], msgspec.Meta(max_length=MAX_BLOCKS)]
+    blocks: Annotated[list[BlockRequest], msgspec.Meta(max_length=MAX_BLOCKS)]
 
 
 class Forget(Message, frozen=True):
     windows: Windows
 
 
-class Lend(Message, frozen=True):
+class FillSlot(Message, frozen=True):
     """Lend a slot, to be written with a run of batches. Answered by exactly one `Returned`."""
 
     slot: Count
@@ -148,8 +148,8 @@ class AskStatus(Message, frozen=True):
     """May be sent without a `Hello`."""
 
 
-Request: TypeAlias = (
-    Hello | Ask | Open | Attach | Declare | Forget | Lend | Cancel | Leave | Ping | AskStatus
+ClientMessage: TypeAlias = (
+    Hello | Ask | Open | Attach | Declare | Forget | FillSlot | Cancel | Leave | Ping | AskStatus
 )
 
 # From the supervisor to a client.
@@ -169,7 +169,7 @@ class Refused(Message, frozen=True):
     failure: Failure
 
 
-class Answer(Message, frozen=True):
+class Response(Message, frozen=True):
     ticket: int
     results: list[bytes]
     failure: Failure | None = None
@@ -245,7 +245,9 @@ class Status(Message, frozen=True):
     pool: PoolStatus
 
 
-Reply: TypeAlias = Welcome | Refused | Answer | Attached | Returned | Notice | Left | Pong | Status
+Reply: TypeAlias = (
+    Welcome | Refused | Response | Attached | Returned | Notice | Left | Pong | Status
+)
 
 # From the supervisor to a worker.
 
@@ -263,15 +265,15 @@ class Drop(Message, frozen=True):
 
 
 class Query(Message, frozen=True):
-    """Without a `question` it is the last one, which a worker forgets after a second of rest."""
+    """Without a `request` it is the last one, which a worker forgets after a second of rest."""
 
-    question: bytes | None
+    request: bytes | None
     items: list[bytes]
     timeout_seconds: float
     runs_code: bool = False
 
 
-class Extent(Record, frozen=True):
+class Allocation(Record, frozen=True):
     """Where in the arena a block goes."""
 
     payload: bytes
@@ -284,9 +286,9 @@ class Decode(Message, frozen=True):
     """`ahead` are blocks that this worker's next tasks will probably bring."""
 
     client: int
-    extents: list[Extent]
+    allocations: list[Allocation]
     timeout_seconds: float
-    ahead: tuple[Extent, ...] = ()
+    ahead: tuple[Allocation, ...] = ()
 
 
 class Placement(Record, frozen=True):
@@ -294,7 +296,7 @@ class Placement(Record, frozen=True):
 
     serial: int
     payload: bytes
-    extents: bytes
+    allocations: bytes
 
 
 class Assemble(Message, frozen=True):
@@ -334,7 +336,7 @@ class BlockResult(Record, frozen=True):
 
 
 class Done(Message, frozen=True):
-    """A task's outcome. An `outdated` worker did not run it: it holds old code, or no question."""
+    """A task's outcome. An `outdated` worker did not run it: it holds old code, or no request."""
 
     results: list[bytes] = []
     blocks: list[BlockResult] = []

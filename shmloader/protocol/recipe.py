@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 
 from shmloader.dtypes import dtype_of, narrowed
 from shmloader.names import Number
-from shmloader.plan import subsets
-from shmloader.plan.keys import Integers
-from shmloader.plan.permutation import Words
+from shmloader.order import splits
+from shmloader.order.indices import Integers, Words
 
 from .messages import Message, Record
-from .overlay import Overlay, packed, unpacked
+from .tables import TableMetadata, packed, unpacked
 
 #: A column, then the struct fields below it.
 FieldPath = tuple[str, ...]
@@ -43,14 +42,14 @@ class SubsetRule(Record, frozen=True):
     is_range: bool = False
 
     def keeps_words(self, words: Words) -> NDArray[np.bool_]:
-        return subsets.within(subsets.value_hashes(self.seed, words), self.start, self.stop)
+        return splits.within(splits.value_hashes(self.seed, words), self.start, self.stop)
 
     def keeps_value(self, value: int | str | None) -> bool:
-        return bool(self.keeps_words(np.array([subsets.value_word(value)], np.uint64))[0])
+        return bool(self.keeps_words(np.array([splits.value_word(value)], np.uint64))[0])
 
     def keeps_rows(self, numbers: Integers) -> NDArray[np.bool_]:
-        hashes = subsets.place_hashes(self.seed, self.file, numbers)
-        return subsets.within(hashes, self.start, self.stop)
+        hashes = splits.place_hashes(self.seed, self.file, numbers)
+        return splits.within(hashes, self.start, self.stop)
 
     def keeps_row(self, number: int) -> bool:
         return bool(self.keeps_rows(np.array([number]))[0])
@@ -78,7 +77,7 @@ class File(Record, frozen=True):
     partition: tuple[tuple[str, int | str | None], ...] = ()
     entry: bytes = b""
     first_row: int = 0
-    overlay: Overlay | None = None
+    table_metadata: TableMetadata | None = None
     #: Which of its rows are in the part of a split that is being read.
     subset: SubsetRule | None = None
     renames: Renames = ()
@@ -88,20 +87,22 @@ class File(Record, frozen=True):
     @property
     def is_filtered(self) -> bool:
         """Whether a table's deletes or its `Source`'s filter may leave rows out."""
-        return self.overlay is not None and bool(self.overlay.deletes or self.overlay.filter)
+        return self.table_metadata is not None and bool(
+            self.table_metadata.deletes or self.table_metadata.filter
+        )
 
     @property
     def drops_rows(self) -> bool:
         return self.is_filtered or self.subset is not None
 
 
-class Piece(Record, frozen=True):
+class RowRange(Record, frozen=True):
     """Rows `start` to `stop` of a row group, which starts at the file's row `first_row`.
 
     After the filter they are `rows` rows, of `items` items. `digest` and `etag` are those of the
     indexed footer.
 
-    A piece with `parts` is those, which may lie in several row groups of one listed file. It
+    A range with `parts` is those, which may lie in several row groups of one listed file. It
     starts where the first does, and its `rows` are packed rows.
     """
 
@@ -114,7 +115,7 @@ class Piece(Record, frozen=True):
     stop: int
     rows: int
     items: int = 0
-    parts: tuple["Piece", ...] = ()
+    parts: tuple["RowRange", ...] = ()
 
     @property
     def place(self) -> str:
@@ -233,7 +234,7 @@ class Pixels(Message, frozen=True):
 
 
 #: How a column of values that differ in size becomes dense outputs, batch by batch. Each has
-#: `outputs(name, rows)` and `narrowed()`, and its other half in `workers/columns/shapers.py`.
+#: `outputs(name, rows)` and `narrowed()`, and its other half in `workers/collate/__init__.py`.
 Form = Padded | Ragged | Pixels
 
 
@@ -278,7 +279,7 @@ class StoreSettings(Record, frozen=True):
     size_bytes: int | None
 
 
-class StrataRule(Record, frozen=True):
+class GroupRule(Record, frozen=True):
     """The rows that have one value in `sources` are a stratum; with `lengths`, those of a bucket.
 
     If it `is_ordered`, a tally also says in which sequence the buckets' rows come.
@@ -300,10 +301,10 @@ class Cast(Record, frozen=True):
 
 
 class Recipe(Record, frozen=True):
-    """All that decides a block's bytes, but for the piece itself.
+    """All that decides a block's bytes, but for the range itself.
 
     `dense` includes the outputs that have no source: lengths, and the mask of corrupt rows, which
-    are copies of the first row of `stand_in`. `host_schema` and `filter_schema` are serialised
+    are copies of the first row of `placeholder`. `host_schema` and `filter_schema` are serialised
     Arrow schemas. `filter` and `storage` are pickles, which only workers open. With a `store`,
     blocks are kept there.
     """
@@ -317,9 +318,9 @@ class Recipe(Record, frozen=True):
     filter_schema: bytes = b""
     filter_sources: tuple[FieldPath, ...] = ()
     masks: bool = False
-    stand_in: Piece | None = None
+    placeholder: RowRange | None = None
     #: Columns of numbers that some files lack, where pandas may have kept them as a range.
-    ranges: tuple[str, ...] = ()
+    pandas_ranges: tuple[str, ...] = ()
     storage: bytes = b""
     store: StoreSettings | None = None
     #: For the sources that join a mix at a later stage.
@@ -341,7 +342,7 @@ class Recipe(Record, frozen=True):
         ragged = [output.name for output in self.host if isinstance(output.form, Ragged)]
         return {name + suffix: "ragged" for name in ragged for suffix in ("", "_offsets")}
 
-    strata: StrataRule | None = None
+    grouping: GroupRule | None = None
 
     @property
     def selects(self) -> bool:
@@ -361,12 +362,12 @@ class Recipe(Record, frozen=True):
 
 
 def packed_filter(recipe: Recipe) -> bytes:
-    """A recipe's filter alone, for an `Overlay`.
+    """A recipe's filter alone, for an `TableMetadata`.
 
     The names of prepared rows cover these bytes, so they stay laid out as 0.2.0's whole recipe.
     """
     own = (recipe.filter, recipe.filter_schema, recipe.filter_sources)
-    rest = (False, None, recipe.ranges, b"", None, (), None, None)
+    rest = (False, None, recipe.pandas_ranges, b"", None, (), None, None)
     return packed(((), (), (), b"", None, *own, *rest))
 
 
@@ -377,5 +378,5 @@ def unpacked_filter(content: bytes) -> Recipe:
         filter=fields[5],
         filter_schema=fields[6],
         filter_sources=tuple(map(tuple, fields[7])),
-        ranges=tuple(fields[10]),
+        pandas_ranges=tuple(fields[10]),
     )

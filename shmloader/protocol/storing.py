@@ -1,6 +1,6 @@
-"""The questions whose work is kept in a store, and shared with other processes that use it.
+"""The requests whose work is kept in a store, and shared with other processes that use it.
 
-Each item names its entry. Unless a question `waits`, the answer for an entry that another process
+Each item names its entry. Unless a request `waits`, the answer for an entry that another process
 is making is `Busy`, so that the client can get on with the others first.
 """
 
@@ -10,7 +10,7 @@ from shmloader.text import shown
 
 from .batches import Code
 from .messages import Message, Record
-from .recipe import Piece, Recipe, StoreSettings
+from .recipe import Recipe, RowRange, StoreSettings
 
 
 class Busy(Message, frozen=True):
@@ -18,10 +18,10 @@ class Busy(Message, frozen=True):
 
 
 class Recall(Message, frozen=True):
-    """Each item is a `Named` item of `question`; its answer is a `Recalled`."""
+    """Each item is a `Named` item of `request`; its answer is a `Recalled`."""
 
     store: StoreSettings
-    question: bytes
+    request: bytes
     waits: bool = False
 
 
@@ -31,11 +31,11 @@ class Named(Record, frozen=True):
 
 
 class Recalled(Message, frozen=True):
-    answer: bytes
+    response: bytes
 
 
 class Keep(Message, frozen=True):
-    """Each item is a `Piece`, whose block is wanted in the recipe's store; its answer is `Kept`."""
+    """Each item is a `RowRange`, whose block is wanted in the recipe's store; its answer is `Kept`."""
 
     recipe: Recipe
     waits: bool = False
@@ -45,8 +45,8 @@ class Kept(Message, frozen=True):
     pass
 
 
-class Derive(Message, frozen=True):
-    """Each item is a `Portion`, which is given to `code`; its answer is `Derived` or `Corrupt`.
+class PrepareRows(Message, frozen=True):
+    """Each item is a `PrepareInput`, which is given to `code`; its answer is `Prepared` or `Corrupt`.
 
     `code_name` is equal for all code that one worker can run. If it `is_traced`, the rows are
     named by what the function read too, and a portion's own entry only lists what that was.
@@ -61,24 +61,24 @@ class Derive(Message, frozen=True):
     waits: bool = False
 
 
-class Portion(Record, frozen=True):
+class PrepareInput(Record, frozen=True):
     """Consecutive rows of one file, which `prepare` gets in one call.
 
     For rows that were lost, `name` is that of their entry and `digest` what they must hash to.
     """
 
     name: bytes
-    pieces: list[Piece]
+    ranges: list[RowRange]
     digest: bytes = b""
 
     @property
     def place(self) -> str:
-        first, last = self.pieces[0], self.pieces[-1]
+        first, last = self.ranges[0], self.ranges[-1]
         rows = f"rows {first.first_row + first.start} to {last.first_row + last.stop - 1}"
         return f"{rows} of {shown(os.fsdecode(first.file.path))}"
 
 
-class Derived(Message, frozen=True):
+class Prepared(Message, frozen=True):
     """An entry that is an Arrow file. `digest` is a hash of its columns and values.
 
     `inputs` is a hash of the files and variables that it was made from, if those were traced.

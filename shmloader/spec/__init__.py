@@ -1,14 +1,9 @@
 """What the batches contain: `Spec` and its parts. All are frozen, picklable, checked when made."""
 
-from shmloader.unbatched import Unbatched
+from shmloader.names import Unbatched
 
-from .buckets import Buckets
-from .columns import Column
-from .image import Image
-from .mix import Mix
-from .order import GROUP, Balance, Subset
-from .pack import Pack
-from .prepare import Prepare
+from .columns import Column, Image, Pack
+from .order import GROUP, Balance, Buckets, Mix, Subset
 from .sources import Source
 from .spec import (
     Spec,
@@ -22,7 +17,7 @@ from .spec import (
     sizes_that_split,
     to_spec,
 )
-from .values import Path
+from .values import Path, Prepare
 
 __all__ = [
     "GROUP",

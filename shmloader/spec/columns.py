@@ -7,11 +7,79 @@ from typing import Any
 
 from shmloader import checks
 from shmloader.errors import SpecError
-from shmloader.names import UNIT_NANOSECONDS, Number
-from shmloader.text import quoted
+from shmloader.names import MASK, POSITIONS, SEGMENT_IDS, UNIT_NANOSECONDS, Number
+from shmloader.text import quoted, suggest
 
-from .image import Image
 from .values import Value, column_names, is_list
+
+# MERGED:
+# An output that is decoded from images.
+
+
+_LONGEST_SIDE = 16_384
+_SCALE = (0.08, 1)
+
+
+@dataclass(frozen=True, repr=False)
+class Image(Value):
+    """Decodes images to upright `uint8 [batch, height, width, 3]`, with antialiasing.
+
+    They may be JPEG, PNG, WebP, GIF, BMP, TIFF or PPM.
+
+    Args:
+        source: A binary column, or a struct with a field `bytes`. "jpg;png" takes the first of
+            those that a row has.
+        size: The output's side, or its `(height, width)`.
+        crop: "center" takes the largest centred box of the output's aspect, "random" is a random
+            resized crop, and None stretches the whole image.
+        scale: The least and the greatest share of the image's area that a random crop takes.
+        flip: Mirrors half of the images, at random, left to right.
+    """
+
+    source: str
+    size: int | Sequence[int]
+    _: KW_ONLY
+    crop: str | None = "center"
+    scale: Sequence[float] = _SCALE
+    flip: bool = False
+
+    def __post_init__(self) -> None:
+        checks.column_name("An Image's source", self.source)
+        if is_list(self.size):
+            self._keep(
+                "size", tuple(map(_side, _checked_pair("size", self.size, "(height, width)")))
+            )
+        else:
+            self._keep("size", _side(self.size))
+        if self.crop not in ("center", "random", None):
+            raise SpecError(
+                f'crop must be "center", "random" or None ("none" in TOML), not {self.crop!r}'
+            )
+        given = _checked_pair("scale", self.scale, "(least, greatest)")
+        least, most = scale = tuple(checks.number("each bound of scale", n) for n in given)
+        if not 0 < least <= most <= 1:
+            raise SpecError(
+                f"scale gives shares of the area, with 0 < least <= greatest <= 1, not {scale}"
+            )
+        self._keep("scale", scale)
+        self._keep("flip", checks.flag("flip", self.flip))
+        if self.crop != "random" and scale != _SCALE:
+            raise SpecError(f'{self!r}: scale bounds a random crop; add crop="random"')
+
+
+def _side(value: Any) -> int:
+    return checks.integer("An Image's size", value, 1, _LONGEST_SIDE)
+
+
+def _checked_pair(name: str, value: Any, parts: str) -> tuple[Any, ...]:
+    if not is_list(value) or len(pair := tuple(value)) != 2:
+        raise SpecError(f"{name} must be {parts}, not {value!r}")
+    return pair
+
+
+# MERGED:
+# Which outputs a batch has, and how each is made.
+
 
 LONGEST = "longest"
 _MOST_VALUES = 2**31 - 1
@@ -165,3 +233,115 @@ def checked_columns(
         )
         for name, column in value.items()
     }
+
+
+# MERGED:
+# Packing: many documents in each row.
+
+
+@dataclass(frozen=True, repr=False)
+class Pack(Value):
+    """Puts the documents of a column, or of several in step, into rows of one length.
+
+    Batches hold each column, `"segment_ids"` (from 1 in each row; 0 is padding) and `"positions"`
+    (from 0 in each segment).
+
+    Args:
+        column: A column of lists of integers, one document a row. Or several columns whose lists
+            are equally long in each row; these may hold booleans and floats too.
+        length: Tokens in each row.
+        eos: A token to put after each document, or `{column: value}` for every column.
+        pad: The token that fills a row, or `{column: value}`; 0 for a column that is left out.
+        split: Whether documents are joined and cut where rows end. If not, they stay whole.
+        overlong: With `split=False`, what becomes of a document that is longer than a row:
+            "raise", "truncate", "drop" or "split".
+    """
+
+    column: str | Sequence[str]
+    length: int
+    eos: int | Mapping[str, Number] | None = None
+    pad: int | Mapping[str, Number] = 0
+    _: KW_ONLY
+    split: bool = True
+    overlong: str = "raise"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.column, str):
+            self._keep("column", str(self.column))
+        else:
+            self._keep("column", column_names("Pack's column", self.column))
+        for place, name in enumerate(self.columns):
+            if name in (SEGMENT_IDS, POSITIONS, MASK):
+                raise SpecError(
+                    f"Pack makes an output named {quoted(name)} itself; rename the tokens, "
+                    f'as in columns={{"tokens": {quoted(name)}}}, pack=Pack("tokens", ...)'
+                )
+            if name in self.columns[:place]:
+                raise SpecError(
+                    f"Pack names {quoted(name)} twice; to pack it under a second name, give "
+                    f'columns={{{quoted(name)}: {quoted(name)}, "labels": {quoted(name)}}}'
+                )
+        self._keep("length", checks.integer("Pack's length", self.length, 1, 2**31 - 1))
+        self._keep_special("pad")
+        if self.eos is not None:
+            self._keep_special("eos")
+        ends = self.eos if isinstance(self.eos, Mapping) else self.columns
+        if lacking := [name for name in self.columns if name not in ends]:
+            raise SpecError(
+                f"Pack's eos has no value for {quoted(lacking[0])}, which would fall out of step; "
+                "give one for every column"
+            )
+        checks.flag("Pack's split", self.split)
+        checks.choice("Pack's overlong", self.overlong, ("raise", "truncate", "drop", "split"))
+        if self.split and self.overlong in ("truncate", "drop"):
+            raise SpecError(
+                f"overlong={self.overlong!r} is for documents that stay whole; give split=False, "
+                "or leave overlong out"
+            )
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (self.column,) if isinstance(self.column, str) else tuple(self.column)
+
+    def _keep_special(self, what: str) -> None:
+        given = getattr(self, what)
+        if not isinstance(given, Mapping):
+            self._keep(what, checks.integer(f"Pack's {what}", given, -(2**63)))
+            return
+        for name in given:
+            if name not in self.columns:
+                raise SpecError(
+                    f"Pack's {what} names {quoted(str(name))}, which it does not pack; "
+                    f"{suggest(str(name), self.columns)}"
+                )
+        values = {n: checks.number(f"Pack's {what} of {quoted(n)}", v) for n, v in given.items()}
+        self._keep(what, values)
+
+
+def eos_and_pad(pack: Pack, column: str) -> tuple[Number | None, Number]:
+    eos = pack.eos[column] if isinstance(pack.eos, Mapping) else pack.eos
+    return eos, pack.pad.get(column, 0) if isinstance(pack.pad, Mapping) else pack.pad
+
+
+def state_text(pack: Pack) -> str:
+    """How a saved state names this packing. Further columns do not change the rows."""
+    text = f"length={pack.length}, eos={eos_and_pad(pack, pack.columns[0])[0]}"
+    return text if pack.split else f"{text}, split=False, overlong={pack.overlong}"
+
+
+def check_outputs(pack: Pack, outputs: Mapping[str, Column | Image], source: str) -> None:
+    """A `Spec`'s `columns` may only rename and cast what is packed."""
+    if set(outputs) != set(pack.columns):
+        raise SpecError(
+            f"pack joins many rows of {source} into one, so no other column can come with "
+            f"{', '.join(map(quoted, pack.columns))}; leave columns={list(outputs)} out, or name "
+            "the same lists in both"
+        )
+    for name, column in outputs.items():
+        is_plain = isinstance(column, Column) and column == Column(
+            column.source, dtype=column.dtype
+        )
+        if not is_plain or not isinstance(column.source, str):
+            raise SpecError(
+                f"The packed column {quoted(name)} takes one name and a dtype, not {column!r}"
+            )

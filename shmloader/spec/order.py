@@ -1,15 +1,22 @@
-"""Which part of the rows a stream has, and how often each value comes."""
+"""Which rows a stream has, and how often: splits, mixes, balance, buckets and schedules."""
 
 import itertools
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 from shmloader import checks
 from shmloader.errors import SpecError
+from shmloader.text import quoted, redact, suggest
 
-from .values import Value, is_list
+from .sources import Source, checked_source
+from .values import Paths, Value, column_names, is_list
+
+# MERGED:
+# Which part of the rows a stream has, and how often each value comes.
+
 
 GROUP = "_group"
 _SUM_TOLERANCE = 1e-6
@@ -104,3 +111,279 @@ class Balance(Value):
                 f"No share of {self.column!r} is above zero; make at least one positive"
             )
         self._keep("shares", shares)
+
+
+# MERGED:
+# Schedules: values that change at given batches of a run, counted over all epochs.
+
+
+_DIGITS = re.compile(r"[0-9]{1,19}(_[0-9]{1,19}){0,6}")
+
+_T = TypeVar("_T")
+
+
+def checked_schedule(
+    name: str, given: Mapping[Any, Any], check: Callable[[Any], _T]
+) -> dict[int, _T]:
+    """Each entry under the batch from which it holds, in order. Spec files give keys as text."""
+    entries: dict[int, _T] = {}
+    for key, value in given.items():
+        is_digits = isinstance(key, str) and _DIGITS.fullmatch(key)
+        what = f"Each key of the schedule of {name} is the number of a batch, and"
+        start = checks.integer(what, int(key) if is_digits else key, 0)
+        if start in entries:
+            raise SpecError(f"The schedule of {name} gives batch {start} twice; keep one")
+        try:
+            entries[start] = check(value)
+        except SpecError as error:
+            raise SpecError(f"From batch {start} on: {error}") from None
+    if 0 not in entries:
+        starts = f"starts at batch {min(entries)}" if entries else "is empty"
+        raise SpecError(f"The schedule of {name} {starts}; add an entry for 0, the first batch")
+    return dict(sorted(entries.items()))
+
+
+def checked_batch_size(given: Any) -> int | dict[int, int]:
+    def check(size: Any) -> int:
+        return checks.integer("batch_size", size, 1, 2**31 - 1)
+
+    if isinstance(given, Mapping):
+        return checked_schedule("batch_size", given, check)
+    return check(given)
+
+
+# MERGED:
+# Several sources in one stream.
+
+
+Weights: TypeAlias = Sequence[float] | Mapping[str, float]
+#: In place of weights: the sources are joined, so each has the share that its rows give it.
+BY_SIZE = "size"
+
+
+@dataclass(frozen=True, repr=False)
+class Mix(Value):
+    """Several sources in one stream, each with its share of the rows.
+
+    Args:
+        sources: A list, or a dict by name. Each is a file, folder, glob or URL, a list of them,
+            or a `Source`.
+        weights: One for each source, as a list or by name; they are normalised. Or a schedule of
+            such, `{0: [9, 1], 5000: [1, 1]}`, whose keys count batches over all epochs. A source
+            whose weight is always 0 is not read. Or "size", which joins the sources into one,
+            so that an epoch has each of their rows once.
+    """
+
+    sources: Sequence[Paths | Source] | Mapping[str, Paths | Source]
+    weights: Weights | Mapping[int, Weights] | str
+
+    def __post_init__(self) -> None:
+        self._keep("sources", _checked_sources(self.sources))
+        given: Any = self.weights
+        if self.is_joined:
+            return
+        if self.is_scheduled:
+            self._keep("weights", checked_schedule("weights", given, self._checked_weights))
+        else:
+            self._keep("weights", self._checked_weights(given))
+        entries = self._entries().values()
+        for name in self.names:
+            if all(isinstance(entry, Mapping) and name not in entry for entry in entries):
+                raise SpecError(f"Mix has no weight for {quoted(name)}; give it one, or 0")
+
+    def __eq__(self, other: object) -> bool:
+        """Dicts are equal in any order, but the order of the sources decides the stream."""
+        if not isinstance(other, Mix):
+            return NotImplemented
+        return self._meaning() == other._meaning()
+
+    def __hash__(self) -> int:
+        return hash((self.names, self.listed))
+
+    @property
+    def is_joined(self) -> bool:
+        return isinstance(self.weights, str) and self.weights == BY_SIZE
+
+    @property
+    def is_scheduled(self) -> bool:
+        values = self.weights.values() if isinstance(self.weights, Mapping) else ()
+        return any(
+            isinstance(value, Mapping | list | tuple) or _is_array(value) for value in values
+        )
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Empty unless the sources were given by name."""
+        return tuple(self.sources) if isinstance(self.sources, Mapping) else ()
+
+    @property
+    def listed(self) -> tuple[Paths | Source, ...]:
+        """The sources, without their names."""
+        return tuple(self.sources.values() if isinstance(self.sources, Mapping) else self.sources)
+
+    @property
+    def schedule(self) -> dict[int, tuple[float, ...]]:
+        """The weights of all sources, under the batch from which they hold."""
+        return {start: self._by_place(entry) for start, entry in self._entries().items()}
+
+    @property
+    def beginnings(self) -> dict[int, int]:
+        """For the place of each source that is read: the batch from which it first has a weight.
+
+        This order numbers the sources. Keys depend on the numbers, which adding a source to a
+        later stage therefore leaves alone.
+        """
+        found: dict[int, int] = {}
+        for start, weights in self.schedule.items():
+            for place, weight in enumerate(weights):
+                if weight:
+                    found.setdefault(place, start)
+        return found
+
+    @property
+    def begun_counts(self) -> list[int]:
+        """How many sources have begun, by the first stage and by each later one that adds some."""
+        starts = enumerate(self.beginnings.values(), 1)
+        return list({start: count for count, start in starts}.values())
+
+    def joined(self) -> "Mix":
+        """The sources that ever have a weight, with each of their rows once."""
+        places = sorted(self.beginnings)
+        if self.names:
+            return Mix({self.names[place]: self.listed[place] for place in places}, BY_SIZE)
+        return Mix([self.listed[place] for place in places], BY_SIZE)
+
+    def _meaning(self) -> tuple[Any, ...]:
+        return self.names, self.listed, self.schedule, self.is_joined
+
+    def _entries(self) -> dict[int, Weights]:
+        weights: Any = (1,) * len(self.sources) if self.is_joined else self.weights
+        return dict(weights) if self.is_scheduled else {0: weights}
+
+    def _by_place(self, weights: Weights) -> tuple[float, ...]:
+        if isinstance(weights, Mapping):
+            return tuple(weights.get(name, 0) for name in self.names)
+        return tuple(weights)
+
+    def _checked_weights(self, given: Any) -> Weights:
+        sources = self.listed
+        if isinstance(given, Mapping):
+            self._check_names(given)
+            checked: Weights = {name: _checked_weight(name, given[name]) for name in given}
+        elif is_list(given) and len(weights := tuple(given)) == len(sources):
+            checked = tuple(map(_checked_weight, self.names or sources, weights))
+        else:
+            raise SpecError(
+                f"Mix needs one weight for each of its {len(sources)} sources, not {given!r}"
+            )
+        if not any(self._by_place(checked)):
+            raise SpecError(
+                f"All weights of {redact(repr(self.names or sources))} are zero; make at least "
+                "one positive"
+            )
+        return checked
+
+    def _check_names(self, weights: Mapping[Any, Any]) -> None:
+        if not self.names:
+            raise SpecError(
+                f"Mix has weights by name, {dict(weights)!r}, but its sources have no names; give "
+                "the sources as a dict too, or the weights as a list, or as {0: [...], n: [...]}"
+            )
+        for name in weights:
+            if name not in self.names:
+                raise SpecError(
+                    f"Mix has a weight for {quoted(str(name))}, which is none of its sources; "
+                    + suggest(str(name), self.names)
+                )
+
+
+def _checked_sources(given: Any) -> Any:
+    if isinstance(given, Mapping) and given:
+        for name in given:
+            if not isinstance(name, str) or not name:
+                raise SpecError(f"The name of a source must be text, not {name!r}")
+        return {name: checked_source(source) for name, source in given.items()}
+    if not is_list(given) or not (sources := tuple(map(checked_source, given))):
+        raise SpecError(f"Mix needs a list of sources, or a dict of them by name, not {given!r}")
+    return sources
+
+
+def _checked_weight(source: Any, given: Any) -> float:
+    name = f"The weight of {redact(repr(source))}"
+    weight = checks.number(name, given)
+    if not 0 <= weight < math.inf:
+        raise SpecError(f"{name} is {weight}; give a finite weight of 0 or more")
+    return weight
+
+
+def _is_array(value: Any) -> bool:
+    return bool(getattr(value, "shape", ()))
+
+
+# MERGED:
+# Batches whose rows have about one length.
+
+
+MAX_BUCKETS = 1000
+
+
+@dataclass(frozen=True, repr=False)
+class Buckets(Value):
+    """Each batch holds rows of one bucket: the least of `lengths` that fits them.
+
+    Args:
+        column: A column of lists, which is padded to the bucket's length and gets
+            `"<name>_length"`; several, of which the longest decides; or a column of numbers.
+        lengths: One for each bucket.
+        budget: The most that a batch's rows times its length may be.
+        multiple: A batch that `budget` makes smaller has a multiple of this many rows.
+        overlong: For a row that no bucket fits: "raise", "truncate" or "drop".
+    """
+
+    column: str | Sequence[str]
+    lengths: Sequence[float]
+    _: KW_ONLY
+    budget: float | None = None
+    multiple: int = 8
+    overlong: str = "raise"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.column, str):
+            self._keep("column", column_names("Buckets' column", self.column))
+        given = list(self.lengths) if is_list(self.lengths) else []
+        if not 0 < len(given) <= MAX_BUCKETS:
+            raise SpecError(
+                f"Buckets needs a list of 1 to {MAX_BUCKETS} lengths, such as [128, 512], "
+                f"not {self.lengths!r}"
+            )
+        self._keep("lengths", tuple(sorted({_positive("Each of lengths", n) for n in given})))
+        if self.budget is not None:
+            self._keep("budget", _positive("budget", self.budget))
+        self._keep("multiple", checks.integer("multiple", self.multiple, 1))
+        checks.choice("Buckets' overlong", self.overlong, ("raise", "truncate", "drop"))
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (self.column,) if isinstance(self.column, str) else tuple(self.column)
+
+    def batch_sizes(self, batch_size: int) -> list[int]:
+        """The rows of each bucket's batches."""
+        sizes = []
+        for length in self.lengths:
+            rows = batch_size
+            if self.budget is not None and rows * length > self.budget:
+                rows = int(self.budget // length) // self.multiple * self.multiple
+            if not rows:
+                raise SpecError(
+                    f"budget={self.budget} leaves no row for the bucket of length {length}; raise "
+                    f"it to {self.multiple * length}, or lower multiple={self.multiple}"
+                )
+            sizes.append(rows)
+        return sizes
+
+
+def _positive(name: str, value: object) -> float:
+    number = checks.number(name, value)
+    if isinstance(number, bool) or not 0 < number < math.inf:
+        raise SpecError(f"{name} must be a positive, finite number, not {value!r}")
+    return int(number) if number == int(number) and number < 2**53 else number

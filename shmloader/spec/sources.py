@@ -9,9 +9,7 @@ from typing import Any
 from shmloader import checks
 from shmloader.errors import SpecError
 
-from .filters import checked_filter
-from .prepare import Prepare, checked_prepare
-from .values import Paths, Value, is_list
+from .values import Paths, Prepare, Value, checked_filter, checked_prepare, is_list
 
 FORMATS = ("parquet", "arrow", "delta", "iceberg", "jsonl", "webdataset", "files")
 _OTHER_NAMES = {"json": "jsonl", "ndjson": "jsonl", "tar": "webdataset", "feather": "arrow"}

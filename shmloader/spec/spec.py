@@ -11,20 +11,11 @@ from shmloader.errors import SpecError
 from shmloader.names import Number
 from shmloader.text import quoted, redact
 
-from .buckets import Buckets
-from .columns import Column, check_lists, checked_columns
-from .fields import from_fields
-from .files import load
-from .filters import checked_filter
-from .functions import import_function
-from .image import Image
-from .mix import Mix
-from .order import Balance, Subset, divide
-from .pack import Pack, check_outputs
-from .prepare import Prepare, checked_prepare
-from .schedule import checked_batch_size
+from .columns import Column, Image, Pack, check_lists, check_outputs, checked_columns
+from .files import from_fields, load
+from .order import Balance, Buckets, Mix, Subset, checked_batch_size, divide
 from .sources import Source, checked_source
-from .values import Path, Paths, Value
+from .values import Path, Paths, Prepare, Value, checked_filter, checked_prepare, import_function
 
 
 @dataclass(frozen=True, repr=False)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from shmloader import checks
 from shmloader.errors import MemoryBudgetError
-from shmloader.protocol.pages import SPAN_A_BUDGET
+from shmloader.names import SPAN_A_BUDGET
 from shmloader.text import size_text
 
 MAX_WORKERS = 1024

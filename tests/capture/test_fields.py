@@ -8,7 +8,7 @@ import types
 
 import pytest
 
-from shmloader.capture.codekey import stable_key
+from shmloader.capture.hashing import stable_key
 
 HELPERS = """
     import dataclasses, functools, json

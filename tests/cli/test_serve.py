@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from shmloader.protocol import messages
-from shmloader.system.address import endpoint
+from shmloader.system.sockets import endpoint
 from support.daemon import Daemon, command
 from support.processes import is_alive, run_script, wait_until
 

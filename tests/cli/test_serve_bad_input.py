@@ -8,10 +8,10 @@ import struct
 import psutil
 import pytest
 
+from shmloader.names import PAGE_BYTES
 from shmloader.protocol import messages as m
-from shmloader.protocol.frames import frame
-from shmloader.protocol.pages import PAGE_BYTES
-from shmloader.protocol.release import PROTOCOL
+from shmloader.protocol.digests import PROTOCOL
+from shmloader.system.channel import frame
 from support.daemon import Daemon
 from support.processes import wait_until
 
@@ -94,7 +94,7 @@ def test_a_request_before_the_greeting_is_refused(daemon):
 def test_a_release_of_a_slot_that_only_another_has_is_refused(daemon, requests):
     peer = daemon.peer()
     assert not requests or peer.ask(*requests) == m.Attached()
-    peer.send(m.Lend(1, [], b"", "", m.Progress()))
+    peer.send(m.FillSlot(1, [], b"", "", m.Progress()))
     assert "not this client's" in reason(peer)
 
 
@@ -116,7 +116,7 @@ def test_the_supervisor_unpickles_nothing(daemon, tmp_path):
     assert (
         peer.ask(m.Open(data, data, "code", "", False, 0), m.Attach(1, PAGE_BYTES)).failure is None
     )
-    assert peer.ask(m.Lend(0, [], data, "", m.Progress())).failure
+    assert peer.ask(m.FillSlot(0, [], data, "", m.Progress())).failure
     assert peer.ask(m.Ask(0, data, [data], True, "")).failure
     peer.socket.sendall(header(len(data)) + data)
     assert "malformed" in reason(peer)
@@ -150,7 +150,7 @@ def test_a_ring_that_the_system_refuses_is_not_held_or_filled(daemon):
     finally:
         process.rlimit(psutil.RLIMIT_FSIZE, limits)
     assert daemon.status().clients[1].ring_bytes == 0
-    peer.send(m.Lend(0, [], b"", "", m.Progress()))
+    peer.send(m.FillSlot(0, [], b"", "", m.Progress()))
     assert "not this client's" in reason(peer)
 
 

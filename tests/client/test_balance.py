@@ -6,8 +6,8 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 import pytest
-from plan import global_reference as reference
-from plan.reference import read_ranks
+from order import global_reference as reference
+from order.reference import read_ranks
 
 from shmloader import Balance, Client, Mix, Pack, Spec, SpecError, StateError
 from support.reading import read, write

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from plan import global_reference as reference
-from plan.reference import read_ranks
+from order import global_reference as reference
+from order.reference import read_ranks
 
 from shmloader import (
     Balance,

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from plan.reference import plain, read_ranks, take
+from order.reference import plain, read_ranks, take
 
 from shmloader import Client, Spec, Unbatched
 from support.data import ids

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from shmloader import Client, Spec, WorkerError
-from shmloader.supervisor.io.loop import LINGER_SECONDS
+from shmloader.supervisor.loop import LINGER_SECONDS
 from support.data import assert_whole, ids
 from support.processes import (
     is_alive,

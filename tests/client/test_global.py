@@ -6,8 +6,8 @@ import json
 
 import numpy as np
 import pytest
-from plan import global_reference as reference
-from plan.reference import (
+from order import global_reference as reference
+from order.reference import (
     epoch_batches,
     join,
     packed_row,

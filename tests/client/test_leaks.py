@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shmloader import Client, Spec, StaleIteratorError
-from shmloader.client import parking
+from shmloader.client import session
 from support.data import ids
 from support.processes import segments_of, wait_until
 
@@ -146,10 +146,10 @@ def test_one_batch_kept_of_each_closed_client_costs_only_those_batches(wide):
 
 
 def test_clients_made_first_and_used_later_are_parked_too(shards, monkeypatch):
-    monkeypatch.setattr(parking, "CONNECTED_CLIENTS", 8)
+    monkeypatch.setattr(session, "CONNECTED_CLIENTS", 8)
     descriptors = psutil.Process().num_fds()
     clients = [Client(Spec(shards, 500), output="numpy") for _ in range(20)]
-    assert psutil.Process().num_fds() <= descriptors + parking.UNPARKED_CLIENTS
+    assert psutil.Process().num_fds() <= descriptors + session.UNPARKED_CLIENTS
     passes = list(map(iter, clients))
     for start in (0, 500):
         for batches in passes:
@@ -177,8 +177,8 @@ def test_resident_memory_levels_off_on_arrow_data_far_over_the_budget(tmp_path):
 def test_a_worker_hands_freed_memory_back(tmp_path):
     def fragment(batch):
         before = psutil.Process().memory_info()
-        pieces = [np.ones(1 << 16, np.uint8) for _ in range(2048)]
-        os.kept_by_the_transform = pieces[-1]  # At the heap's top, so that it cannot just shrink.
+        ranges = [np.ones(1 << 16, np.uint8) for _ in range(2048)]
+        os.kept_by_the_transform = ranges[-1]  # At the heap's top, so that it cannot just shrink.
         return {"pid": [os.getpid()], "before": [before.rss - before.shared]}
 
     pq.write_table(pa.table({"id": [0]}), tmp_path / "row.parquet")

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shmloader import Client, Column, Spec
-from shmloader.client.parking import UNPARKED_CLIENTS
+from shmloader.client.session import UNPARKED_CLIENTS
 from support.data import assert_whole, ids, table
 from support.processes import is_alive, wait_until
 

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from plan import reference
-from plan.reference import random_documents, read_ranks, take, write_documents
+from order import reference
+from order.reference import random_documents, read_ranks, take, write_documents
 
 from shmloader import Client, Column, DataError, Pack, Spec, SpecError, StateError
 from support.reading import spoil

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from plan import global_reference, reference
-from plan.fitting_reference import file_rows
-from plan.reference import read_ranks, write_documents
+from order import global_reference, reference
+from order.fitting_reference import file_rows
+from order.reference import read_ranks, write_documents
 
 from shmloader import Client, Column, DataError, Mix, Pack, Spec, SpecError, StateError, Subset
 from support.processes import run_python

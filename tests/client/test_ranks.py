@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from plan.reference import epoch_batches, plain, read_ranks
+from order.reference import epoch_batches, plain, read_ranks
 
 from shmloader import Client, Spec, SpecError
 from support.data import assert_whole, ids, write_shards

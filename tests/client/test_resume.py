@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from plan.reference import plain, read_ranks, take
+from order.reference import plain, read_ranks, take
 
 from shmloader import Client, Column, MemoryBudgetError, Spec, SpecError, StateError
 from support.data import ids, write_shards

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 from client.test_mix import SPAN, write_rows
 from golden import test_golden as golden
-from plan import global_reference, reference, staged_reference
-from plan.reference import random_documents, read_ranks, take, write_documents
+from order import global_reference, reference, staged_reference
+from order.reference import random_documents, read_ranks, take, write_documents
 
 from shmloader import Balance, Client, Column, DataError, Mix, Pack, Spec, SpecError, StateError
 

@@ -7,8 +7,8 @@ import shutil
 import numpy as np
 import pyarrow as pa
 import pytest
-from plan import global_reference as reference
-from plan.reference import read_ranks
+from order import global_reference as reference
+from order.reference import read_ranks
 
 from shmloader import Client, Pack, Source, Spec, SpecError, StateError, Subset
 from support.reading import batches, read, spoil, write

@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 
 import pytest
-from plan.reference import take
+from order.reference import take
 
 from shmloader import Client, Source, Spec
 from support.converting import archive, lines

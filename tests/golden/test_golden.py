@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 
 import pytest
-from plan.reference import read_ranks
+from order.reference import read_ranks
 
 from shmloader import Balance, Buckets, Mix, Pack, Spec, Subset
 

@@ -8,10 +8,10 @@ import json
 from pathlib import Path
 
 import pytest
-from plan.reference import read_ranks
+from order.reference import read_ranks
 
 from shmloader import Pack, Spec
-from shmloader.plan.portions import cut_portions
+from shmloader.order.manifest import cut_portions
 
 HERE = Path(__file__).parent
 MIB = 1 << 20
@@ -23,7 +23,7 @@ def spell(table):
     return {"id": ids, "tokens": [[n] * (n % 4) for n in ids], "name": list(map(str, ids))}
 
 
-def outline(table):
+def flat_schema(table):
     """A row for each portion, with its first id and its count of rows."""
     return {"first": table["id"][:1], "rows": [len(table)]}
 
@@ -45,7 +45,7 @@ SPECS = {
         shuffle_window="64KiB",
         **SHUFFLED,
     ),
-    "portions": Spec(HERE / "data" / "long", 2, prepare=outline),
+    "portions": Spec(HERE / "data" / "long", 2, prepare=flat_schema),
 }
 
 

@@ -138,7 +138,7 @@ def test_any_other_state_is_refused_with_the_change_that_loads_it(name, data):
 
 def test_a_sources_filter_is_encoded_as_in_the_names_of_rows_that_0_2_0_prepared():
     recipe = Recipe(
-        (), filter=b"f", filter_schema=b"s", filter_sources=(("a", "b"),), ranges=("r",)
+        (), filter=b"f", filter_schema=b"s", filter_sources=(("a", "b"),), pandas_ranges=("r",)
     )
     content = packed_filter(recipe)
     assert (

@@ -3,7 +3,7 @@
 import os
 import shutil
 
-from shmloader.protocol.release import RELEASE
+from shmloader.protocol.digests import RELEASE
 from support.daemon import Daemon
 from support.processes import ROOT, run_script
 

@@ -9,20 +9,20 @@ from types import SimpleNamespace
 import pyarrow as pa
 from msgspec.structs import replace
 
-from shmloader.index.formats import row_files
-from shmloader.index.stretches import stretches_of
+from shmloader.cache.folder import Folder
+from shmloader.cache.keys import key_of, shard_key
+from shmloader.dataset.convert import input_ranges_of
+from shmloader.dataset.row_files import row_files
 from shmloader.names import ROW
-from shmloader.protocol.converting import Convert, Keys
-from shmloader.protocol.queries import Listing, Variant
-from shmloader.protocol.recipe import File, Piece, Recipe, StoreSettings
-from shmloader.store.folder import Folder
-from shmloader.store.names import entry_name, shard_name
-from shmloader.workers.columns.jsontypes import AS_JSON
-from shmloader.workers.reading.pieces import PieceReader
-from shmloader.workers.recipes.members import Member
-from shmloader.workers.storage.local import stamp_of
-from shmloader.workers.tasks.convert import convert
-from shmloader.workers.tasks.footers import read_footers
+from shmloader.protocol.recipe import File, Recipe, RowRange, StoreSettings
+from shmloader.protocol.requests import Listing, Variant
+from shmloader.protocol.steps import Convert, Keys
+from shmloader.workers.formats.identify import read_footers
+from shmloader.workers.reading.ranges import RangeReader
+from shmloader.workers.schema.catalog import SchemaFiles
+from shmloader.workers.schema.jsontypes import AS_JSON
+from shmloader.workers.steps.convert import convert
+from shmloader.workers.storage.handle import stamp_of
 
 
 def lines(rows):
@@ -46,7 +46,7 @@ def chosen(paths, format=None, named=()):
     answers = read_footers(files, b"")
     format, places = row_files("it", format, Listing(files, list(named), {}), answers)
     files, answers = [files[n] for n in places], [answers[n] for n in places]
-    stretches = format and stretches_of(format, Listing(files, [], {}), answers)
+    stretches = format and input_ranges_of(format, Listing(files, [], {}), answers)
     return SimpleNamespace(format=format, stretches=stretches, files=files, answers=answers)
 
 
@@ -56,13 +56,13 @@ def shards(path, content, *, masks=False, threads=1, names=None):
     work, settings = chosen([path], named=[0]), StoreSettings(bytes(path.parent / "store"), None)
     keys = Keys() if names is None else Keys(tuple(names), reads_all=False)
     question = Convert(settings, b"", work.format, masks, threads, keys=keys)
-    stretches = [replace(each, name=entry_name(each.name, keys)) for each in work.stretches]
+    stretches = [replace(each, name=key_of(each.name, keys)) for each in work.stretches]
     answers = convert(question, stretches)
     files = [
         File(bytes(path), size, digest.hex(), entry=os.fsencode(Folder(settings).entry(name)))
         for stretch, answer in zip(stretches, answers, strict=True)
         for number, (size, digest) in enumerate(getattr(answer, "shards", ()))
-        for name in [shard_name(stretch.name, number)]
+        for name in [shard_key(stretch.name, number)]
     ]
     return files, answers
 
@@ -70,15 +70,15 @@ def shards(path, content, *, masks=False, threads=1, names=None):
 def table_of(file, names=None):
     """A shard's columns, as `prepare` gets them."""
     (footer,) = read_footers([file], b"")
-    member = Member(0, Variant(file, footer.digest, "", None, []), [], Recipe(()))
+    member = SchemaFiles(0, Variant(file, footer.digest, "", None, []), [], Recipe(()))
     paths = {".".join(p): p for p in member.types if (".".join(p) in names if names else not p[1:])}
     paths = {name: (*p, AS_JSON) if p in member.changed else p for name, p in paths.items()}
     paths[ROW] = (ROW,)  # Or a table with no columns would have no rows.
-    reader = PieceReader(Recipe(()), list(paths.values()))
+    reader = RangeReader(Recipe(()), list(paths.values()))
     tables = [
         pa.table({name: chunk.columns[path] for name, path in paths.items()})
         for group, rows in enumerate(footer.rows)
-        for chunk in reader.chunks(Piece(file, footer.digest, "", group, 0, 0, rows, rows))
+        for chunk in reader.chunks(RowRange(file, footer.digest, "", group, 0, 0, rows, rows))
     ]
     return pa.concat_tables(tables).drop_columns(ROW)
 

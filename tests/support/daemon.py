@@ -11,10 +11,10 @@ from pathlib import Path
 
 import psutil
 
-from shmloader.client.transport.connection import fetch_status
+from shmloader.client.connection import fetch_status
 from shmloader.protocol import messages
-from shmloader.system.address import dial
 from shmloader.system.channel import Channel
+from shmloader.system.sockets import dial
 
 from .processes import is_alive, run_python, wait_until
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from shmloader.client.transport import launch
-from shmloader.client.transport.connection import fetch_status
+from shmloader.client import launch
+from shmloader.client.connection import fetch_status
 from shmloader.errors import ServiceError
 
 from .processes import is_alive

@@ -3,32 +3,33 @@
 import os
 
 from shmloader import DataError
-from shmloader.protocol import queries
-from shmloader.protocol.recipe import File, Piece, Recipe
-from shmloader.workers.reading.pieces import PieceReader
-from shmloader.workers.storage.handle import Corruption
-from shmloader.workers.storage.local import stamp_of
-from shmloader.workers.tasks.footers import read_footers
+from shmloader.protocol import requests
+from shmloader.protocol.recipe import File, Recipe, RowRange
+from shmloader.workers.formats.identify import read_footers
+from shmloader.workers.reading.ranges import RangeReader
+from shmloader.workers.storage.handle import Corruption, stamp_of
 
 
-def pieces_of(path, rows=1 << 60):
+def ranges_of(path, rows=1 << 60):
     """The file's row groups, cut into pieces of at most so many rows."""
     status = os.stat(path)
     file = File(os.fsencode(path), status.st_size, stamp_of(status))
     (footer,) = read_footers([file], b"")
-    if not isinstance(footer, queries.Footer):
-        raise (Corruption if isinstance(footer, queries.Corrupt) else DataError)(footer.message)
-    pieces, first = [], 0
+    if not isinstance(footer, requests.Footer):
+        raise (Corruption if isinstance(footer, requests.Corrupt) else DataError)(footer.message)
+    ranges, first = [], 0
     for group, count in enumerate(footer.rows):
         for start in range(0, count, rows):
             stop = min(count, start + rows)
-            pieces.append(Piece(file, footer.digest, "", group, first, start, stop, stop - start))
+            ranges.append(
+                RowRange(file, footer.digest, "", group, first, start, stop, stop - start)
+            )
         first += count
-    return pieces
+    return ranges
 
 
 def reader_of(*names, masks=False):
-    return PieceReader(Recipe((), masks=masks), [(name,) for name in names])
+    return RangeReader(Recipe((), masks=masks), [(name,) for name in names])
 
 
 def values_of(reader, piece, name):
@@ -37,4 +38,4 @@ def values_of(reader, piece, name):
 
 def read_column(path, name):
     reader = reader_of(name)
-    return [row for piece in pieces_of(path) for row in values_of(reader, piece, name)]
+    return [row for piece in ranges_of(path) for row in values_of(reader, piece, name)]

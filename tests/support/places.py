@@ -4,8 +4,8 @@ import os
 
 import fsspec
 
-from shmloader.workers.sources.listing import list_files
-from shmloader.workers.sources.source import Search
+from shmloader.workers.listing.files import Search
+from shmloader.workers.listing.source import list_files
 
 
 class Place:

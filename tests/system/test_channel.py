@@ -10,19 +10,18 @@ import msgspec
 import pytest
 
 from shmloader.protocol import messages as m
-from shmloader.protocol.frames import Parser, ProtocolError, frame
-from shmloader.protocol.release import PROTOCOL
-from shmloader.system.address import default_address, dial, endpoint, peer
-from shmloader.system.channel import Channel
+from shmloader.protocol.digests import PROTOCOL
+from shmloader.system.channel import Channel, Parser, ProtocolError, frame
+from shmloader.system.sockets import default_address, dial, endpoint, peer
 
 REQUESTS = [
     m.Hello("label", 1.5),
     m.Ask(1, b"question", [b"a", b""], True, "label"),
     m.Open(b"recipe", b"assembly", "code", "dataset", True, 2**40),
     m.Attach(4, 4096),
-    m.Declare(1, b"window", [m.BlockWish(b"block", 10, "label", b"after")]),
+    m.Declare(1, b"window", [m.BlockRequest(b"block", 10, "label", b"after")]),
     m.Forget([1, 2]),
-    m.Lend(0, [1], b"run", "label", m.Progress(1, 2, 3, 4.0)),
+    m.FillSlot(0, [1], b"run", "label", m.Progress(1, 2, 3, 4.0)),
     m.Cancel(),
     m.Leave(),
     m.Ping(m.Progress()),
@@ -39,14 +38,14 @@ HEADS = [
 
 
 def parse(body):
-    parser = Parser(m.Request)
+    parser = Parser(m.ClientMessage)
     parser.feed(struct.pack("<4sHI", b"SHML", PROTOCOL, len(body)) + body)
     return parser.next()
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_messages_survive_any_cutting_of_the_stream(seed):
-    rng, parser, found = random.Random(seed), Parser(m.Request), []
+    rng, parser, found = random.Random(seed), Parser(m.ClientMessage), []
     sent = rng.choices(REQUESTS, k=200)
     data = b"".join(map(frame, sent))
     while data:
@@ -75,7 +74,7 @@ def test_a_mangled_message_is_a_protocol_error_or_a_valid_request():
 def test_random_bytes_are_never_taken_for_a_message():
     rng = random.Random(0)
     for _ in range(2000):
-        parser = Parser(m.Request)
+        parser = Parser(m.ClientMessage)
         parser.feed(b"SHML"[: rng.randrange(5)] + rng.randbytes(40))
         with pytest.raises(ProtocolError):
             parser.next()
@@ -90,7 +89,7 @@ def test_random_bytes_are_never_taken_for_a_message():
         ["Attach", 0, 4096],
         ["Attach", m.MAX_SLOTS + 1, 4096],
         ["Attach", 1, 2**64 - 1],
-        ["Lend", -1, [], b"", "", []],
+        ["FillSlot", -1, [], b"", "", []],
         ["Ping", [0, 0, 0, float("inf")]],
         ["Forget", [0] * (m.MAX_WINDOWS + 1)],
         ["Ask", 0, b"", [b""] * (m.MAX_ITEMS + 1), False, ""],
@@ -112,8 +111,8 @@ def test_deep_nesting_is_refused():
 def test_a_descriptor_arrives_with_its_message_behind_a_backlog(tmp_path):
     ours, theirs = socket.socketpair()
     ours.setblocking(False)
-    sender, receiver = Channel(ours, m.Request), Channel(theirs, m.Reply, takes_fds=True)
-    sent, found = [m.Answer(1, [bytes(3 << 20)]), m.Pong(), m.Attached(), m.Pong()], []
+    sender, receiver = Channel(ours, m.ClientMessage), Channel(theirs, m.Reply, takes_fds=True)
+    sent, found = [m.Response(1, [bytes(3 << 20)]), m.Pong(), m.Attached(), m.Pong()], []
     with open(tmp_path / "file", "w") as file:
         for reply in sent:
             sender.put(reply, file.fileno() if reply == m.Attached() else None)

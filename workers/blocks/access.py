@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmloader.plan.keys import BLOCK_SHIFT, ROW_MASK, Integers, write_row_codes
+from shmloader.order.indices import BLOCK_SHIFT, ROW_MASK, Integers, write_row_codes
 from shmloader.protocol.batches import WindowRows
 from shmloader.protocol.blocks import WORD_BYTES
 
@@ -51,11 +51,11 @@ class Blocks(abc.ABC):
         return
 
     @abc.abstractmethod
-    def enter(self, window: WindowRows, blocks: Integers, extents: bytes) -> None:
-        """The running task reads this window. `extents` are those of its `Placement`."""
+    def enter(self, window: WindowRows, blocks: Integers, allocations: bytes) -> None:
+        """The running task reads this window. `allocations` are those of its `Placement`."""
 
     @abc.abstractmethod
-    def shared_permutation(self, window: WindowRows, extents: bytes) -> Permutation | None:
+    def shared_permutation(self, window: WindowRows, allocations: bytes) -> Permutation | None:
         """That of a window which is too large for each worker to compute its own."""
 
     @abc.abstractmethod
@@ -133,12 +133,12 @@ class ArenaBlocks(Blocks):
         self._offsets = np.zeros(count, np.int64)
         self.rows = np.zeros(count, np.int64)
 
-    def enter(self, window: WindowRows, blocks: Integers, extents: bytes) -> None:
-        self._offsets[blocks] = np.frombuffer(extents, np.int64)[: 2 * len(blocks) : 2]
+    def enter(self, window: WindowRows, blocks: Integers, allocations: bytes) -> None:
+        self._offsets[blocks] = np.frombuffer(allocations, np.int64)[: 2 * len(blocks) : 2]
         self.rows[blocks] = window.rows
 
-    def shared_permutation(self, window: WindowRows, extents: bytes) -> Permutation | None:
-        if not (last := np.frombuffer(extents, np.int64)[2 * len(window.blocks) :].tolist()):
+    def shared_permutation(self, window: WindowRows, allocations: bytes) -> Permutation | None:
+        if not (last := np.frombuffer(allocations, np.int64)[2 * len(window.blocks) :].tolist()):
             return None
         codes = self._memory[last[0] : last[0] + last[1]].view(np.int64)
         return lambda start, stop: codes[start:stop]

@@ -8,19 +8,18 @@ import numpy as np
 import pyarrow as pa
 
 from shmloader.errors import DataError
-from shmloader.plan.keys import Integers
+from shmloader.order.indices import Integers
 from shmloader.protocol.batches import BatchLayout
-from shmloader.protocol.recipe import FieldPath, Piece
+from shmloader.protocol.recipe import FieldPath, RowRange
 from shmloader.text import printable, quoted
 
-from ..columns.casts import BadValue
-from ..columns.targets import Target, TextTarget
 from ..formats.shard import Shard
 from ..native.kernels import Bytes
-from ..reading.pieces import Chunk, where
+from ..reading.ranges import Chunk, where
+from ..schema.casts import BadValue
+from ..schema.dense import Target, TextTarget
 from .access import Blocks
-from .selection import RowRequest
-from .windows import WindowView
+from .sampling import RowRequest, WindowView
 
 _PRIVATE_BYTES = 32 << 20
 
@@ -37,10 +36,10 @@ class Rows(Protocol):
         """The host columns of all its batches: arrays, or `Texts` for those that are `direct`."""
 
     def origins(self, batch: int) -> Integers:
-        """The codes of the rows that a batch comes from. See `Written.culprits`."""
+        """The codes of the rows that a batch comes from. See `Written.failed_rows`."""
 
 
-class Room:
+class BlockBuffer:
     """Where a block is written: at first `memory`, and private memory if the block outgrows that.
 
     Metadata does not bound decoded sizes. So a block that would need much private memory is only
@@ -81,21 +80,23 @@ class BlockKind(Protocol):
     def count_by_footer(self, shard: Shard, group: int) -> int | None:
         """The items of a whole row group, if its metadata proves them and that saves reading."""
 
-    def write(self, piece: Piece, chunks: Iterable[Chunk], room: Room, *, real: bool) -> int:
+    def write(
+        self, row_range: RowRange, chunks: Iterable[Chunk], room: BlockBuffer, *, real: bool
+    ) -> int:
         """Write a block, and give its size. Rows that are not `real` stand in for corrupt ones."""
 
     def locate(self, blocks: Blocks, views: list[WindowView], request: RowRequest) -> Rows: ...
 
 
 @contextmanager
-def blame(piece: Piece, path: FieldPath) -> Iterator[None]:
+def naming_column(row_range: RowRange, path: FieldPath) -> Iterator[None]:
     try:
         yield
     except (BadValue, pa.ArrowException) as error:
         cause = str(error)
         if not isinstance(error, BadValue):
             cause = f"does not fit the other files' type ({printable(cause)}); rewrite the file"
-        place = f"{where(piece)}, column {quoted('.'.join(path))}"
+        place = f"{where(row_range)}, column {quoted('.'.join(path))}"
         raise DataError(f"{place} {cause}") from None
 
 

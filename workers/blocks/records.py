@@ -1,4 +1,4 @@
-"""Blocks of records: each row's dense values together, and its host columns in a tail."""
+"""Blocks of records: each row's dense values together, and its variable-length data apart."""
 
 import functools
 from collections.abc import Collection, Iterable, Iterator
@@ -8,30 +8,64 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmloader.names import MASK
-from shmloader.plan.keys import BLOCK_SHIFT, ROW_MASK, Integers
-from shmloader.plan.passes import starts_of
-from shmloader.protocol.batches import BatchLayout
+from shmloader.order.indices import BLOCK_SHIFT, ROW_MASK, Integers, starts_of
+from shmloader.protocol.batches import BatchLayout, Text
 from shmloader.protocol.blocks import RecordLayout
-from shmloader.protocol.recipe import Dense, FieldPath, Piece, Recipe
+from shmloader.protocol.recipe import Dense, FieldPath, Recipe, RowRange
 
-from ..columns.arrowtypes import NUMPY, conform, is_plain_bytes, is_spans, is_text, numbers
-from ..columns.dense import dense_values
-from ..columns.shaper import Origins, Shaper
-from ..columns.shapers import shapers_of
-from ..columns.targets import Target, TextTarget
+from ..collate import collators_of
+from ..collate.collator import Collator, Origins
 from ..formats.shard import Shard
 from ..native import kernels
 from ..native.kernels import Bytes
-from ..reading.pieces import Chunk, miscounted
+from ..reading.ranges import Chunk, count_changed_error
+from ..schema.arrays import NUMPY, conform, is_plain_bytes, is_spans, is_text, numbers
+from ..schema.dense import Target, TextTarget, dense_values
 from ..storage.handle import name_of
 from .access import ADDRESS_SHIFT, Blocks, Reader
-from .kind import BlockKind, Room, blame, naming_the_row
-from .selection import RowRequest, select_rows
-from .strata import StrataOfPiece
-from .streams import block_schema
-from .tails import Tails, read_column
-from .texts import Texts
-from .windows import WindowView, codes_of
+from .kind import BlockBuffer, BlockKind, naming_column, naming_the_row
+from .sampling import GroupsOfRange, RowRequest, WindowView, codes_of, select_rows
+from .variable import VariableData, block_schema, read_column
+
+# MERGED:
+# A run's column of text or bytes, whose content goes from its blocks into a slot in one copy.
+
+
+_BYTE = np.zeros((), np.uint8)
+
+
+class Texts:
+    """It reads what `tails.py` wrote, and passes over the content."""
+
+    def __init__(self, blocks: Blocks, reader: Reader, count: int) -> None:
+        self._blocks = blocks
+        self._present = reader.take(np.ones(count, np.int64)) == 0
+        self._sizes = reader.take(np.full(count, 8)).view(np.int64)
+        self._addresses = reader.skip(self._sizes)
+        self._offsets = starts_of(self._sizes)
+        self._has_nulls = not self._present.all()
+
+    def describe(self, kind: Any, first: int, rows: int) -> tuple[Text, int]:
+        """These rows as a field of a batch, and its size. `kind` is the type that was declared."""
+        size = int(self._offsets[first + rows] - self._offsets[first])
+        name = str(kind) if size < 1 << 31 else "large_" + str(kind).removeprefix("large_")
+        has_nulls = self._has_nulls and not self._present[first : first + rows].all()
+        text = Text(name, rows, has_nulls)
+        return text, text.starts[1] + size
+
+    def write(self, text: Text, first: int, out: Bytes) -> None:
+        rows, (bitmap, content) = slice(first, first + text.rows), text.starts
+        offsets = np.ndarray(text.rows + 1, "i8" if text.kind.startswith("large") else "i4", out)
+        offsets[:] = self._offsets[first : rows.stop + 1] - self._offsets[first]
+        if text.has_nulls:
+            bits = np.packbits(self._present[rows], bitorder="little")
+            out[bitmap : bitmap + len(bits)] = bits
+        self._blocks.copy_runs(self._addresses[rows], self._sizes[rows], _BYTE, out[content:])
+
+
+# MERGED:
+# Blocks of records: each row's dense values together, and its host columns in a tail.
+
 
 _ARROW_IDS = {dtype.name: number for number, dtype in NUMPY.items()}
 
@@ -41,7 +75,7 @@ class Records(BlockKind):
         self._recipe = recipe
         self._layout = layout
         self._host_schema = block_schema(recipe)
-        self._shapers = shapers_of(recipe)
+        self._shapers = collators_of(recipe)
         # Each source column, its place in a record, and the Arrow type that needs no conversion.
         self._sources = [
             (
@@ -64,9 +98,9 @@ class Records(BlockKind):
             for output, field in zip(recipe.host, self._host_schema, strict=True)
             if len(output.source) == 1 and not output.form and is_plain_bytes(field.type)
         ]
-        self.paths = [path for _, path, _, _ in self._sources] + layout.loose
+        self.paths = [path for _, path, _, _ in self._sources] + layout.variable
         self.paths += [form.title for form in recipe.images.values() if form.title]
-        self.paths += recipe.strata.sources if recipe.strata else ()
+        self.paths += recipe.grouping.sources if recipe.grouping else ()
 
     def count(self, chunk: Chunk) -> int:
         return len(chunk.numbers)
@@ -81,17 +115,22 @@ class Records(BlockKind):
             codes = codes & ~ROW_MASK | rows.reshape(codes.shape)
         return RecordRows(self._layout, self._host_schema, blocks, codes)
 
-    def write(self, piece: Piece, chunks: Iterable[Chunk], room: Room, *, real: bool) -> int:
-        record_bytes, size = self._layout.record_bytes, self._layout.tails_offset(piece.rows)
+    def write(
+        self, row_range: RowRange, chunks: Iterable[Chunk], room: BlockBuffer, *, real: bool
+    ) -> int:
+        record_bytes, size = self._layout.record_bytes, self._layout.variable_offset(row_range.rows)
         room.require(size)
-        done, strata = 0, self._recipe.strata and StrataOfPiece(self._recipe.strata, piece)
+        done, grouping = (
+            0,
+            self._recipe.grouping and GroupsOfRange(self._recipe.grouping, row_range),
+        )
         for chunk in chunks:
             rows = len(chunk.numbers)
-            if done + rows > piece.rows:
-                raise miscounted(piece)
-            columns = self._dense_columns(piece, chunk, real=real)
+            if done + rows > row_range.rows:
+                raise count_changed_error(row_range)
+            columns = self._dense_columns(row_range, chunk, real=real)
             if self._recipe.host:
-                tails = Tails(list(self._host_columns(piece, chunk, columns)), rows)
+                tails = VariableData(list(self._host_columns(row_range, chunk, columns)), rows)
                 starts = size + starts_of(tails.sizes)
                 if (memory := room.request(int(starts[-1]), keep=size)) is not None:
                     tails.write(starts[:-1], memory)
@@ -103,27 +142,27 @@ class Records(BlockKind):
                 placed = [] if chunk.records is None else [(0, chunk.records)]
                 kernels.interleave(out, record_bytes, rows, placed + columns)
             done += rows
-            if strata:
-                strata.add(chunk)
+            if grouping:
+                grouping.add(chunk)
             if size > room.most_bytes and not room.is_whole:
-                return size * piece.rows // done
-        if done != piece.rows:
-            raise miscounted(piece)
-        if strata:
+                return size * row_range.rows // done
+        if done != row_range.rows:
+            raise count_changed_error(row_range)
+        if grouping:
             place = self._layout.sorted_offset or 0
-            np.ndarray(done, np.int64, room.memory, place, (record_bytes,))[:] = strata.sequence()
+            np.ndarray(done, np.int64, room.memory, place, (record_bytes,))[:] = grouping.sequence()
         return size
 
     def _host_columns(
-        self, piece: Piece, chunk: Chunk, dense: list[tuple[int, NDArray[Any]]]
+        self, row_range: RowRange, chunk: Chunk, dense: list[tuple[int, NDArray[Any]]]
     ) -> Iterator[Any]:
         """The lengths of lists that are padded later are added to the `dense` columns."""
         for output, field in zip(self._recipe.host, self._host_schema, strict=True):
             column, lengths = chunk.columns[output.source], None
-            with blame(piece, output.source):
+            with naming_column(row_range, output.source):
                 if output.form:
                     shaper = self._shapers[output.name]
-                    shape = functools.partial(_shaped, shaper, piece, output.source)
+                    shape = functools.partial(_shaped, shaper, row_range, output.source)
                     column, lengths = naming_the_row(shape, chunk)
                 if not (is_spans(column.type) and is_plain_bytes(field.type)):
                     column = conform(column, field.type)
@@ -133,7 +172,7 @@ class Records(BlockKind):
             yield column
 
     def _dense_columns(
-        self, piece: Piece, chunk: Chunk, *, real: bool
+        self, row_range: RowRange, chunk: Chunk, *, real: bool
     ) -> list[tuple[int, NDArray[Any]]]:
         offsets, columns = self._layout.offsets, list[tuple[int, NDArray[Any]]]()
         if self._recipe.masks:
@@ -144,7 +183,7 @@ class Records(BlockKind):
             if column.type.id == as_is and not column.null_count:
                 columns.append((offset, numbers(column)))
                 continue
-            with blame(piece, path):
+            with naming_column(row_range, path):
                 values, kept = naming_the_row(functools.partial(_dense, output, path), chunk)
             columns.append((offset, values))
             if kept is not None:
@@ -167,7 +206,7 @@ class RecordRows:
             self._blocks.gather(self._codes[batches], record_bytes, fields, out, layout.size)
 
     def host(self, direct: Collection[str]) -> list[Any]:
-        if not self._layout.loose:
+        if not self._layout.variable:
             return []
         codes = self._codes.ravel()
         cursors = codes >> BLOCK_SHIFT << ADDRESS_SHIFT
@@ -185,9 +224,9 @@ class RecordRows:
 
 
 def _shaped(
-    shaper: Shaper, piece: Piece, path: FieldPath, chunk: Chunk
+    shaper: Collator, row_range: RowRange, path: FieldPath, chunk: Chunk
 ) -> tuple[Any, Integers | None]:
-    origins = Origins(name_of(piece.file), chunk.numbers, chunk.columns)
+    origins = Origins(name_of(row_range.file), chunk.numbers, chunk.columns)
     return shaper.for_block(chunk.columns[path], origins)
 
 

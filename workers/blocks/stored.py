@@ -1,42 +1,130 @@
-"""Rows gathered straight from the store's blocks, which are mapped as they are needed.
-
-All are mapped into one range of addresses, and their checksums into a second range a sixteenth its
-size, at a sixteenth of the address. So the loops that copy a row find its checksums with no table.
-When either the range or the kernel's allowance of mappings is used up, all are dropped.
-"""
+"""Blocks as entries of the store, and gathering rows straight from them."""
 
 import mmap
 import os
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shmloader.errors import LostEntryError, StoreError
-from shmloader.plan.keys import Integers
+from shmloader.cache.folder import Folder
+from shmloader.cache.keys import block_keys, names_in_release
+from shmloader.errors import DataError, LostEntryError, StoreError
+from shmloader.names import PAGE_BYTES
+from shmloader.order.indices import Integers
+from shmloader.protocol import storing
 from shmloader.protocol.batches import SHARED_PERMUTATION_ROWS, StoredJob, WindowRows
 from shmloader.protocol.blocks import WORD_BYTES
-from shmloader.protocol.pages import PAGE_BYTES
-from shmloader.protocol.recipe import Recipe
-from shmloader.store.names import names_in_release
-from shmloader.system import files
+from shmloader.protocol.recipe import Recipe, RowRange
+from shmloader.system import memory as files
 from shmloader.system.limits import allowed_memory_bytes
 from shmloader.text import size_text
 
-from .. import waiting
+from .. import monitor
+from ..monitor import stage
 from ..native.kernels import LINE_BYTES, Bytes
-from ..stages import stage
-from ..storage.entries import SUM_BYTES, Claim, Entry, discard, exists, lost, traffic
-from ..storage.sharing import share
-from .access import Blocks, Permutation, write_permutation
-from .keeping import BlockKeeper, is_masked
-from .writer import BlockWriter, masking_warning
+from ..reading.ranges import count_changed_error, where
+from ..storage.cache import share
+from ..storage.entries import SUM_BYTES, Claim, Entry, content_of, discard, exists, lost, traffic
+from .access import OFFSET_MASK, Blocks, Permutation, write_permutation
+from .writer import BlockWriter, Decoded, masking_warning
+
+# MERGED:
+# Blocks as entries of the store. They have the same bytes there as in the arena.
+
+
+_MASKED = b"masked".ljust(16, b"\0")
+_ATTEMPTS = 16
+_RANGES_AT_ONCE = 4
+_SCRATCH_BYTES = 24 << 20
+
+
+def is_masked(entry: Entry) -> bool:
+    return entry.note == _MASKED
+
+
+class BlockCache:
+    def __init__(self, recipe: Recipe, writer: BlockWriter) -> None:
+        assert recipe.store is not None
+        self.folder = Folder(recipe.store)
+        self._recipe, self._writer = recipe, writer
+
+    def keep(self, ranges: Sequence[RowRange], *, waits: bool = True) -> list[str | None]:
+        """Decode those that the store lacks. Gives each one's entry, or None if another has it."""
+        names = block_keys(self._recipe, ranges)
+        paths: list[str | None] = [None] * len(names)
+
+        def is_done(place: int) -> bool:
+            path = self.folder.entry(names[place])
+            paths[place] = path if exists(path) else None
+            return paths[place] is not None
+
+        def make(claims: dict[int, Claim]) -> None:
+            with stage("decode"):
+                self._writer.reader.prepare([ranges[place] for place in claims])
+                for place, claim in claims.items():
+                    self._write(ranges[place], claim)
+                    paths[place] = self.folder.entry(names[place])
+
+        share(self.folder, names, is_done, make, at_once=_RANGES_AT_ONCE, waits=waits)
+        return paths
+
+    def open(self, row_range: RowRange, path: str | None = None) -> Entry:
+        """A range's entry, made again as often as it is lost. `path` is what `keep` gave."""
+        for _ in range(_ATTEMPTS):
+            path = path or self.keep([row_range])[0]
+            assert path is not None
+            try:
+                return Entry(path)
+            except LostEntryError as error:
+                path, failure = None, error
+        raise failure
+
+    def load(self, row_range: RowRange, memory: Bytes) -> Decoded:
+        """Like `BlockWriter.write`, but through the store."""
+        for _ in range(_ATTEMPTS):
+            with self.open(row_range) as entry, stage("read"):
+                if entry.size > len(memory):
+                    return Decoded(entry.size, None, is_masked(entry))
+                try:
+                    for start in range(0, entry.size, _SCRATCH_BYTES):
+                        size = min(_SCRATCH_BYTES, entry.size - start)
+                        memory[start : start + size] = entry.read(start, size)
+                except LostEntryError:
+                    continue
+                return Decoded(entry.size, memory[: entry.size], is_masked(entry))
+        raise lost(entry.path)
+
+    def _write(self, row_range: RowRange, claim: Claim) -> None:
+        scratch = np.empty(_SCRATCH_BYTES, np.uint8)
+        size, content, masked = self._writer.write(row_range, scratch, OFFSET_MASK)
+        note = _MASKED * masked
+        if content is not None:
+            claim.write(content, note, mappable=True)
+            return
+        if size > OFFSET_MASK:
+            raise DataError(f"{where(row_range)} decodes to {size} bytes; write smaller row groups")
+
+        def again(memory: Bytes) -> None:
+            if self._writer.write(row_range, memory, size).size != size:
+                raise count_changed_error(row_range)
+
+        claim.write_in_place(size, again, note)
+
+
+# MERGED:
+# Rows gathered straight from the store's blocks, which are mapped as they are needed.
+#
+# All are mapped into one range of addresses, and their checksums into a second range a sixteenth its
+# size, at a sixteenth of the address. So the loops that copy a row find its checksums with no table.
+# When either the range or the kernel's allowance of mappings is used up, all are dropped.
+
 
 _LINES_A_SUM = LINE_BYTES // SUM_BYTES
-#: The kernel cuts each piece of advice down to what the disk reads at once, which is at least this.
+#: The kernel cuts each range of advice down to what the disk reads at once, which is at least this.
 _ADVISED_BYTES = 128 << 10
 #: A block starts at a multiple of this, so that its checksums start at a page.
 _STEP_BYTES = PAGE_BYTES * _LINES_A_SUM
@@ -53,10 +141,10 @@ _all: weakref.WeakSet["StoredBlocks"] = weakref.WeakSet()
 class StoredBlocks(Blocks):
     def __init__(self, recipe: Recipe, job: StoredJob) -> None:
         self.warnings: dict[str, None] = {}
-        self._table = job.pieces
-        self.rows = job.pieces.column("rows")
+        self._table = job.ranges
+        self.rows = job.ranges.column("rows")
         self._writer = BlockWriter(recipe)
-        self._keeper = BlockKeeper(recipe, self._writer)
+        self._keeper = BlockCache(recipe, self._writer)
         # A block takes two mappings, and half of all are left to the rest of the process.
         self._most_mapped = files.allowed_mappings() // 4
         span = min(2 * job.need_bytes, _MOST_SPAN_BYTES, files.allowed_address_bytes() // 8)
@@ -94,10 +182,10 @@ class StoredBlocks(Blocks):
     def close(self) -> None:
         self._writer.close()
 
-    def enter(self, window: WindowRows, blocks: Integers, extents: bytes) -> None:
+    def enter(self, window: WindowRows, blocks: Integers, allocations: bytes) -> None:
         return
 
-    def shared_permutation(self, window: WindowRows, extents: bytes) -> Permutation | None:
+    def shared_permutation(self, window: WindowRows, allocations: bytes) -> Permutation | None:
         if window.count <= SHARED_PERMUTATION_ROWS:
             return None
         folder, names = self._keeper.folder, names_in_release("permutation", [window])
@@ -162,10 +250,10 @@ class StoredBlocks(Blocks):
         """Map these blocks, and decode those that the store lacks. False if there is no room."""
         if sum(len(other._mapped) for other in _all) + len(blocks) > self._most_mapped:
             return False
-        pieces = self._table.pieces(blocks)
-        paths = self._keeper.keep(pieces)
-        for block, piece, path in zip(blocks.tolist(), pieces, paths, strict=True):
-            with self._keeper.open(piece, path) as entry, stage("read"):
+        ranges = self._table.ranges(blocks)
+        paths = self._keeper.keep(ranges)
+        for block, row_range, path in zip(blocks.tolist(), ranges, paths, strict=True):
+            with self._keeper.open(row_range, path) as entry, stage("read"):
                 start, size = self._used_bytes, _rounded(entry.size or 1)
                 if self._has_spare_span and size >= 2 * _HUGE_PAGE_BYTES:
                     start = _rounded(start, _HUGE_PAGE_BYTES)
@@ -176,8 +264,8 @@ class StoredBlocks(Blocks):
             self._offsets[block], self._used_bytes = start, start + size
             self._mapped[start] = entry.path, entry.status
             if is_masked(entry) and len(self.warnings) < _WARNINGS_KEPT:
-                self.warnings[masking_warning(piece)] = None
-            waiting.still_working()
+                self.warnings[masking_warning(row_range)] = None
+            monitor.still_working()
         return True
 
     def _place(self, entry: Entry, start: int, size: int) -> None:
@@ -227,3 +315,46 @@ class StoredBlocks(Blocks):
 
 def _rounded(size: int, step: int = _STEP_BYTES) -> int:
     return -(-size // step) * step
+
+
+# MERGED:
+# Answers requests from the store, and keeps there the answers that it lacks.
+
+
+#: Each claim takes a descriptor.
+_ITEMS_AT_ONCE = 64
+
+
+def recall(
+    request: storing.Recall,
+    items: list[storing.Named],
+    response: Callable[[bytes, list[bytes]], list[bytes]],
+) -> list[storing.Recalled | storing.Busy]:
+    folder, responses = Folder(request.store), dict[int, bytes]()
+
+    def is_done(place: int) -> bool:
+        if (content := content_of(folder.entry(items[place].name))) is not None:
+            responses[place] = content
+        return content is not None
+
+    def make(claims: dict[int, Claim]) -> None:
+        fresh = response(request.request, [items[place].item for place in claims])
+        for (place, claim), content in zip(claims.items(), fresh, strict=True):
+            responses[place] = content
+            claim.write(content)
+
+    names = [item.name for item in items]
+    share(folder, names, is_done, make, at_once=_ITEMS_AT_ONCE, waits=request.waits)
+    return [
+        storing.Recalled(responses[p]) if p in responses else storing.Busy()
+        for p in range(len(items))
+    ]
+
+
+def keep(request: storing.Keep, ranges: list[RowRange]) -> list[storing.Kept | storing.Busy]:
+    writer = BlockWriter(request.recipe)
+    try:
+        paths = BlockCache(request.recipe, writer).keep(ranges, waits=request.waits)
+    finally:
+        writer.close()
+    return [storing.Kept() if path else storing.Busy() for path in paths]

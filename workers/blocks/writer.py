@@ -1,17 +1,39 @@
-"""Decodes pieces into blocks, with a stand-in for the rows of one that is corrupt."""
+"""Decodes row ranges into blocks of the recipe's kind."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmloader.protocol.recipe import Piece, Recipe
+from shmloader.protocol.blocks import DocumentLayout, FittedLayout, RecordLayout, layout_of
+from shmloader.protocol.recipe import Recipe, RowRange
 
 from ..native.kernels import Bytes
-from ..reading.pieces import Chunk, PieceReader, where
+from ..reading.ranges import Chunk, RangeReader, where
 from ..storage.handle import Corruption
-from .kind import Room
-from .kinds import kind_of
+from .kind import BlockBuffer, BlockKind
+from .packed import Documents, Fitted
+from .records import Records
+
+# MERGED:
+# Which kind of block a recipe has.
+
+
+_KINDS: dict[type, Callable[[Recipe, Any], BlockKind]] = {
+    RecordLayout: Records,
+    DocumentLayout: Documents,
+    FittedLayout: Fitted,
+}
+
+
+def kind_of(recipe: Recipe) -> BlockKind:
+    layout = layout_of(recipe)
+    return _KINDS[type(layout)](recipe, layout)
+
+
+# MERGED:
+# Decodes ranges into blocks, with a stand-in for the rows of one that is corrupt.
+
 
 _COPIES_BYTES = 4 << 20
 #: A block for shared memory that is only measured is followed this far.
@@ -28,41 +50,43 @@ class Decoded(NamedTuple):
 
 class BlockWriter:
     def __init__(self, recipe: Recipe) -> None:
-        self._stand_in = recipe.stand_in
+        self._placeholder = recipe.placeholder
         self._kind = kind = kind_of(recipe)
-        self.reader = PieceReader(recipe, kind.paths, kind.targets, kind.record_bytes)
+        self.reader = RangeReader(recipe, kind.paths, kind.targets, kind.record_bytes)
 
-    def write(self, piece: Piece, memory: Bytes, most_bytes: int) -> Decoded:
-        """The block is at the start of `memory` if it fits there. See `Room`."""
-        room, is_masked = Room(memory, most_bytes), False
+    def write(self, row_range: RowRange, memory: Bytes, most_bytes: int) -> Decoded:
+        """The block is at the start of `memory` if it fits there. See `BlockBuffer`."""
+        room, is_masked = BlockBuffer(memory, most_bytes), False
         try:
-            size = self._kind.write(piece, self.reader.chunks(piece, memory), room, real=True)
+            size = self._kind.write(
+                row_range, self.reader.chunks(row_range, memory), room, real=True
+            )
         except Corruption as error:
-            if self._stand_in in (None, piece):
+            if self._placeholder in (None, row_range):
                 raise Corruption(
                     f'{error}. Replace the file, or pass over its bad rows with on_error="mask".'
                 ) from None
-            room, is_masked = Room(memory, most_bytes), True
-            size = self._kind.write(piece, self._copies(piece.rows), room, real=False)
+            room, is_masked = BlockBuffer(memory, most_bytes), True
+            size = self._kind.write(row_range, self._copies(row_range.rows), room, real=False)
         return Decoded(size, room.memory[:size] if room.is_whole else None, is_masked)
 
-    def check(self, piece: Piece) -> int:
-        """Decode a piece, and keep only its size."""
-        room = Room(np.empty(0, np.uint8), MEASURED_BYTES)
-        return self._kind.write(piece, self.reader.chunks(piece), room, real=True)
+    def check(self, row_range: RowRange) -> int:
+        """Decode a range, and keep only its size."""
+        room = BlockBuffer(np.empty(0, np.uint8), MEASURED_BYTES)
+        return self._kind.write(row_range, self.reader.chunks(row_range), room, real=True)
 
     def close(self) -> None:
         self.reader.close()
 
     def _copies(self, rows: int) -> Iterator[Chunk]:
-        assert self._stand_in is not None
+        assert self._placeholder is not None
         zero = np.zeros(1, np.int64)
-        first, *_ = [chunk.take(zero) for chunk in self.reader.chunks(self._stand_in)]
+        first, *_ = [chunk.take(zero) for chunk in self.reader.chunks(self._placeholder)]
         row_bytes = self._kind.record_bytes + sum(each.nbytes for each in first.columns.values())
         step = 1 + _COPIES_BYTES // (8 + row_bytes)
         for start in range(0, rows, step):
             yield first.take(np.zeros(min(step, rows - start), np.int64))
 
 
-def masking_warning(piece: Piece) -> str:
-    return f"Masking the rows of {where(piece)}, which is corrupt."
+def masking_warning(row_range: RowRange) -> str:
+    return f"Masking the rows of {where(row_range)}, which is corrupt."

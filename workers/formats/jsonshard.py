@@ -16,12 +16,12 @@ import pyarrow as pa
 from shmloader.errors import DataError
 from shmloader.jsontype import json_array
 from shmloader.protocol.messages import Record, encode
-from shmloader.protocol.queries import JsonFooter
 from shmloader.protocol.recipe import FieldPath
+from shmloader.protocol.requests import JsonFooter
 from shmloader.text import quoted
 
-from ..columns.arrowtypes import bits, conform, field_values, from_numpy, plain_type
-from ..columns.jsontypes import (
+from ..schema.arrays import bits, conform, field_values, from_numpy, plain_type
+from ..schema.jsontypes import (
     AS_JSON,
     as_json,
     field_of,
@@ -31,8 +31,7 @@ from ..columns.jsontypes import (
     typed_array,
 )
 from ..storage.handle import Handle
-from .outline import BySchema, Outline, digest
-from .shard import Columns, Shard, Streams, length, sliced
+from .shard import Columns, FlatSchema, SchemaCache, Shard, Streams, digest, length, sliced
 
 _HEADER = b"shmloader.json"
 #: A column with a value in fewer of its rows than one in so many is stored as runs.
@@ -41,7 +40,7 @@ _RARE = 8
 _CELLS_A_CHUNK = 1 << 20
 _TEXT_BYTES_A_CHUNK = 1 << 20
 
-_outlines = BySchema[Outline]()
+_flat_schemas = SchemaCache[FlatSchema]()
 
 
 class Header(Record, frozen=True):
@@ -118,15 +117,16 @@ def type_at(schema: Any, path: FieldPath) -> Any:
 
 def with_header(shard: Shard) -> Shard:
     """An entry of the store as its header describes it, if it has one."""
-    content = (shard.outline.schema.metadata or {}).get(_HEADER)
+    content = (shard.flat_schema.schema.metadata or {}).get(_HEADER)
     return JsonShard(shard, msgspec.msgpack.decode(content, type=Header)) if content else shard
 
 
 class JsonShard(Shard):
     def __init__(self, file: Shard, header: Header) -> None:
         self._file, self._header = file, header
-        self.outline = _outlines.made(
-            digest(header.schema), lambda: Outline(pa.ipc.read_schema(pa.py_buffer(header.schema)))
+        self.flat_schema = _flat_schemas.made(
+            digest(header.schema),
+            lambda: FlatSchema(pa.ipc.read_schema(pa.py_buffer(header.schema))),
         )
         self.digest, self.rows, self.json = header.digest, header.rows, header.footer
         self.reasons = header.reasons
@@ -137,14 +137,14 @@ class JsonShard(Shard):
         return self._header.measures
 
     def streams(self, handle: Handle, group: int, paths: Collection[FieldPath]) -> Streams:
-        sources = {path: self._source(path) for path in paths if path[0] in self.outline.places}
+        sources = {path: self._source(path) for path in paths if path[0] in self.flat_schema.places}
         sources = {path: source for path, source in sources.items() if source}
         return Streams([self._stream(handle, group, sources)] if sources else [])
 
     def _source(self, path: FieldPath) -> FieldPath:
         """The stored column that has a path's values; or none, if they are all null."""
         field = field_of(path)
-        kind = type_at(self.outline.schema, field)
+        kind = type_at(self.flat_schema.schema, field)
         heads = [field[:depth] for depth in range(len(field), 0, -1)]
         typed, texts = heads, [(*head, AS_JSON) for head in heads]
         needs_text = path != field or kind is None or is_mixed(kind)
@@ -159,7 +159,7 @@ class JsonShard(Shard):
         self, handle: Handle, group: int, sources: dict[FieldPath, FieldPath]
     ) -> Iterator[Columns]:
         names = {self._stored[source] for source in sources.values()}
-        kinds = {path: type_at(self.outline.schema, path) for path in sources}
+        kinds = {path: type_at(self.flat_schema.schema, path) for path in sources}
         width = sum(len(inner_types(kind or pa.null())) for kind in kinds.values())
         for columns in self._stored_rows(handle, group, names):
             step = rows = length(columns)

@@ -1,18 +1,96 @@
-"""What a format must do: recognise its files, and stream their row groups."""
+"""The interface that every format implements: a file's metadata, and its rows as Arrow."""
 
 import abc
 import functools
+import hashlib
+import re
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from shmloader.protocol.queries import JsonFooter
+import pyarrow as pa
+
+from shmloader.errors import DataError, ShmloaderError
 from shmloader.protocol.recipe import FieldPath
+from shmloader.protocol.requests import JsonFooter
+from shmloader.text import printable
 
-from ..columns.targets import Placer, Targets
-from ..storage.handle import Handle
-from ..storage.local import TAIL_BYTES
-from .outline import Outline
+from ..schema.arrays import nodes, unique_names
+from ..schema.dense import Placer, Targets
+from ..schema.jsontypes import field_of
+from ..storage.handle import TAIL_BYTES, Corruption, Handle
+
+# MERGED:
+# A file's schema, as a list of its nodes and leaves.
+
+
+_SCHEMAS_KEPT = 8
+_T = TypeVar("_T")
+
+
+class FlatSchema:
+    """A schema, taken apart once for all the files that share it."""
+
+    def __init__(self, schema: Any) -> None:
+        self.schema = schema
+        self.nodes = nodes(schema)
+        self.leaves = [node for node in self.nodes if node.is_leaf]
+        self.measured = [index for index, leaf in enumerate(self.leaves) if leaf.is_measured]
+        self.names = unique_names(schema.names)
+        self.places = {name: place for place, name in enumerate(self.names)}
+        self._below: dict[FieldPath, list[int]] = {}
+        for index, leaf in enumerate(self.leaves):
+            for depth in range(len(leaf.path)):
+                self._below.setdefault(leaf.path[: depth + 1], []).append(index)
+        self.digest = digest(schema.remove_metadata().serialize())
+
+    def leaves_of(self, paths: Collection[FieldPath]) -> list[int]:
+        """The indexes of the leaves that must be read to get `paths`."""
+        found: set[int] = set()
+        for path in map(field_of, paths):
+            if path in self._below:
+                found.update(self._below[path])
+                continue
+            # The path may go on below a leaf's, which stops at the first field that is no struct.
+            for depth in range(1, len(path)):
+                above = self._below.get(path[:depth], ())
+                if above and self.leaves[above[0]].path == path[:depth]:
+                    found.update(above)
+        return sorted(found)
+
+
+def digest(*parts: Any) -> bytes:
+    hasher = hashlib.sha256()
+    for part in parts:
+        hasher.update(part)
+    return hasher.digest()[:16]
+
+
+class SchemaCache(Generic[_T]):
+    """What was made of the last few schemas. They are slow to take apart, and files share them."""
+
+    def __init__(self) -> None:
+        self._kept: dict[bytes, _T] = {}
+        self._lock = threading.Lock()
+
+    def get(self, key: bytes) -> _T | None:
+        return self._kept.get(key)
+
+    def made(self, key: bytes, make: Callable[[], _T]) -> _T:
+        found = self.get(key) or make()
+        with self._lock:
+            self._kept.pop(key, None)
+            self._kept[key] = found
+            if len(self._kept) > _SCHEMAS_KEPT:
+                del self._kept[next(iter(self._kept))]
+        return found
+
+
+# MERGED:
+# What a format must do: recognise its files, and stream their row groups.
+
 
 MAX_METADATA_BYTES = 256 << 20
 CHUNK_BYTES = 4 << 20
@@ -23,7 +101,7 @@ _HEAD_BYTES = 512
 #: Columns by name, all of one length.
 Columns = dict[str, Any]
 #: Before a column's name, this names the flags of its rows whose dates did not fit its type.
-WRAPPED = "\0wrapped "
+OVERFLOW_PREFIX = "\0wrapped "
 
 
 class Streams(NamedTuple):
@@ -64,7 +142,7 @@ class Shard(abc.ABC):
         reads_microseconds: If it is set, INT96 dates come in that unit, in which all years fit.
     """
 
-    outline: Outline
+    flat_schema: FlatSchema
     digest: bytes
     rows: Sequence[int]
     cost_bytes: int
@@ -131,7 +209,7 @@ def after(rows: int, stream: Iterator[Columns]) -> Iterator[Columns]:
         rows = max(0, rows - length(columns))
 
 
-class Ends:
+class FileEnds:
     """The first and last bytes of a file, by which its format is told."""
 
     def __init__(self, handle: Handle) -> None:
@@ -147,4 +225,66 @@ class Ends:
 
 
 #: Gives a file's shard, or None if the file is in another format. It may raise `Corruption`.
-Format = Callable[[Handle, Ends], Shard | None]
+Format = Callable[[Handle, FileEnds], Shard | None]
+
+
+# MERGED:
+# Tells damage to a file from every other reason why reading it can fail.
+
+
+#: How pyarrow refuses bytes. A name in a schema that is not UTF-8 fails as it reaches Python.
+_REFUSALS = (
+    pa.ArrowInvalid,
+    pa.ArrowIndexError,
+    pa.ArrowKeyError,
+    pa.ArrowTypeError,
+    pa.ArrowSerializationError,
+    UnicodeDecodeError,
+)
+#: pyarrow reports these too as invalid data or as faults of I/O, if Thrift or a codec meets them.
+_SHORTAGE = re.compile(
+    r"bad_alloc|(out of|not enough|insufficient|allocate) memory|alloc of size|allocation[ _]"
+    r"(error|failed)|(launch|start new|create) (worker )?thread|temporarily unavailable",
+    re.IGNORECASE,
+)
+
+
+def is_damage(error: BaseException) -> bool:
+    """Whether this is a verdict on a file's bytes, which any other try would repeat."""
+    if isinstance(error, Corruption):
+        return True
+    # pyarrow's `OSError` for bad bytes has no number, unlike the system's.
+    is_refusal = isinstance(error, _REFUSALS) or (type(error) is OSError and error.errno is None)
+    return is_refusal and not _SHORTAGE.search(str(error))
+
+
+@contextmanager
+def reading(handle: Handle, where: Callable[[], str] = str) -> Iterator[None]:
+    """Turn whatever reading a file raises into a `DataError` that says where.
+
+    It is a `Corruption` only if it is damage, the file is unchanged and every read succeeded.
+    """
+    try:
+        yield
+    except Exception as error:
+        if handle.failure is not None:
+            raise handle.failure from None
+        handle.verify()
+        cause = printable(str(error).strip().rstrip(".").replace("\n", " "))
+        if isinstance(error, MemoryError) or _SHORTAGE.search(cause):
+            raise DataError(
+                f"{handle.name} cannot be read for lack of memory or threads "
+                f"({cause or 'out of memory'}); use fewer workers, or raise the limits of "
+                "ulimit -v and -u"
+            ) from None
+        place = handle.name + where()
+        if "ncrypt" in cause or "ecrypt" in cause:
+            raise DataError(f"{place} is encrypted; write a decrypted copy ({cause})") from None
+        if is_damage(error):
+            raise Corruption(f"{place} is corrupt: {cause}") from None
+        if isinstance(error, ShmloaderError | pa.ArrowNotImplementedError | pa.ArrowCapacityError):
+            raise DataError(f"{place} cannot be read: {cause}") from None
+        raise DataError(
+            f"{place} cannot be read, for a fault that shmloader does not expect "
+            f"({type(error).__name__}: {cause}); please report it"
+        ) from error

@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmloader.plan import fitting, keys, permutation
-from shmloader.plan.keys import BLOCK_SHIFT, ROW_MASK, Integers, ramps
-from shmloader.plan.permutation import Words
+from shmloader.order import binpacking, indices
+from shmloader.order.indices import BLOCK_SHIFT, ROW_MASK, Integers, Words, ramps
 
 Bytes = NDArray[np.uint8]
 
@@ -170,7 +169,7 @@ def find_byte(memory: Bytes, byte: int) -> Integers:
 def permute(ordinals: Integers, sizes: Integers, words: Words) -> Integers:
     """See `plan.permutation.permute`."""
     if native is None:
-        return permutation.permute(ordinals, sizes, words)
+        return indices.permute(ordinals, sizes, words)
     native.permute(ordinals, sizes, words, out := np.empty_like(ordinals))
     return out
 
@@ -178,7 +177,7 @@ def permute(ordinals: Integers, sizes: Integers, words: Words) -> Integers:
 def best_rows(sizes: Integers, length: int) -> Integers:
     """See `plan.fitting.best_rows`."""
     if native is None:
-        return fitting.best_rows(sizes, length)
+        return binpacking.best_rows(sizes, length)
     native.best_rows(sizes, length, np.empty_like(sizes), out := np.empty_like(sizes))
     return out
 
@@ -186,9 +185,11 @@ def best_rows(sizes: Integers, length: int) -> Integers:
 def shuffle(key: bytes, values: Integers) -> None:
     """See `plan.keys.shuffle`."""
     if native is None or not _LONG_SHUFFLE <= len(values) < 1 << 32:
-        keys.shuffle(key, values)
+        indices.shuffle(key, values)
     else:
-        seeded: Any = np.random.RandomState(keys.seed_sequence(key).generate_state(8)).get_state()
+        seeded: Any = np.random.RandomState(
+            indices.seed_sequence(key).generate_state(8)
+        ).get_state()
         native.shuffle(seeded[1], values)
 
 

@@ -1,1 +1,1 @@
-"""The rows of a piece, whatever the file's format and wherever it lies."""
+"""The rows of a range, whatever the file's format and wherever it lies."""

@@ -18,14 +18,14 @@ from typing import Self
 
 import numpy as np
 
+from shmloader.cache import folder as space
+from shmloader.cache.folder import DRAFT, VERSION, Folder, remove
 from shmloader.errors import LostEntryError, StoreError
-from shmloader.protocol.pages import whole_pages
-from shmloader.store import space
-from shmloader.store.folder import DRAFT, VERSION, Folder, remove
-from shmloader.system.files import allocate, is_at, try_lock
+from shmloader.names import whole_pages
+from shmloader.system.memory import allocate, is_at, try_lock
 from shmloader.text import shown
 
-from .. import waiting
+from .. import monitor
 from ..native import kernels
 from ..native.kernels import LINE_BYTES, Bytes
 
@@ -208,7 +208,7 @@ class Claim(contextlib.AbstractContextManager["Claim"]):
         try:
             if isinstance(fd := self._fd, OSError):
                 raise fd
-            space.reserve(self._folder, fd, total, waiting.still_working)
+            space.reserve(self._folder, fd, total, monitor.still_working)
             place, sums = sums_offset, list[Bytes]()
             for lines in _whole_lines(write(fd)):
                 sums.append(kernels.sum_lines(lines).view(np.uint8))

@@ -1,13 +1,21 @@
-"""Reading ranges of a listed file, local or remote, and noticing when it has changed."""
+"""Reading byte ranges of a listed file, and noticing when it has changed."""
 
 import contextlib
+import mmap
 import os
 from collections.abc import Sequence
 from typing import Any
 
+import pyarrow as pa
+
 from shmloader.errors import DataError, ShmloaderError
 from shmloader.protocol.recipe import File
 from shmloader.text import shown
+
+from ..monitor import stage
+
+# MERGED:
+# Reading ranges of a listed file, local or remote, and noticing when it has changed.
 
 
 class Corruption(DataError):
@@ -86,3 +94,154 @@ class Handle:
 
     def _read(self, offset: int, size: int) -> Any:
         raise AssertionError("a subclass reads")
+
+
+# MERGED:
+# Files on this machine's own file systems.
+
+
+#: So much of a file's end is in its digest, which thus covers all of a file that is no larger.
+TAIL_BYTES = 64 << 10
+
+
+def stamp_of(status: os.stat_result) -> str:
+    attributes = f"{status.st_mode},{status.st_uid},{status.st_gid},{status.st_nlink}"
+    return f"{status.st_mtime_ns}:{status.st_ctime_ns}#{attributes}#{status.st_ino}"
+
+
+def _is_same_content(earlier: str, later: str) -> bool:
+    """Whether two stamps with one mtime belong to one version. An mtime can be set at will.
+
+    A ctime cannot, but it also moves with the mode, the owner and the count of links. So a new one
+    passes only on the same inode, and only if one of those has changed and so explains it.
+    """
+    (times, attributes, inode), now = earlier.split("#"), later.split("#")
+    return times == now[0] or (inode == now[2] and attributes != now[1])
+
+
+class LocalHandle(Handle):
+    def __init__(self, file: File) -> None:
+        super().__init__(file)
+        self._mapping: mmap.mmap | None = None
+        self._content: bytes | None = None
+        self._seen = file.stamp
+        try:
+            self._fd = os.open(file.path, os.O_RDONLY | os.O_NONBLOCK)
+        except OSError as error:
+            raise self._unreadable(error) from None
+        try:
+            if self.size <= TAIL_BYTES:
+                self._content = self._read(0, self.size)
+            self.identity = self._checked(os.fstat(self._fd))
+        except BaseException:
+            os.close(self._fd)
+            raise
+
+    def view(self, offset: int, size: int) -> Any:
+        if not 0 <= offset < offset + size <= self.size or self._content is not None:
+            return self.read(offset, size)
+        if self._mapping is None:
+            try:
+                self._mapping = mmap.mmap(self._fd, self.size, prot=mmap.PROT_READ)
+            except (OSError, ValueError):
+                return self.read(offset, size)  # Some file systems cannot map.
+        return memoryview(self._mapping)[offset : offset + size]
+
+    def verify(self) -> None:
+        try:
+            self._checked(os.fstat(self._fd))
+            self._checked(os.stat(self._file.path))
+        except OSError as error:
+            raise self._unreadable(error) from None
+
+    def rest(self) -> None:
+        # Mapped pages count as resident, and would look like a leak.
+        if self._mapping is not None:
+            self._mapping.madvise(mmap.MADV_DONTNEED)
+
+    def close(self) -> None:
+        self._mapping = None  # Unmapped with the last array that points into it.
+        os.close(self._fd)
+
+    def _read(self, offset: int, size: int) -> bytes:
+        if self._content is not None:
+            return self._content[offset : offset + size]
+        try:
+            data = os.pread(self._fd, size, offset)
+            while len(data) < size and (
+                more := os.pread(self._fd, size - len(data), offset + len(data))
+            ):
+                data += more
+        except OSError as error:
+            raise self._unreadable(error) from None
+        return data
+
+    def _checked(self, status: os.stat_result) -> str:
+        stamp = stamp_of(status)
+        if status.st_size != self.size or stamp.split(":")[0] != self._file.stamp.split(":")[0]:
+            raise self.changed()
+        # A small file is held whole. A new `identity` has its digest compared, which settles it.
+        known = (self._file.stamp, self._seen) if self._content is None else ()
+        if not all(_is_same_content(earlier, stamp) for earlier in known):
+            raise self.changed()
+        self._seen = stamp
+        return stamp
+
+    def _unreadable(self, error: OSError) -> DataError:
+        if isinstance(error, FileNotFoundError):
+            return self.changed("deleted")
+        return DataError(
+            f"{self.name} cannot be read ({error.strerror}); check its permissions and its disk"
+        )
+
+
+# MERGED:
+# Lets pyarrow read through a `Handle`.
+
+
+class JoinedRanges:
+    """Ranges of a file, joined, as the file object that pyarrow reads from.
+
+    A read that lies within one range is not copied.
+    """
+
+    closed = False
+
+    def __init__(self, handle: Handle, ranges: Sequence[tuple[int, int]], *, mapped: bool) -> None:
+        self._get = handle.view if mapped else handle.read
+        self._ranges = ranges
+        self._size = sum(size for _, size in ranges)
+        self._position = 0
+        self._index, self._start = 0, 0
+
+    def arrow(self) -> Any:
+        return pa.PythonFile(self, mode="r")
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def close(self) -> None:
+        pass
+
+    def read(self, size: int = -1) -> bytes:
+        return bytes(self.read_buffer(size if size >= 0 else self._size))
+
+    def read_buffer(self, size: int) -> Any:
+        if self._position < self._start:
+            self._index, self._start = 0, 0
+        parts = []
+        with stage("read"):
+            while size > 0 and self._index < len(self._ranges):
+                offset, length = self._ranges[self._index]
+                within = self._position - self._start
+                if within >= length:
+                    self._index, self._start = self._index + 1, self._start + length
+                    continue
+                count = min(size, length - within)
+                parts.append(self._get(offset + within, count))
+                self._position, size = self._position + count, size - count
+        return parts[0] if len(parts) == 1 else b"".join(parts)

@@ -1,1 +1,1 @@
-"""What a worker can be told to do: answer a question, decode blocks, or assemble batches."""
+"""What a worker can be told to do: answer a request, decode blocks, or assemble batches."""

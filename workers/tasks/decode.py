@@ -1,4 +1,4 @@
-"""The decode task: pieces of row groups into blocks of the arena, already in output layout."""
+"""The decode task: ranges of row groups into blocks of the arena, already in output layout."""
 
 import contextlib
 from collections.abc import Sequence
@@ -10,14 +10,14 @@ from shmloader.errors import ShmloaderError
 from shmloader.protocol import messages
 from shmloader.protocol.batches import WindowRows
 from shmloader.protocol.blocks import WORD_BYTES
-from shmloader.protocol.recipe import Piece, Recipe
+from shmloader.protocol.recipe import Recipe, RowRange
 
 from ..blocks.access import write_permutation
-from ..blocks.keeping import BlockKeeper
+from ..blocks.stored import BlockCache
 from ..blocks.writer import MEASURED_BYTES, BlockWriter, Decoded, masking_warning
 from ..native.kernels import Bytes
 
-_piece = msgspec.msgpack.Decoder(Piece)
+_row_range = msgspec.msgpack.Decoder(RowRange)
 _window = msgspec.msgpack.Decoder(WindowRows)
 #: Blocks that outgrew their extents are kept up to this size in all.
 _KEPT_BYTES = 64 << 20
@@ -28,34 +28,36 @@ class Decoder:
 
     def __init__(self, recipe: Recipe, most_bytes: int) -> None:
         self._writer = BlockWriter(recipe)
-        self._keeper = None if recipe.store is None else BlockKeeper(recipe, self._writer)
+        self._keeper = None if recipe.store is None else BlockCache(recipe, self._writer)
         self._most_bytes = min(most_bytes, MEASURED_BYTES)
         # Blocks of the last task that outgrew their extents, until they are asked for again.
         self._oversized: dict[bytes, Decoded] = {}
 
-    def begin(self, extents: Sequence[messages.Extent]) -> None:
-        payloads = [extent.payload for extent in extents if not extent.is_permutation]
+    def begin(self, allocations: Sequence[messages.Allocation]) -> None:
+        payloads = [
+            allocation.payload for allocation in allocations if not allocation.is_permutation
+        ]
         self._oversized = {p: kept for p, kept in self._oversized.items() if p in payloads}
         if len(payloads) > 1:
-            pieces = [_piece.decode(p) for p in payloads if p not in self._oversized]
+            ranges = [_row_range.decode(p) for p in payloads if p not in self._oversized]
             if self._keeper is None:
-                self._writer.reader.prepare(pieces)
+                self._writer.reader.prepare(ranges)
             else:
-                # A piece that fails is tried again in its turn, where the error belongs.
+                # A range that fails is tried again in its turn, where the error belongs.
                 with contextlib.suppress(ShmloaderError):
-                    self._keeper.keep(pieces, waits=False)
+                    self._keeper.keep(ranges, waits=False)
 
-    def decode(self, extent: messages.Extent, block: Bytes) -> messages.BlockResult:
-        if extent.is_permutation:
-            write_permutation(window := _window.decode(extent.payload), block)
+    def decode(self, allocation: messages.Allocation, block: Bytes) -> messages.BlockResult:
+        if allocation.is_permutation:
+            write_permutation(window := _window.decode(allocation.payload), block)
             return messages.BlockResult(WORD_BYTES * window.count)
-        piece = _piece.decode(extent.payload)
+        row_range = _row_range.decode(allocation.payload)
         if self._keeper is not None:
-            decoded = self._keeper.load(piece, block)
-        elif extent.payload in self._oversized:
-            decoded = self._oversized.pop(extent.payload)
+            decoded = self._keeper.load(row_range, block)
+        elif allocation.payload in self._oversized:
+            decoded = self._oversized.pop(allocation.payload)
         else:
-            decoded = self._writer.write(piece, block, self._most_bytes)
+            decoded = self._writer.write(row_range, block, self._most_bytes)
         size, content, is_masked = decoded
         if size <= len(block):
             assert content is not None
@@ -65,8 +67,8 @@ class Decoder:
             content is not None
             and size + sum(d.size for d in self._oversized.values()) <= _KEPT_BYTES
         ):
-            self._oversized[extent.payload] = decoded
-        return messages.BlockResult(size, warning=masking_warning(piece) if is_masked else "")
+            self._oversized[allocation.payload] = decoded
+        return messages.BlockResult(size, warning=masking_warning(row_range) if is_masked else "")
 
     def close(self) -> None:
         self._writer.close()

@@ -5,7 +5,7 @@ import traceback
 from shmloader.errors import ShmloaderError, WorkerError
 from shmloader.protocol import messages
 
-from ..storage.secrets import scrubbed
+from ..storage.service import scrubbed
 
 
 def failure_of(error: Exception) -> messages.Failure:

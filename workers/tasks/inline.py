@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from shmloader.capture.generators import states_kept
+from shmloader.capture.reach import states_kept
 from shmloader.protocol.batches import BatchLayout, Selection
 from shmloader.protocol.blocks import ALIGNMENT
 from shmloader.protocol.recipe import Recipe
 
 from ..native.kernels import Bytes
-from ..transform.call import Transform, copy_of
-from .batches import Transformed
+from ..steps.transform import Transform, copy_of
+from .assemble import Transformed
 
 
 class InlineTransform:

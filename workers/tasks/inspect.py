@@ -10,59 +10,60 @@ from msgspec.structs import replace
 from shmloader.dtypes import dtype_of, is_float, narrowed
 from shmloader.errors import DataError
 from shmloader.names import ROW
-from shmloader.protocol.queries import Bounds, Diagnose, Diagnosis, Finding
-from shmloader.protocol.recipe import VARIES, Dense, FieldPath, Piece, Recipe
+from shmloader.protocol.recipe import VARIES, Dense, FieldPath, Recipe, RowRange
+from shmloader.protocol.requests import Bounds, Diagnose, Diagnosis, Finding
 from shmloader.text import quoted
 
 from ..blocks.writer import BlockWriter
-from ..columns.arrowtypes import NUMPY, decoded, list_parts, plain_type
-from ..columns.casts import BadValue, NullValue, WrongLength
-from ..columns.dense import dense_values, list_values
-from ..formats.faults import reading
-from ..formats.indexed import open_indexed, remember
-from ..formats.shard import Shard
-from ..reading.pieces import PieceReader, where
-from ..recipes.shapes import dims_of
+from ..collate.stack import dims_of
+from ..formats.shard import Shard, reading
+from ..reading.cache import open_shard, remember
+from ..reading.ranges import RangeReader, where
+from ..schema.arrays import NUMPY, decoded, list_parts, plain_type
+from ..schema.casts import BadValue, NullValue, WrongLength
+from ..schema.dense import dense_values, list_values
 from ..storage.handle import Corruption
 
 
-def suspicions(recipe: Recipe, piece: Piece) -> list[str]:
-    """A label for each null or wide integer that the piece's metadata points to."""
-    handle, shard = open_indexed(piece.file, piece.digest, piece.etag, recipe.storage)
+def suspicions(recipe: Recipe, row_range: RowRange) -> list[str]:
+    """A label for each null or wide integer that the range's metadata points to."""
+    handle, shard = open_shard(row_range.file, row_range.digest, row_range.etag, recipe.storage)
     try:
-        remember(piece.file, recipe.storage, handle, shard)
+        remember(row_range.file, recipe.storage, handle, shard)
         with reading(handle):
             return [
                 f"{sign} {path}"
                 for path, output in recipe.conversions
                 if not output.raw and not is_float(dtype_of(output.via or output.dtype))
-                for sign in _signs(_bounds(shard, piece, path), output)
+                for sign in _signs(_bounds(shard, row_range, path), output)
             ]
     finally:
         handle.close()
 
 
-def _bounds(shard: Shard, piece: Piece, path: FieldPath) -> tuple[Any, Any, bool] | None:
-    if path[0] in shard.outline.places:
-        return shard.bounds(piece.group, path)
-    value = 0 if path == (ROW,) else dict(piece.file.partition).get(path[0])
+def _bounds(shard: Shard, row_range: RowRange, path: FieldPath) -> tuple[Any, Any, bool] | None:
+    if path[0] in shard.flat_schema.places:
+        return shard.bounds(row_range.group, path)
+    value = 0 if path == (ROW,) else dict(row_range.file.partition).get(path[0])
     return value, value, value is None
 
 
-def bounds_of(question: Bounds, piece: Piece) -> list[tuple[int | str, int | str] | None]:
-    handle, shard = open_indexed(piece.file, piece.digest, piece.etag, question.storage)
+def bounds_of(request: Bounds, row_range: RowRange) -> list[tuple[int | str, int | str] | None]:
+    handle, shard = open_shard(row_range.file, row_range.digest, row_range.etag, request.storage)
     try:
-        remember(piece.file, question.storage, handle, shard)
+        remember(row_range.file, request.storage, handle, shard)
         with reading(handle):
-            return [_ends(shard, piece, path) for path in question.paths]
+            return [_ends(shard, row_range, path) for path in request.paths]
     finally:
         handle.close()
 
 
-def _ends(shard: Shard, piece: Piece, path: FieldPath) -> tuple[int | str, int | str] | None:
-    value = dict(piece.file.partition).get(path[0])
+def _ends(shard: Shard, row_range: RowRange, path: FieldPath) -> tuple[int | str, int | str] | None:
+    value = dict(row_range.file.partition).get(path[0])
     bounds = (
-        shard.bounds(piece.group, path) if path[0] in shard.outline.names else (value, value, False)
+        shard.bounds(row_range.group, path)
+        if path[0] in shard.flat_schema.names
+        else (value, value, False)
     )
     if bounds is None or not isinstance(bounds[0], int | str | datetime.date):
         return None
@@ -84,26 +85,26 @@ def _signs(bounds: tuple[Any, Any, bool] | None, output: Dense) -> Iterator[str]
 
 
 class Examiner:
-    def __init__(self, question: Diagnose) -> None:
-        self._question = question
-        recipe = question.recipe
+    def __init__(self, request: Diagnose) -> None:
+        self._request = request
+        recipe = request.recipe
         paths = [path for output in recipe.dense for path in output.sources]
-        self._reader = PieceReader(recipe, [*paths, *(output.source for output in recipe.host)])
-        self._writer = BlockWriter(recipe.narrowed() if question.narrows else recipe)
+        self._reader = RangeReader(recipe, [*paths, *(output.source for output in recipe.host)])
+        self._writer = BlockWriter(recipe.narrowed() if request.narrows else recipe)
 
-    def diagnose(self, piece: Piece) -> Diagnosis:
+    def diagnose(self, row_range: RowRange) -> Diagnosis:
         found: dict[tuple[str, str], Finding] = {}
         size = 0
         try:
             try:
-                size = self._writer.check(piece)
+                size = self._writer.check(row_range)
             except DataError:
                 # Decoding stops at its first fault, so each column is tried alone.
-                found = self._by_column(piece)
+                found = self._by_column(row_range)
                 if all(kind == "ragged" for _, kind in found):
                     raise
             else:
-                found = self._by_column(piece) if self._question.measured else {}
+                found = self._by_column(row_range) if self._request.measured else {}
         except DataError as error:
             kind = "corrupt" if isinstance(error, Corruption) else "unreadable"
             return Diagnosis([Finding("", kind, str(error))])
@@ -113,22 +114,22 @@ class Examiner:
         self._reader.close()
         self._writer.close()
 
-    def _by_column(self, piece: Piece) -> dict[tuple[str, str], Finding]:
-        question, measured = self._question, set(self._question.measured)
+    def _by_column(self, row_range: RowRange) -> dict[tuple[str, str], Finding]:
+        request, measured = self._request, set(self._request.measured)
         found: dict[tuple[str, str], Finding] = {}
-        for chunk in self._reader.chunks(piece):
-            for path, output in question.recipe.conversions:
-                for kind, error in _faults(chunk.columns[path], output, question.narrows):
+        for chunk in self._reader.chunks(row_range):
+            for path, output in request.recipe.conversions:
+                for kind, error in _faults(chunk.columns[path], output, request.narrows):
                     fact = str(error).partition("; ")[0]
-                    text = f"{where(piece)}, column {quoted('.'.join(path))} {fact}"
+                    text = f"{where(row_range)}, column {quoted('.'.join(path))} {fact}"
                     longest = _longest(chunk.columns[path]) if kind == "length" else 0
                     key = (output.name, kind)
                     found.setdefault(key, Finding(*key, text, longest))
-            for host in question.recipe.host:
+            for host in request.recipe.host:
                 if host.name in measured and not host.form:
                     key, longest = (host.name, "ragged"), _longest(chunk.columns[host.source])
                     if longest > (found[key].longest if key in found else 0):
-                        found[key] = Finding(*key, where(piece), longest)
+                        found[key] = Finding(*key, where(row_range), longest)
         return found
 
 

@@ -1,18 +1,119 @@
-"""Which blocks have memory: grants, eviction and the cache.
-
-A window is granted whole or not at all, and a grant that no loan relies on can be taken back, so
-memory cannot deadlock.
-"""
+"""Which blocks have memory: grants, eviction and the cache."""
 
 import array
+import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 
+from shmloader.names import whole_pages
 from shmloader.protocol import messages
-from shmloader.protocol.pages import whole_pages
 
-from .arena import Arena
-from .state import Block, BlockKey, BlockState, Tenant, Window
+from .state import Block, BlockKey, BlockState, ClientRecord, Instruction, Punch, Window
+
+# MERGED:
+# Accounts for the pool's shared memory: the rings, and the extents of the block arena.
+#
+# The arena is sparse and several times the budget, so gaps between blocks cost nothing. A freed
+# extent stays *warm* (resident, and counted) while the budget allows, because writing to reused
+# pages is many times faster than faulting in new ones.
+
+
+_WARM_FLOOR_BYTES = 64 << 20
+#: Use swings between one window and three, and the pages of the other two are soon needed again.
+_WARM_A_USED = 3
+
+
+class Ranges:
+    """A set of offsets, as sorted and disjoint (start, stop) pairs."""
+
+    def __init__(self) -> None:
+        self.pairs: list[tuple[int, int]] = []
+        self.total = 0
+
+    def add(self, start: int, stop: int) -> None:
+        pairs = self.pairs
+        self.total += stop - start
+        low = high = bisect.bisect(pairs, (start, start))
+        if high < len(pairs) and pairs[high][0] == stop:
+            stop, high = pairs[high][1], high + 1
+        if low and pairs[low - 1][1] == start:
+            start, low = pairs[low - 1][0], low - 1
+        pairs[low:high] = [(start, stop)]
+
+    def remove(self, start: int, stop: int) -> None:
+        pairs = self.pairs
+        low = high = max(0, bisect.bisect(pairs, (start, start)) - 1)
+        kept = []
+        while high < len(pairs) and pairs[high][0] < stop:
+            first, last = pairs[high]
+            self.total -= max(0, min(last, stop) - max(first, start))
+            if first < start:
+                kept.append((first, min(last, start)))
+            if last > stop:
+                kept.append((stop, last))
+            high += 1
+        pairs[low:high] = kept
+
+
+class Arena:
+    """All sizes are whole pages. `shared_bytes` never passes `budget_bytes`."""
+
+    def __init__(self, budget_bytes: int, span_bytes: int, out: list[Instruction]) -> None:
+        self.budget_bytes = budget_bytes
+        self.ring_bytes = 0
+        self.block_bytes = 0
+        self._out = out
+        self._free = Ranges()
+        self._free.add(0, span_bytes)
+        self._warm = Ranges()
+
+    @property
+    def room_bytes(self) -> int:
+        return self.budget_bytes - self.ring_bytes - self.block_bytes
+
+    @property
+    def warm_bytes(self) -> int:
+        return self._warm.total
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.ring_bytes + self.block_bytes + self._warm.total
+
+    def take(self, size: int) -> int | None:
+        """The offset of a new extent, or None if the budget or the gaps are too small."""
+        offset = next((start for start, stop in self._free.pairs if stop - start >= size), None)
+        if offset is None or size > self.room_bytes:
+            return None
+        self._free.remove(offset, offset + size)
+        self._warm.remove(offset, offset + size)
+        self.block_bytes += size
+        self.cool(min(self.room_bytes, max(_WARM_FLOOR_BYTES, _WARM_A_USED * self.block_bytes)))
+        return offset
+
+    def give(self, offset: int, size: int) -> None:
+        self._free.add(offset, offset + size)
+        self._warm.add(offset, offset + size)
+        self.block_bytes -= size
+
+    def add_ring(self, size: int) -> None:
+        assert size <= self.room_bytes
+        self.ring_bytes += size
+        self.cool(self.room_bytes)
+
+    def cool(self, keep_bytes: int = 0) -> None:
+        """Give warm pages back, the least likely used first, until `keep_bytes` are left."""
+        while self._warm.total > keep_bytes:
+            start, stop = self._warm.pairs[-1]
+            start = max(start, stop - (self._warm.total - keep_bytes))
+            self._warm.remove(start, stop)
+            self._out.append(Punch(start, stop - start))
+
+
+# MERGED:
+# Which blocks have memory: grants, eviction and the cache.
+#
+# A window is granted whole or not at all, and a grant that no loan relies on can be taken back, so
+# memory cannot deadlock.
 
 
 class BlockTable:
@@ -21,7 +122,7 @@ class BlockTable:
     def __init__(self, arena: Arena) -> None:
         self.arena = arena
         self.blocks: dict[BlockKey, Block] = {}
-        self.granted: dict[Window, None] = {}
+        self.allocated: dict[Window, None] = {}
         self.spare_bytes = 0
         self.changes = 0
         # Ready blocks that no window pins, by dataset, oldest first.
@@ -29,21 +130,21 @@ class BlockTable:
         self._used_at: dict[str, float] = {}
         self._serials = itertools.count()
 
-    def declare(self, client: Tenant, request: messages.Declare, size: int) -> Window:
+    def declare(self, client: ClientRecord, message: messages.Declare, size: int) -> Window:
         assert client.job is not None
         blocks = []
-        for wish in request.blocks:
-            key = (b"" if wish.is_permutation else client.recipe_hash, wish.payload)
+        for declared in message.blocks:
+            key = (b"" if declared.is_permutation else client.recipe_hash, declared.payload)
             if (block := self.blocks.get(key)) is None:
-                pages = whole_pages(wish.size)
-                block = Block(key, next(self._serials), wish, pages, client.job.dataset)
+                pages = whole_pages(declared.size)
+                block = Block(key, next(self._serials), declared, pages, client.job.dataset)
                 self.blocks[key] = block
             block.wanted += 1
-            block.cached |= client.job.cache and not wish.is_permutation
+            block.cached |= client.job.cache and not declared.is_permutation
             blocks.append(block)
         client.block_count += len(blocks)
         client.request_bytes += size
-        return Window(client, request.payload, blocks, size)
+        return Window(client, message.payload, blocks, size)
 
     def forget(self, window: Window) -> None:
         self.revoke(window)
@@ -56,9 +157,9 @@ class BlockTable:
     def touch(self, dataset: str, now: float) -> None:
         self._used_at[dataset] = now
 
-    def grant(self, windows: Sequence[Window], *, insist: bool) -> bool:
+    def allocate(self, windows: Sequence[Window], *, insist: bool) -> bool:
         """Give memory to all of `windows`, or none. With `insist`, take back idle grants for it."""
-        new = [window for window in windows if not window.granted]
+        new = [window for window in windows if not window.allocated]
         if not new:
             return True
         blocks = dict.fromkeys(block for window in new for block in window.blocks)
@@ -82,14 +183,14 @@ class BlockTable:
                     if not window.secured:
                         self._unpin(window)
                 self.make_room(self.arena.budget_bytes + 1, keep=())
-                return self.arena.block_bytes == 0 and self.grant(windows, insist=False)
+                return self.arena.block_bytes == 0 and self.allocate(windows, insist=False)
         for window in new:
             self._unpin(window)
         return False
 
     def revoke(self, window: Window) -> None:
         window.client.ahead.pop(window, None)
-        if window.granted:
+        if window.allocated:
             self._unpin(window)
             self.changes += 1
 
@@ -102,7 +203,7 @@ class BlockTable:
                 continue
             if keep is None:
                 return False
-            idle = idle or self._idle_grants(keep)
+            idle = idle or self._idle_windows(keep)
             if (window := next(idle, None)) is None:
                 return False
             self.revoke(window)
@@ -147,9 +248,11 @@ class BlockTable:
 
     def placement(self, window: Window) -> messages.Placement:
         if window.placement is None:
-            extents = array.array("q", [n for b in window.blocks for n in (b.offset, b.exact_size)])
+            allocations = array.array(
+                "q", [n for b in window.blocks for n in (b.offset, b.exact_size)]
+            )
             serial = next(self._serials)
-            window.placement = messages.Placement(serial, window.payload, extents.tobytes())
+            window.placement = messages.Placement(serial, window.payload, allocations.tobytes())
         return window.placement
 
     def expire(self, now: float, age_seconds: float) -> float | None:
@@ -176,10 +279,10 @@ class BlockTable:
         self._release(block)
         self.settle(block)
 
-    def _idle_grants(self, keep: Sequence[Window]) -> Iterator[Window]:
+    def _idle_windows(self, keep: Sequence[Window]) -> Iterator[Window]:
         """Idle clients' first, and of each client the one needed last."""
         kept = set(keep)
-        idle = [w for w in reversed(self.granted) if not w.secured and w not in kept]
+        idle = [w for w in reversed(self.allocated) if not w.secured and w not in kept]
         return iter(sorted(idle, key=lambda window: window.client.active_at))
 
     def _place(self, blocks: list[Block]) -> bool:
@@ -213,8 +316,8 @@ class BlockTable:
             block.dataset = window.client.job.dataset
 
     def _admit(self, window: Window) -> None:
-        window.granted = True
-        self.granted[window] = None
+        window.allocated = True
+        self.allocated[window] = None
         window.client.ahead.pop(window, None)
         window.missing = {b: None for b in window.blocks if b.state is not BlockState.READY}
         if window.missing:
@@ -222,8 +325,8 @@ class BlockTable:
 
     def _unpin(self, window: Window) -> None:
         assert not window.secured
-        window.granted, window.placement, window.missing = False, None, {}
-        self.granted.pop(window, None)
+        window.allocated, window.placement, window.missing = False, None, {}
+        self.allocated.pop(window, None)
         window.client.decoding.pop(window, None)
         for block in window.blocks:
             block.holders.pop(window, None)

@@ -1,37 +1,236 @@
-"""Which task runs next, and on which worker.
+"""Which task runs next, and on which worker."""
 
-The client that has had the least worker time goes first. Within a client: questions, then loans
-whose blocks are ready, then decodes in the order in which they are needed.
-"""
-
+import itertools
 from collections import OrderedDict
 from collections.abc import Collection
 
 from shmloader.protocol import messages
 
 from .blocks import BlockTable
-from .earmarks import Earmarks
-from .events import Instruction, Start
-from .roster import Roster
 from .state import (
-    Asking,
     Block,
     BlockKey,
     BlockState,
+    ClientRecord,
     Decoding,
-    Loan,
-    LoanState,
-    Tenant,
+    Instruction,
+    Kill,
+    PendingRequest,
+    PendingSlot,
+    SlotState,
+    Spawn,
+    Start,
     Work,
     Worker,
     WorkerState,
     live_codes,
 )
 
+# MERGED:
+# The workers: how many there are, which may run what, and when one is replaced.
+#
+# At most `size` run at once, or one more while they are all stuck. A worker that has loaded a
+# transform serves no other version of users' code, so trainers with different code get processes of
+# their own beyond that number.
+
+
+START_SECONDS = 60.0
+ORPHAN_SECONDS = 3.0
+STUCK_SECONDS = 5.0
+_SURPLUS_SECONDS = 30.0
+_FAILED_STARTS_A_WORKER = 3
+
+
+class WorkerTable:
+    def __init__(self, size: int, out: list[Instruction]) -> None:
+        self.size = size
+        self.workers: dict[int, Worker] = {}
+        self.restarts = 0
+        self.running = 0
+        self._out = out
+        self._ids = itertools.count()
+        self._failed_starts = 0
+        self._resting = False
+
+    def ready(self, worker: Worker, now: float) -> None:
+        if worker.state is WorkerState.STARTING:
+            worker.state, worker.since, worker.was_ready = WorkerState.IDLE, now, True
+            self._failed_starts = 0
+
+    def engage(self, worker: Worker, work: Work, now: float) -> None:
+        assert worker.state is WorkerState.IDLE
+        worker.state, worker.work, worker.since = WorkerState.BUSY, work, now
+        self.running += 1
+
+    def free(self, worker: Worker, now: float) -> None:
+        worker.state, worker.work, worker.slow, worker.since = WorkerState.IDLE, None, False, now
+        self.running -= 1
+
+    def kill(self, worker: Worker, verdict: str = "") -> None:
+        if worker.state is not WorkerState.DYING:
+            worker.state, worker.verdict = WorkerState.DYING, verdict
+            self._out.append(Kill(worker.id))
+
+    def remove(self, worker: Worker) -> bool:
+        """Forget a reaped worker. Says whether so many failed to start that it is time to stop."""
+        del self.workers[worker.id]
+        self.running -= worker.work is not None
+        self._failed_starts += not worker.was_ready
+        if self._failed_starts < _FAILED_STARTS_A_WORKER * self.size:
+            return False
+        self._failed_starts, self._resting = 0, True
+        return True
+
+    def idle_for(self, code: str) -> Worker | None:
+        """An idle worker for a task that runs `code`, or none of users' code if that is empty."""
+        idle = [w for w in self.workers.values() if w.state is WorkerState.IDLE]
+        fit = [w for w in idle if not code or w.code in ("", code)]
+        # The one that has just finished still has its core and its caches.
+        return max(fit, key=lambda w: (w.code == code, w.since), default=None)
+
+    def recruit(self, code: str, live_codes: Collection[str], now: float) -> None:
+        """A task for `code` found no worker, though fewer than `size` are running."""
+        self._resting = False
+        if not code:
+            return
+        alive = self._alive()
+        quota = min(self.size, -(-2 * self.size // len(live_codes)))
+        if sum(worker.code in ("", code) for worker in alive) < quota:
+            for worker in alive:
+                if worker.state is WorkerState.IDLE and worker.code not in ("", *live_codes):
+                    self.kill(worker)
+                    break
+            self._spawn(now)
+
+    def is_stuck(self, now: float) -> bool:
+        return self.running == self.size and all(
+            now - worker.since > STUCK_SECONDS for worker in self.workers.values() if worker.work
+        )
+
+    def add_extra(self, now: float) -> None:
+        if all(worker.work for worker in self.workers.values()):
+            self._spawn(now)
+
+    def replenish(self, now: float) -> None:
+        if not self._resting:
+            for _ in range(self.size - len(self._alive())):
+                self._spawn(now)
+
+    def review(self, live_codes: Collection[str], now: float) -> bool:
+        """Kill workers that are hung, surplus or busy for nobody. Says whether to look again."""
+        surplus = len(self._alive()) - self.size
+        for worker in sorted(self._alive(), key=lambda w: (w.code in live_codes, w.since)):
+            age = now - worker.since
+            if worker.state is WorkerState.STARTING and age > START_SECONDS:
+                self.kill(worker, f"not ready after {START_SECONDS:g} s")
+            elif worker.work is not None:
+                limit = worker.work.client.hello.timeout_seconds
+                if min(age, now - worker.heard_at) > limit:
+                    self.kill(worker, f"hung for over timeout={limit:g} s, so killed by SIGKILL")
+                elif age > ORPHAN_SECONDS and _is_orphan(worker.work):
+                    self.kill(worker, "its client has left")
+            elif surplus > 0 and worker.state is WorkerState.IDLE:
+                unused = worker.code and worker.code not in live_codes
+                if unused or age > _SURPLUS_SECONDS:
+                    self.kill(worker)
+                    surplus -= 1
+        return surplus > 0 or any(w.state is not WorkerState.IDLE for w in self.workers.values())
+
+    def _alive(self) -> list[Worker]:
+        return [w for w in self.workers.values() if w.state is not WorkerState.DYING]
+
+    def _spawn(self, now: float) -> None:
+        worker = Worker(next(self._ids), now)
+        self.workers[worker.id] = worker
+        self._out.append(Spawn(worker.id))
+
+
+def _is_orphan(work: Work) -> bool:
+    """Such a task would keep a worker, and its client's ring, from the others until its timeout."""
+    return work.client.gone and not (
+        isinstance(work, Decoding) and any(block.holders for block in work.blocks)
+    )
+
+
+# MERGED:
+# Blocks that are promised to one worker, so that it can fetch their remote bytes ahead.
+#
+# A worker does one task at a time, and would otherwise sit out a round trip before each block.
+
+
+#: With those of its running task. A worker keeps no more row groups open than this at first.
+_BLOCKS_A_WORKER = 16
+_BYTES_A_WORKER = 136 << 20
+
+
+class PrefetchAssignments:
+    def __init__(self) -> None:
+        self._workers: dict[Block, Worker] = {}
+        # Blocks that a worker has passed over, and the last that did.
+        self._left: dict[Block, Worker] = {}
+
+    def worker_for(self, block: Block) -> Worker | None:
+        return self._workers.get(block)
+
+    def add(
+        self, worker: Worker, client: ClientRecord, task: list[Block], workers: int
+    ) -> list[Block]:
+        """Promise the worker its share of the blocks that are needed next. Gives the new ones."""
+        self._workers = {
+            block: other
+            for block, other in self._workers.items()
+            if block.state is BlockState.RESERVED and other.state is not WorkerState.DYING
+        }
+        # If it has come to a block that it left to the others, some are too busy to take turns.
+        if any(self._left.get(block) is worker for block in task):
+            workers = max(1, workers // 2)
+        self._left = {b: w for b, w in self._left.items() if b.state is BlockState.RESERVED}
+        if client.job is None or not client.job.is_remote:
+            return []
+        held = [*task, *(block for block, other in self._workers.items() if other is worker)]
+        missing_count = sum(len(window.missing) for window in client.decoding)
+        count = min(_BLOCKS_A_WORKER, -(-missing_count // workers)) - len(held)
+        room = _BYTES_A_WORKER - sum(block.size for block in held)
+        new, left, own = dict[Block, Worker](), dict[Block, Worker](), 0
+        needed = (block for window in client.decoding for block in window.missing)
+        for place, block in enumerate(needed):
+            if len(new) >= count:
+                break
+            if block in held:
+                own += 1
+            elif block not in self._workers and block not in new and _may_be_promised(block):
+                if block.size > room:
+                    break
+                # Workers take turns, so that the window that is needed first is ready first.
+                if own * workers > place:
+                    left[block] = worker
+                else:
+                    new[block] = worker
+                    own, room = own + 1, room - block.size
+        if len(new) < 2:
+            return []  # A worker opens row groups ahead only if it is given several.
+        self._workers |= new
+        self._left = {block: w for block, w in self._left.items() if block not in new} | left
+        return list(new)
+
+
+def _may_be_promised(block: Block) -> bool:
+    return block.state is BlockState.RESERVED and not (
+        block.declared.after or block.declared.is_permutation or block.deaths.weight
+    )
+
+
+# MERGED:
+# Which task runs next, and on which worker.
+#
+# The client that has had the least worker time goes first. Within a client: requests, then loans
+# whose blocks are ready, then decodes in the order in which they are needed.
+
+
 _SLOW_SECONDS = 0.05
 _ACTIVE_SECONDS = 5.0
 _CREDIT_SECONDS = 0.5
-#: A worker that has rested for less than this still has its last question.
+#: A worker that has rested for less than this still has its last request.
 _KNOWN_SECONDS = 0.25
 _BLOCKS_A_TASK = 16
 _TASK_BYTES = 32 << 20
@@ -39,18 +238,20 @@ _READERS_KEPT = 256
 
 
 class Dispatcher:
-    def __init__(self, table: BlockTable, roster: Roster, out: list[Instruction]) -> None:
+    def __init__(
+        self, table: BlockTable, worker_table: WorkerTable, out: list[Instruction]
+    ) -> None:
         self._table = table
-        self._roster = roster
+        self._worker_table = worker_table
         self._out = out
         self._most_used_seconds = 0.0
         # Which worker has a reader that stands at the end of a block.
         self._readers: OrderedDict[BlockKey, Worker] = OrderedDict()
-        self._earmarks = Earmarks()
+        self._assignments = PrefetchAssignments()
 
-    def run(self, clients: Collection[Tenant], now: float) -> None:
-        waiting = [c for c in clients if c.asks or c.loans or c.decoding]
-        while waiting and self._roster.running < self._roster.size:
+    def run(self, clients: Collection[ClientRecord], now: float) -> None:
+        waiting = [c for c in clients if c.asks or c.pending_slots or c.decoding]
+        while waiting and self._worker_table.running < self._worker_table.size:
             client = min(waiting, key=lambda c: c.used_seconds + c.running * _SLOW_SECONDS)
             if self._start_one(client, clients, now):
                 # An idle client saves up little, or it would shut the others out on its return.
@@ -61,9 +262,9 @@ class Dispatcher:
             else:
                 waiting.remove(client)
         shut_out = [client for client in waiting if not client.running]
-        if shut_out and self._roster.is_stuck(now):
+        if shut_out and self._worker_table.is_stuck(now):
             # Or one trainer's hung transform would hold all others up until its timeout.
-            self._roster.add_extra(now)
+            self._worker_table.add_extra(now)
             for client in sorted(shut_out, key=lambda c: c.used_seconds):
                 if self._start_one(client, clients, now):
                     break
@@ -71,16 +272,16 @@ class Dispatcher:
     def start(self, worker: Worker, work: Work, now: float) -> None:
         client, timeout = work.client, work.client.hello.timeout_seconds
         task: messages.Task
-        if isinstance(work, Asking):
-            pairs = zip(work.request.items, work.results, strict=True)
-            is_known = worker.question == work.question.name and now - worker.since < _KNOWN_SECONDS
+        if isinstance(work, PendingRequest):
+            pairs = zip(work.message.items, work.results, strict=True)
+            is_known = worker.request == work.request.name and now - worker.since < _KNOWN_SECONDS
             task = messages.Query(
-                None if is_known else work.question.content,
+                None if is_known else work.request.content,
                 [i for i, r in pairs if r is None],
                 timeout,
-                bool(work.request.code),
+                bool(work.message.code),
             )
-            worker.code = work.request.code or worker.code
+            worker.code = work.message.code or worker.code
         elif isinstance(work, Decoding):
             for block in work.blocks:
                 block.state = BlockState.DECODING
@@ -88,65 +289,71 @@ class Dispatcher:
                 self._readers[block.key] = worker
             while len(self._readers) > _READERS_KEPT:
                 self._readers.popitem(last=False)
-            ahead = self._earmarks.add(worker, client, work.blocks, self._roster.size)
-            extents = list(map(_extent, work.blocks))
-            task = messages.Decode(client.id, extents, timeout, tuple(map(_extent, ahead)))
+            ahead = self._assignments.add(worker, client, work.blocks, self._worker_table.size)
+            allocations = list(map(_allocation, work.blocks))
+            task = messages.Decode(client.id, allocations, timeout, tuple(map(_allocation, ahead)))
         else:
             assert client.ring is not None
-            work.state = LoanState.RUNNING
+            work.state = SlotState.RUNNING
             worker.code = client.code or worker.code
             worker.slow = _is_slow(client)
             size = client.ring.slot_bytes
             placements = [self._table.placement(window) for window in work.windows]
             task = messages.Assemble(
                 client.id,
-                work.request.slot * size,
+                work.message.slot * size,
                 size,
-                work.request.run,
+                work.message.run,
                 placements,
                 timeout,
                 work.deaths.weight > 0,
             )
-        worker.question = work.question.name if isinstance(work, Asking) else None
+        worker.request = work.request.name if isinstance(work, PendingRequest) else None
         client.running += 1
-        self._roster.engage(worker, work, now)
+        self._worker_table.engage(worker, work, now)
         self._out.append(Start(worker.id, task))
 
-    def _start_one(self, client: Tenant, clients: Collection[Tenant], now: float) -> bool:
-        roster = self._roster
-        anyone = roster.idle_for("")
+    def _start_one(
+        self, client: ClientRecord, clients: Collection[ClientRecord], now: float
+    ) -> bool:
+        worker_table = self._worker_table
+        anyone = worker_table.idle_for("")
         if anyone is None:
-            roster.recruit("", (), now)
+            worker_table.recruit("", (), now)
         elif client.asks:
-            if worker := roster.idle_for(code := client.asks[0].request.code):
+            if worker := worker_table.idle_for(code := client.asks[0].message.code):
                 self.start(worker, client.asks.popleft(), now)
                 return True
-            roster.recruit(code, live_codes(clients), now)
+            worker_table.recruit(code, live_codes(clients), now)
             return False
         if not client.ring_bytes:
             return False
-        loan = next(filter(_can_run, client.loans.values()), None)
-        if loan is not None and not self._must_give_way(client, clients, now):
-            if worker := roster.idle_for(client.code):
-                self.start(worker, loan, now)
+        pending = next(filter(_can_run, client.pending_slots.values()), None)
+        if pending is not None and not self._must_give_way(client, clients, now):
+            if worker := worker_table.idle_for(client.code):
+                self.start(worker, pending, now)
                 return True
-            roster.recruit(client.code, live_codes(clients), now)
-            anyone = roster.idle_for("")  # The recruit may have taken that worker's place.
+            worker_table.recruit(client.code, live_codes(clients), now)
+            anyone = worker_table.idle_for("")  # The recruit may have taken that worker's place.
         if anyone is not None and (found := self._next_decode(client, anyone)):
             self.start(found[0], Decoding(client, found[1]), now)
             return True
         return False
 
-    def _must_give_way(self, client: Tenant, clients: Collection[Tenant], now: float) -> bool:
+    def _must_give_way(
+        self, client: ClientRecord, clients: Collection[ClientRecord], now: float
+    ) -> bool:
         """Slow jobs leave one worker free while a quick client is at work."""
         if not _is_slow(client):
             return False
-        slow = sum(worker.slow for worker in self._roster.workers.values())
-        return slow >= max(1, self._roster.size - 1) and any(
+        slow = sum(worker.slow for worker in self._worker_table.workers.values())
+        return slow >= max(1, self._worker_table.size - 1) and any(
             not _is_slow(other) and now - other.active_at < _ACTIVE_SECONDS for other in clients
         )
 
-    def _next_decode(self, client: Tenant, anyone: Worker) -> tuple[Worker, list[Block]] | None:
+    def _next_decode(
+        self, client: ClientRecord, anyone: Worker
+    ) -> tuple[Worker, list[Block]] | None:
         """The next block; or several, if that leaves enough for the other workers."""
         worker, blocks = anyone, list[Block]()
         most, room = 0, _TASK_BYTES
@@ -157,8 +364,11 @@ class Dispatcher:
                 if (choice := self._worker_for(block, anyone)) is None:
                     continue
                 if not blocks:
-                    pending = max(len(window.missing), len(client.decoding))
-                    worker, most = choice, min(_BLOCKS_A_TASK, pending // (2 * self._roster.size))
+                    missing_count = max(len(window.missing), len(client.decoding))
+                    worker, most = (
+                        choice,
+                        min(_BLOCKS_A_TASK, missing_count // (2 * self._worker_table.size)),
+                    )
                 elif choice is not worker or block.deaths.weight or block.size > room:
                     return worker, blocks
                 blocks.append(block)
@@ -170,9 +380,9 @@ class Dispatcher:
 
     def _worker_for(self, block: Block, anyone: Worker) -> Worker | None:
         """A block waits for the worker that is fetching it, or whose reader has got that far."""
-        reader = self._earmarks.worker_for(block)
-        if block.wish.after:
-            key = (block.key[0], block.wish.after)
+        reader = self._assignments.worker_for(block)
+        if block.declared.after:
+            key = (block.key[0], block.declared.after)
             before = self._table.blocks.get(key)
             # Waiting only for older blocks keeps a client's wishes from forming a circle.
             if before is not None and before.serial < block.serial and _is_coming(before):
@@ -183,8 +393,8 @@ class Dispatcher:
         return reader if reader.state is WorkerState.IDLE else None
 
 
-def _can_run(loan: Loan) -> bool:
-    return loan.state is LoanState.SECURED and not any(w.missing for w in loan.windows)
+def _can_run(pending: PendingSlot) -> bool:
+    return pending.state is SlotState.SECURED and not any(w.missing for w in pending.windows)
 
 
 def _is_coming(block: Block) -> bool:
@@ -194,10 +404,12 @@ def _is_coming(block: Block) -> bool:
     )
 
 
-def _is_slow(client: Tenant) -> bool:
+def _is_slow(client: ClientRecord) -> bool:
     may_be = client.job is not None and (bool(client.code) or client.job.may_be_slow)
-    return may_be and (client.loan_seconds is None or client.loan_seconds > _SLOW_SECONDS)
+    return may_be and (client.assemble_seconds is None or client.assemble_seconds > _SLOW_SECONDS)
 
 
-def _extent(block: Block) -> messages.Extent:
-    return messages.Extent(block.wish.payload, block.wish.is_permutation, block.offset, block.size)
+def _allocation(block: Block) -> messages.Allocation:
+    return messages.Allocation(
+        block.declared.payload, block.declared.is_permutation, block.offset, block.size
+    )

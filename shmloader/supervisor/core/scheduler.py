@@ -1,49 +1,90 @@
-"""The supervisor's mind: events in, instructions out, no I/O and no clock.
+"""The supervisor's mind: events in, instructions out, no I/O and no clock."""
 
-    client --Declare--> window --grant--> blocks --Decode--> worker
-    client --Lend-----> loan --secure--> (blocks ready) --Assemble--> worker --Done--> Returned
-
-Every task is idempotent, so a dead worker's task is simply started again.
-"""
+import hashlib
+from collections import OrderedDict
 
 from shmloader.errors import DataError, ServiceError, WorkerError
 from shmloader.protocol import messages
 from shmloader.protocol.messages import MAX_MESSAGE_BYTES
 from shmloader.text import printable, size_text
 
-from .arena import Arena
-from .blocks import BlockTable
-from .dispatch import Dispatcher
-from .events import (
+from .blocks import Arena, BlockTable
+from .clients import ClientTable, Violation, require, require_room
+from .dispatch import Dispatcher, WorkerTable
+from .state import (
+    Block,
+    BlockState,
     ClientJoined,
     ClientLeft,
+    ClientRecord,
     ClientSpoke,
+    Deaths,
+    Decoding,
     Event,
     Expel,
     Instruction,
+    PendingRequest,
+    PendingSlot,
+    Request,
     RingRefused,
+    SlotState,
     Tell,
-    WorkerDied,
-    WorkerSpoke,
-)
-from .ledger import Ledger, Violation, require, require_room
-from .memo import Memo
-from .roster import Roster
-from .state import (
-    Asking,
-    Block,
-    BlockState,
-    Deaths,
-    Decoding,
-    Loan,
-    LoanState,
-    Question,
-    Tenant,
     Work,
     Worker,
+    WorkerDied,
+    WorkerSpoke,
     WorkerState,
     live_codes,
 )
+
+# MERGED:
+# Remembers workers' answers about unchanged files, so that each footer is read once.
+
+
+_LIMIT_BYTES = 64 << 20
+_ENTRY_BYTES = 200
+
+
+class ResponseCache:
+    """A request includes the client's credentials, so no answer crosses between them."""
+
+    def __init__(self) -> None:
+        self._responses: OrderedDict[bytes, bytes] = OrderedDict()
+        self._size = 0
+
+    def recall(self, request: bytes, items: list[bytes]) -> list[bytes | None]:
+        keys = _keys(request, items)
+        for key in keys:
+            if key in self._responses:
+                self._responses.move_to_end(key)
+        return [self._responses.get(key) for key in keys]
+
+    def remember(self, request: bytes, items: list[bytes], responses: list[bytes]) -> None:
+        for key, response in zip(_keys(request, items), responses, strict=True):
+            if key not in self._responses:
+                self._responses[key] = response
+                self._size += len(response) + _ENTRY_BYTES
+        while self._size > _LIMIT_BYTES:
+            self._size -= len(self._responses.popitem(last=False)[1]) + _ENTRY_BYTES
+
+    def clear(self) -> None:
+        self._responses.clear()
+        self._size = 0
+
+
+def _keys(request: bytes, items: list[bytes]) -> list[bytes]:
+    salt = hashlib.blake2b(request, digest_size=16).digest()
+    return [hashlib.blake2b(item, digest_size=16, salt=salt).digest() for item in items]
+
+
+# MERGED:
+# The supervisor's mind: events in, instructions out, no I/O and no clock.
+#
+#     client --Declare--> window --grant--> blocks --Decode--> worker
+#     client --Lend-----> loan --secure--> (blocks ready) --Assemble--> worker --Done--> Returned
+#
+# Every task is idempotent, so a dead worker's task is simply started again.
+
 
 MAX_ASKS = 256
 REVIEW_SECONDS = 0.25
@@ -62,101 +103,101 @@ class Scheduler:
         self._out: list[Instruction] = []
         self.arena = Arena(memory_bytes, span_bytes, self._out)
         self.table = BlockTable(self.arena)
-        self.roster = Roster(workers, self._out)
-        self.ledger = Ledger(self.table, self._out)
+        self.worker_table = WorkerTable(workers, self._out)
+        self.client_table = ClientTable(self.table, self._out)
         self.decoded_bytes = 0
         self.wake_at: float | None = 0.0
-        self._dispatcher = Dispatcher(self.table, self.roster, self._out)
-        self._memo = Memo()
+        self._dispatcher = Dispatcher(self.table, self.worker_table, self._out)
+        self._responses = ResponseCache()
         self._worker_bytes = worker_bytes
         self._now = 0.0
 
     def handle(self, event: Event, now: float) -> None:
         self._now = now
         self._review_soon()
-        clients = self.ledger.clients
+        clients = self.client_table.clients
         match event:
             case WorkerSpoke(worker, messages.Done() as done):
-                self._done(self.roster.workers[worker], done)
-            case ClientSpoke(number, request) if number in clients:
+                self._done(self.worker_table.workers[worker], done)
+            case ClientSpoke(number, message) if number in clients:
                 try:
-                    self._serve(clients[number], request)
+                    self._serve(clients[number], message)
                 except Violation as violation:
-                    self.ledger.leave(clients[number])
+                    self.client_table.leave(clients[number])
                     self._out.append(Expel(number, str(violation)))
             case WorkerSpoke(worker, messages.Working(warning)):
-                self.roster.workers[worker].heard_at = now
-                if warning and (work := self.roster.workers[worker].work):
+                self.worker_table.workers[worker].heard_at = now
+                if warning and (work := self.worker_table.workers[worker].work):
                     self._warn(work.client, warning, once=True)
             case WorkerSpoke(worker):
-                self.roster.ready(self.roster.workers[worker], now)
+                self.worker_table.ready(self.worker_table.workers[worker], now)
             case WorkerDied(worker, cause, unread):
-                self._died(self.roster.workers[worker], cause, unread)
+                self._died(self.worker_table.workers[worker], cause, unread)
             case ClientJoined(number, pid, hello):
-                clients[number] = Tenant(number, pid, hello, now)
+                clients[number] = ClientRecord(number, pid, hello, now)
             case ClientLeft(number) if number in clients:
-                self.ledger.leave(clients[number])
+                self.client_table.leave(clients[number])
             case RingRefused(number) if number in clients:
-                self.ledger.drop_ring(clients[number])
+                self.client_table.drop_ring(clients[number])
 
     def advance(self, now: float) -> list[Instruction]:
         self._now = now
         if self.wake_at is not None and now >= self.wake_at:
             self._review()
-        self.ledger.grant()
-        self._dispatcher.run(self.ledger.clients.values(), now)
-        self.roster.replenish(now)
+        self.client_table.allocate()
+        self._dispatcher.run(self.client_table.clients.values(), now)
+        self.worker_table.replenish(now)
         if self._out:
             self._review_soon()
         instructions = self._out.copy()
         self._out.clear()
         return instructions
 
-    def _serve(self, client: Tenant, request: messages.Request) -> None:
-        match request:
-            case messages.Lend():
-                self._note(client, request.progress)
-                self.ledger.lend(client, request)
+    def _serve(self, client: ClientRecord, message: messages.ClientMessage) -> None:
+        match message:
+            case messages.FillSlot():
+                self._note(client, message.progress)
+                self.client_table.lend(client, message)
             case messages.Declare():
-                self.ledger.declare(client, request)
+                self.client_table.declare(client, message)
             case messages.Forget():
-                self.ledger.forget(client, request.windows)
+                self.client_table.forget(client, message.windows)
             case messages.Cancel():
-                self.ledger.cancel(client)
+                self.client_table.cancel(client)
             case messages.Leave():
                 client.awaits_left = True
-                self.ledger.leave(client)
+                self.client_table.leave(client)
             case messages.Ping():
-                self._note(client, request.progress)
+                self._note(client, message.progress)
                 self._out.append(Tell(client.id, messages.Pong()))
             case messages.Ask():
-                self._ask(client, request)
+                self._ask(client, message)
             case messages.Open():
-                self.ledger.open(client, request)
+                self.client_table.open(client, message)
             case messages.Attach():
-                self.ledger.attach(client, request)
+                self.client_table.attach(client, message)
             case _:
                 raise Violation("a second greeting")
 
-    def _ask(self, client: Tenant, request: messages.Ask) -> None:
+    def _ask(self, client: ClientRecord, message: messages.Ask) -> None:
         require(len(client.asks) < MAX_ASKS, f"over {MAX_ASKS} questions at once")
-        size = len(request.question or b"") + sum(map(len, request.items)) + 64 * len(request.items)
+        size = len(message.request or b"") + sum(map(len, message.items)) + 64 * len(message.items)
         require_room(size + sum(ask.request_bytes for ask in client.asks))
-        if request.question is not None:
-            number = client.question.name[1] + 1 if client.question else 0
-            client.question = Question((client.id, number), request.question)
-        if client.question is None:
+        if message.request is not None:
+            number = client.request.name[1] + 1 if client.request else 0
+            client.request = Request((client.id, number), message.request)
+        if client.request is None:
             raise Violation("the question before the first")
-        client.active_at, client.asked_code = self._now, request.code or client.asked_code
-        ask = Asking(client, request, client.question, [None] * len(request.items), size)
-        if request.remember:
-            ask.results = self._memo.recall(ask.question.content, request.items)
+        client.active_at, client.asked_code = self._now, message.code or client.asked_code
+        ask = PendingRequest(client, message, client.request, [None] * len(message.items), size)
+        if message.remember:
+            ask.results = self._responses.recall(ask.request.content, message.items)
         if None in ask.results:
             client.asks.append(ask)
         else:
-            self._answer(ask, [])
+            self._respond(ask, [])
 
-    def _note(self, client: Tenant, progress: messages.Progress) -> None:
+    def _note(self, client: ClientRecord, progress: messages.Progress) -> None:
         client.active_at, client.progress = self._now, progress
         if not client.samples or self._now - client.samples[-1][0] >= _SAMPLE_SECONDS:
             client.samples.append((self._now, progress))
@@ -164,14 +205,14 @@ class Scheduler:
             self.table.touch(client.job.dataset, self._now)
 
     def _done(self, worker: Worker, done: messages.Done) -> None:
-        """A worker has finished a decode, a question, or the assembling of a loan's run."""
+        """A worker has finished a decode, a request, or the assembling of a loan's run."""
         if worker.state is not WorkerState.BUSY or (work := worker.work) is None:
             return  # It is being killed; its task is dealt with when it has been reaped.
         if not _is_complete(work, done):
-            self.roster.kill(worker, "its answer did not match its task")
+            self.worker_table.kill(worker, "its answer did not match its task")
             return
         client, seconds = work.client, self._now - worker.since
-        self.roster.free(worker, self._now)
+        self.worker_table.free(worker, self._now)
         self._charge(client, seconds, done.stage_seconds)
         worker.private_bytes = done.private_bytes
         client.store_read_bytes += done.store_read_bytes
@@ -181,42 +222,42 @@ class Scheduler:
             pairs = zip(work.blocks, done.blocks, strict=True)
             grown = [block for block, result in pairs if self._decoded(client, block, result)]
         elif done.outdated:
-            if isinstance(work, Asking):
+            if isinstance(work, PendingRequest):
                 client.asks.appendleft(work)
             else:
                 self._retry(work)
-            self.roster.kill(worker)
-        elif isinstance(work, Asking):
-            self._answer(work, done.results, done.failure)
+            self.worker_table.kill(worker)
+        elif isinstance(work, PendingRequest):
+            self._respond(work, done.results, done.failure)
         else:
-            client.loan_seconds = seconds
+            client.assemble_seconds = seconds
             self._warn_of_blocks(work)
-            self.ledger.answer(work, b"".join(done.results), done.failure)
+            self.client_table.hand_back(work, b"".join(done.results), done.failure)
         if grown := [block for block in grown if block.state is BlockState.RESERVED]:
             if client.ring_bytes and not client.gone:
                 # This worker still has them, decoded.
                 self._dispatcher.start(worker, Decoding(client, grown), self._now)
         elif done.private_bytes > self._worker_bytes and not done.outdated:
-            self.roster.restarts += 1
-            self.roster.kill(worker)
+            self.worker_table.restarts += 1
+            self.worker_table.kill(worker)
             limit = size_text(self._worker_bytes)
             text = f"Workers that pass worker_memory ({limit}) are being replaced."
             self._warn(client, text, once=True)
-        self.ledger.bury(client)
+        self.client_table.bury(client)
 
-    def _decoded(self, client: Tenant, block: Block, result: messages.BlockResult) -> bool:
+    def _decoded(self, client: ClientRecord, block: Block, result: messages.BlockResult) -> bool:
         """Take one block's outcome, and say whether it has just got more room."""
         if result.failure is not None:
             if result.failure.kind == DataError.__name__:
-                self._memo.clear()  # A file may have changed in a way that its listing hid.
+                self._responses.clear()  # A file may have changed in a way that its listing hid.
             self._undo(block)
-            self.ledger.fail_block(client, block, result.failure)
+            self.client_table.fail_block(client, block, result.failure)
         elif result.size > block.size:
             if self.table.grow(block, result.size):
                 return True
-            self.ledger.requeue(block)
+            self.client_table.requeue(block)
         else:
-            self.decoded_bytes += 0 if block.wish.is_permutation else result.size
+            self.decoded_bytes += 0 if block.declared.is_permutation else result.size
             block.warning, block.deaths = result.warning, Deaths()
             if block.warning:
                 for reader in dict.fromkeys(window.client for window in block.holders):
@@ -224,48 +265,50 @@ class Scheduler:
             self.table.finish(block, result.size)
         return False
 
-    def _warn_of_blocks(self, loan: Loan) -> None:
+    def _warn_of_blocks(self, pending: PendingSlot) -> None:
         """Pass on the warnings of blocks that were decoded for somebody else."""
-        for window in loan.windows:
+        for window in pending.windows:
             if not window.announced:
                 window.announced = True
                 for text in {block.warning for block in window.blocks if block.warning}:
-                    self._warn(loan.client, text, once=True)
+                    self._warn(pending.client, text, once=True)
 
-    def _answer(
-        self, ask: Asking, fresh: list[bytes], failure: messages.Failure | None = None
+    def _respond(
+        self, ask: PendingRequest, fresh: list[bytes], failure: messages.Failure | None = None
     ) -> None:
-        request, results = ask.request, []
+        message, results = ask.message, []
         if failure is None:
             supply = iter(fresh)
             results = [next(supply) if result is None else result for result in ask.results]
-            if request.remember and fresh:
-                self._memo.remember(ask.question.content, request.items, results)
+            if message.remember and fresh:
+                self._responses.remember(ask.request.content, message.items, results)
             if sum(map(len, results)) > MAX_MESSAGE_BYTES:
                 error = ServiceError("An answer is too large to send; use fewer files")
                 results, failure = [], messages.Failure.of(error)
         elif failure.kind == DataError.__name__:
-            self._memo.clear()
+            self._responses.clear()
         if not ask.client.gone:
-            self._out.append(Tell(ask.client.id, messages.Answer(request.ticket, results, failure)))
+            self._out.append(
+                Tell(ask.client.id, messages.Response(message.ticket, results, failure))
+            )
 
     def _died(self, worker: Worker, cause: str, unread: bool) -> None:
         planned = worker.state is WorkerState.DYING and not worker.verdict
         cause = worker.verdict or cause
         worker.state = WorkerState.DYING
-        if self.roster.remove(worker):
+        if self.worker_table.remove(worker):
             self._give_up(cause)
         if planned:
             return
-        self.roster.restarts += 1
+        self.worker_table.restarts += 1
         if (work := worker.work) is None:
-            for client in self.ledger.clients.values():
+            for client in self.client_table.clients.values():
                 self._warn(client, f"A worker died ({cause}) and is being replaced.")
             return
         client = work.client
         self._charge(client, self._now - worker.since, {})
         label = printable(
-            work.blocks[0].wish.label if isinstance(work, Decoding) else work.request.label
+            work.blocks[0].declared.label if isinstance(work, Decoding) else work.message.label
         )
         self._warn(client, f"A worker died ({cause}) during {label} and is being replaced.")
         failure = messages.Failure.of(
@@ -280,17 +323,17 @@ class Scheduler:
                 self._undo(block)
                 if block.deaths.add(unread):
                     block.deaths = Deaths()
-                    self.ledger.fail_block(client, block, failure)
-        elif isinstance(work, Asking):
+                    self.client_table.fail_block(client, block, failure)
+        elif isinstance(work, PendingRequest):
             if work.deaths.add(unread) or client.gone:
-                self._answer(work, [], failure)
+                self._respond(work, [], failure)
             else:
                 client.asks.appendleft(work)
         elif work.deaths.add(unread):
-            self.ledger.answer(work, failure=failure)
+            self.client_table.hand_back(work, failure=failure)
         else:
             self._retry(work)
-        self.ledger.bury(client)
+        self.client_table.bury(client)
 
     def _give_up(self, cause: str) -> None:
         failure = messages.Failure.of(
@@ -299,23 +342,23 @@ class Scheduler:
                 "error; check that this Python can import shmloader.workers, numpy and pyarrow."
             )
         )
-        for client in self.ledger.clients.values():
+        for client in self.client_table.clients.values():
             while client.asks:
-                self._answer(client.asks.popleft(), [], failure)
-            self.ledger.cancel(client, failure)
+                self._respond(client.asks.popleft(), [], failure)
+            self.client_table.cancel(client, failure)
             for window in list(client.decoding):
                 self.table.revoke(window)
 
-    def _retry(self, loan: Loan) -> None:
-        loan.state = LoanState.SECURED
-        if loan.cancelled:
-            self.ledger.answer(loan)
+    def _retry(self, pending: PendingSlot) -> None:
+        pending.state = SlotState.SECURED
+        if pending.cancelled:
+            self.client_table.hand_back(pending)
 
     def _undo(self, block: Block) -> None:
         block.state = BlockState.RESERVED
         self.table.settle(block)
 
-    def _charge(self, client: Tenant, seconds: float, stages: dict[str, float]) -> None:
+    def _charge(self, client: ClientRecord, seconds: float, stages: dict[str, float]) -> None:
         client.running -= 1
         client.used_seconds += seconds
         fading = _RECENT_SECONDS / (_RECENT_SECONDS + seconds)
@@ -324,7 +367,7 @@ class Scheduler:
             client.stage_seconds[stage] = client.stage_seconds.get(stage, 0.0) + spent
             client.recent_seconds[stage] = client.recent_seconds.get(stage, 0.0) * fading + spent
 
-    def _warn(self, client: Tenant, text: str, *, once: bool = False) -> None:
+    def _warn(self, client: ClientRecord, text: str, *, once: bool = False) -> None:
         if not client.gone:
             self._out.append(Tell(client.id, messages.Notice(text, once)))
 
@@ -334,11 +377,13 @@ class Scheduler:
 
     def _review(self) -> None:
         """Look at what depends on time alone, and work out when to look again."""
-        now, clients = self._now, self.ledger.clients.values()
+        now, clients = self._now, self.client_table.clients.values()
         due = []
-        if self.roster.review(live_codes(clients), now) or any(client.loans for client in clients):
+        if self.worker_table.review(live_codes(clients), now) or any(
+            client.pending_slots for client in clients
+        ):
             due.append(now + REVIEW_SECONDS)
-        for window in [w for w in self.table.granted if not w.secured]:
+        for window in [w for w in self.table.allocated if not w.secured]:
             if now - window.client.active_at >= UNUSED_SECONDS:
                 self.table.revoke(window)
             else:
@@ -354,7 +399,7 @@ class Scheduler:
 
 
 def _is_complete(work: Work, done: messages.Done) -> bool:
-    if isinstance(work, Loan) or (done.outdated and isinstance(work, Asking)):
+    if isinstance(work, PendingSlot) or (done.outdated and isinstance(work, PendingRequest)):
         return True
     if isinstance(work, Decoding):
         return len(done.blocks) == len(work.blocks)

@@ -8,6 +8,10 @@ from typing import NamedTuple, TypeAlias
 
 from shmloader.protocol import messages
 
+# MERGED:
+# The things that the scheduler keeps track of, and the states that each goes through.
+
+
 #: The hash of a recipe, and a block's payload. Clients with equal keys share the block.
 BlockKey: TypeAlias = tuple[bytes, bytes]
 
@@ -24,7 +28,7 @@ class BlockState(enum.Enum):
     READY = enum.auto()
 
 
-class LoanState(enum.Enum):
+class SlotState(enum.Enum):
     """A slot with no loan is the client's. Otherwise: WAITING -> SECURED -> RUNNING -> answered.
 
     SECURED means that all its windows are granted, and stay so. A loan whose worker died goes
@@ -63,7 +67,7 @@ class Block:
 
     key: BlockKey
     serial: int
-    wish: messages.BlockWish
+    declared: messages.BlockRequest
     size: int
     dataset: str
     state: BlockState = BlockState.ABSENT
@@ -78,52 +82,52 @@ class Block:
 
 @dataclass(eq=False, slots=True)
 class Window:
-    """While `granted`, all its blocks have memory, and `missing` are those that are not ready.
+    """While `allocated`, all its blocks have memory, and `missing` are those that are not ready.
 
-    `loans` counts the loans that name it, and `secured` those of them that are past waiting.
+    `pending_slots` counts the loans that name it, and `secured` those of them that are past waiting.
     """
 
-    client: "Tenant"
+    client: "ClientRecord"
     payload: bytes
     blocks: list[Block]
     request_bytes: int
-    granted: bool = False
+    allocated: bool = False
     forgotten: bool = False
     announced: bool = False
     missing: dict[Block, None] = field(default_factory=dict)
-    loans: int = 0
+    pending_slots: int = 0
     secured: int = 0
     failure: messages.Failure | None = None
     placement: messages.Placement | None = None
 
 
 @dataclass(eq=False, slots=True)
-class Loan:
+class PendingSlot:
     """A lent slot. It is also the work of assembling a run into that slot."""
 
-    client: "Tenant"
+    client: "ClientRecord"
     serial: int
-    request: messages.Lend
+    message: messages.FillSlot
     windows: list[Window]
-    state: LoanState = LoanState.WAITING
+    state: SlotState = SlotState.WAITING
     cancelled: bool = False
     deaths: Deaths = field(default_factory=Deaths)
 
 
-class Question(NamedTuple):
-    """`name` is its client's id, and its number among that one's questions."""
+class Request(NamedTuple):
+    """`name` is its client's id, and its number among that one's requests."""
 
     name: tuple[int, int]
     content: bytes
 
 
 @dataclass(eq=False, slots=True)
-class Asking:
+class PendingRequest:
     """`results` has None for each item that the memo did not hold."""
 
-    client: "Tenant"
-    request: messages.Ask
-    question: Question
+    client: "ClientRecord"
+    message: messages.Ask
+    request: Request
     results: list[bytes | None]
     request_bytes: int
     deaths: Deaths = field(default_factory=Deaths)
@@ -131,15 +135,15 @@ class Asking:
 
 @dataclass(eq=False, slots=True)
 class Decoding:
-    client: "Tenant"
+    client: "ClientRecord"
     blocks: list[Block]
 
 
-Work: TypeAlias = Asking | Decoding | Loan
+Work: TypeAlias = PendingRequest | Decoding | PendingSlot
 
 
 @dataclass(eq=False, slots=True)
-class Tenant:
+class ClientRecord:
     """A client, for one connection. It outlives the socket until its running tasks have ended.
 
     Attributes:
@@ -150,7 +154,7 @@ class Tenant:
         decoding: Granted windows with blocks missing, soonest first.
         used_seconds: Worker time; the client with the least goes first.
         loan_seconds: How long its last loan took; None before the first.
-        asked_code: The users' code that its last such question ran.
+        asked_code: The users' code that its last such request ran.
         samples: Recent (time, progress) pairs, for rates.
     """
 
@@ -165,21 +169,21 @@ class Tenant:
     ring: messages.Attach | None = None
     ring_bytes: int = 0
     spoiled: list[tuple[int, int]] = field(default_factory=list)
-    question: Question | None = None
-    asks: deque[Asking] = field(default_factory=deque)
+    request: Request | None = None
+    asks: deque[PendingRequest] = field(default_factory=deque)
     windows: dict[int, Window] = field(default_factory=dict)
     block_count: int = 0
     request_bytes: int = 0
     ahead: dict[Window, None] = field(default_factory=dict)
     ahead_tried: int = -1
     decoding: dict[Window, None] = field(default_factory=dict)
-    loans: dict[int, Loan] = field(default_factory=dict)
+    pending_slots: dict[int, PendingSlot] = field(default_factory=dict)
     running: int = 0
     asked_code: str = ""
     store_read_bytes: int = 0
     store_written_bytes: int = 0
     used_seconds: float = 0.0
-    loan_seconds: float | None = None
+    assemble_seconds: float | None = None
     stage_seconds: dict[str, float] = field(default_factory=dict)
     recent_seconds: dict[str, float] = field(default_factory=dict)
     progress: messages.Progress = field(default_factory=messages.Progress)
@@ -190,14 +194,14 @@ class Tenant:
         return self.job.code if self.job else ""
 
 
-def live_codes(clients: Iterable[Tenant]) -> set[str]:
+def live_codes(clients: Iterable[ClientRecord]) -> set[str]:
     """The versions of users' code that workers may yet be asked to run."""
     return {code for client in clients for code in (client.code, client.asked_code) if code}
 
 
 @dataclass(eq=False, slots=True)
 class Worker:
-    """`code` names the users' code that it has loaded, and `question` what its last task asked.
+    """`code` names the users' code that it has loaded, and `request` what its last task asked.
 
     `verdict` says why it is being killed.
     """
@@ -206,10 +210,115 @@ class Worker:
     since: float
     state: WorkerState = WorkerState.STARTING
     code: str = ""
-    question: tuple[int, int] | None = None
+    request: tuple[int, int] | None = None
     work: Work | None = None
     slow: bool = False
     verdict: str = ""
     was_ready: bool = False
     heard_at: float = 0.0
     private_bytes: int = 0
+
+
+# MERGED:
+# What the scheduler is told (nouns), and what it answers (verbs).
+
+
+@dataclass(frozen=True, slots=True)
+class ClientJoined:
+    client: int
+    pid: int
+    hello: messages.Hello
+
+
+@dataclass(frozen=True, slots=True)
+class ClientSpoke:
+    client: int
+    message: messages.ClientMessage
+
+
+@dataclass(frozen=True, slots=True)
+class ClientLeft:
+    client: int
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerSpoke:
+    worker: int
+    report: messages.Report
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerDied:
+    """The worker is reaped, so it writes no more. With `unread`, it may never have got its task."""
+
+    worker: int
+    cause: str
+    unread: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class RingRefused:
+    """The system would not carry out a `MakeRing`."""
+
+    client: int
+
+
+Event: TypeAlias = ClientJoined | ClientSpoke | ClientLeft | WorkerSpoke | WorkerDied | RingRefused
+
+
+@dataclass(frozen=True, slots=True)
+class Tell:
+    client: int
+    reply: messages.Reply
+
+
+@dataclass(frozen=True, slots=True)
+class Expel:
+    """Close the connection of a client that broke the protocol. It has left already."""
+
+    client: int
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class MakeRing:
+    """Make the client's ring, and send it with `Attached`."""
+
+    client: int
+    job: messages.Open
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class DropRing:
+    """Let go of a ring that no worker writes to. `spoiled` slots were filled for nobody."""
+
+    client: int
+    spoiled: list[tuple[int, int]]
+
+
+@dataclass(frozen=True, slots=True)
+class Punch:
+    """Give a free part of the arena back to the system."""
+
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Spawn:
+    worker: int
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    worker: int
+    task: messages.Task
+
+
+@dataclass(frozen=True, slots=True)
+class Kill:
+    worker: int
+
+
+Instruction: TypeAlias = Tell | Expel | MakeRing | DropRing | Punch | Spawn | Start | Kill

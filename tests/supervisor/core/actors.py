@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from shmloader.names import PAGE_BYTES as PAGE
 from shmloader.protocol import messages as m
-from shmloader.protocol.pages import PAGE_BYTES as PAGE
 
 BLOCKS = 14
 
@@ -23,10 +23,10 @@ class Trainer:
     senseless: bool
     job: m.Open | None = None
     gone: bool = False
-    wish: m.Attach | None = None
+    declared: m.Attach | None = None
     ring: m.Attach | None = None
     windows: dict = field(default_factory=dict)
-    loans: dict = field(default_factory=dict)
+    pending_slots: dict = field(default_factory=dict)
     asks: dict = field(default_factory=dict)
     read_corrupt_data: bool = False
 
@@ -53,7 +53,7 @@ def pages(offset, size):
 def some_window(rng, number, guesses):
     """Blocks come in row groups of four pieces, and the first is a shuffle."""
     wishes = [
-        m.BlockWish(bytes([n]), guesses[n], "", bytes([n - 1]) if n % 4 else b"", n == 0)
+        m.BlockRequest(bytes([n]), guesses[n], "", bytes([n - 1]) if n % 4 else b"", n == 0)
         for n in sorted(rng.sample(range(BLOCKS), rng.choice([1, 1, 2, 3, 5])))
     ]
     return m.Declare(number, b"%d" % number, wishes)
@@ -68,10 +68,10 @@ def senseless_request(rng, trainer, unique, budget):
     def some(make):
         return [make() for _ in range(rng.choice([0, 1, 1, 2, 5]))]
 
-    def wish():
+    def declared():
         payload, after = (bytes([rng.randrange(BLOCKS)]) for _ in range(2))
         size = rng.choice([1, PAGE, 3 * PAGE + 1, budget, 2**62])
-        return m.BlockWish(payload, size, "\x1b", after, rng.random() < 0.2)
+        return m.BlockRequest(payload, size, "\x1b", after, rng.random() < 0.2)
 
     progress = m.Progress(number(), number(), number(), rng.choice([0, 1e15]))
     requests = {
@@ -84,9 +84,9 @@ def senseless_request(rng, trainer, unique, budget):
     choices = [
         *rng.choices(list(requests), list(requests.values()), k=2),
         m.Ask(unique, b"", some(bytes), True, ""),
-        m.Declare(rng.choice([unique, unique, number()]), b"", some(wish)),
-        m.Declare(unique, b"", some(wish)),
+        m.Declare(rng.choice([unique, unique, number()]), b"", some(declared)),
+        m.Declare(unique, b"", some(declared)),
         m.Forget(some(number)),
-        m.Lend(rng.choice([0, 1, number()]), some(number), b"%d" % unique, "", progress),
+        m.FillSlot(rng.choice([0, 1, number()]), some(number), b"%d" % unique, "", progress),
     ]
     return rng.choice(choices)

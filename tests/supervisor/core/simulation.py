@@ -19,9 +19,9 @@ from supervisor.core.actors import (
     some_window,
 )
 
+from shmloader.names import PAGE_BYTES as PAGE
 from shmloader.protocol import messages as m
-from shmloader.protocol.pages import PAGE_BYTES as PAGE
-from shmloader.supervisor.core import events as e
+from shmloader.supervisor.core import state as e
 from shmloader.supervisor.core.scheduler import UNUSED_SECONDS, Scheduler
 
 STEPS = 400
@@ -65,14 +65,14 @@ class World:
             if trainer.ring:
                 self.fill(trainer)
         self.drain()
-        clients = list(self.scheduler.ledger.clients.values())
+        clients = list(self.scheduler.client_table.clients.values())
         for trainer in self.present():
             self.leave(trainer)
         self.advance()
         while self.work() or self.wait():
             check(self.now < self.calm_at + 3 * UNUSED_SECONDS, "an idle scheduler sleeps")
         table = self.scheduler.table
-        left = (self.resident, self.rings, table.blocks, table.granted, table.spare_bytes)
+        left = (self.resident, self.rings, table.blocks, table.allocated, table.spare_bytes)
         check(not any(left) and not self.scheduler.arena.shared_bytes, "all is freed")
         check(not any(c.request_bytes or c.block_count for c in clients), "all is freed")
         check(len(self.processes) <= self.size, "surplus workers end")
@@ -100,7 +100,7 @@ class World:
         """With no more faults, everything is answered, and sooner than by expiry."""
         self.calm_at = self.now
         self.advance()
-        while any(t.loans or t.asks or t.wish for t in self.present()):
+        while any(t.pending_slots or t.asks or t.declared for t in self.present()):
             moved = self.work() or self.wait()
             check(moved and self.now < self.calm_at + UNUSED_SECONDS / 2, "all finishes")
 
@@ -147,7 +147,7 @@ class World:
             self.send(trainer, m.Forget([rng.choice(list(trainer.windows))]))
         elif roll < 0.36:
             self.declare(trainer)
-        elif roll < 0.46 and not trainer.loans and not trainer.wish:
+        elif roll < 0.46 and not trainer.pending_slots and not trainer.declared:
             self.attach(trainer)
         elif trainer.ring:
             self.fill(trainer)
@@ -161,14 +161,16 @@ class World:
 
     def fill(self, trainer):
         rng = self.random
-        if free := [slot for slot in range(trainer.ring.slots) if slot not in trainer.loans]:
+        if free := [
+            slot for slot in range(trainer.ring.slots) if slot not in trainer.pending_slots
+        ]:
             if not trainer.windows:
                 self.declare(trainer)
             windows = rng.sample(
                 list(trainer.windows), min(len(trainer.windows), rng.randint(1, 2))
             )
             run = b"%d" % next(self.numbers)
-            self.send(trainer, m.Lend(rng.choice(free), windows, run, "", m.Progress()))
+            self.send(trainer, m.FillSlot(rng.choice(free), windows, run, "", m.Progress()))
 
     def babble(self, trainer):
         rng = self.random
@@ -178,65 +180,68 @@ class World:
 
         return self.send(trainer, senseless_request(rng, trainer, next(self.numbers), self.budget))
 
-    def send(self, trainer, request):
+    def send(self, trainer, message):
         if trainer.gone:
             return
-        self.scheduler.handle(e.ClientSpoke(trainer.id, request), self.now)
-        if trainer.id not in self.scheduler.ledger.clients:
+        self.scheduler.handle(e.ClientSpoke(trainer.id, message), self.now)
+        if trainer.id not in self.scheduler.client_table.clients:
             trainer.gone = True
             return
-        match request:
+        match message:
             case m.Open():
-                trainer.job = request
+                trainer.job = message
             case m.Attach():
-                trainer.ring, trainer.wish = None, request
+                trainer.ring, trainer.declared = None, message
             case m.Ask():
-                trainer.asks[request.ticket] = request
+                trainer.asks[message.ticket] = message
             case m.Declare():
-                trainer.windows[request.window] = request
+                trainer.windows[message.window] = message
             case m.Forget():
-                for number in request.windows:
+                for number in message.windows:
                     del trainer.windows[number]
-            case m.Lend():
-                check(request.slot not in trainer.loans, "a slot is lent once")
-                windows = [trainer.windows[number] for number in request.windows]
-                trainer.loans[request.slot] = Loan(request.run, windows)
+            case m.FillSlot():
+                check(message.slot not in trainer.pending_slots, "a slot is lent once")
+                windows = [trainer.windows[number] for number in message.windows]
+                trainer.pending_slots[message.slot] = Loan(message.run, windows)
             case m.Cancel():
-                for loan in trainer.loans.values():
-                    loan.cancelled = True
+                for pending in trainer.pending_slots.values():
+                    pending.cancelled = True
 
     def hear(self, trainer, reply):
         match reply:
             case m.Attached():
-                check(trainer.wish and reply.failure, "a ring is refused once")
-                trainer.wish = None
+                check(trainer.declared and reply.failure, "a ring is refused once")
+                trainer.declared = None
                 self.seen["refused ring"] += 1
-            case m.Answer(ticket, results, failure):
+            case m.Response(ticket, results, failure):
                 check(ticket in trainer.asks, "a question is answered once")
                 items = trainer.asks.pop(ticket).items
                 check(failure or results == [item + b"!" for item in items], "answers are right")
             case m.Returned(slot, result, failure):
-                check(slot in trainer.loans, "a fill is answered once")
+                check(slot in trainer.pending_slots, "a fill is answered once")
                 busy = any(p.slot == (trainer.id, slot) for p in self.processes.values())
                 check(not busy, "no slot is written while leased")
-                loan = trainer.loans.pop(slot)
+                pending = trainer.pending_slots.pop(slot)
                 self.seen[failure.kind if failure else "batch" if result else "cancelled"] += 1
                 if failure:
-                    check(self.is_due(trainer, loan, failure.kind), "a failure has a cause")
+                    check(self.is_due(trainer, pending, failure.kind), "a failure has a cause")
                 else:
                     check(
-                        result == loan.run or (loan.cancelled and not result), "a fill is its own"
+                        result == pending.run or (pending.cancelled and not result),
+                        "a fill is its own",
                     )
 
-    def is_due(self, trainer, loan, kind):
+    def is_due(self, trainer, pending, kind):
         if kind == "DataError":
             return trainer.read_corrupt_data
         if kind == "WorkerError":
             return self.seen["death"] >= 3
         if kind == "MemoryBudgetError" and not self.senseless:
-            blocks = {wish.payload[0] for window in loan.windows for wish in window.blocks}
+            blocks = {
+                declared.payload[0] for window in pending.windows for declared in window.blocks
+            }
             most = sum(len(pages(0, max(self.guesses[n], self.true_bytes[n]))) for n in blocks)
-            rings = sum(r.slots for t in self.present() if (r := t.ring or t.wish))
+            rings = sum(r.slots for t in self.present() if (r := t.ring or t.declared))
             return (most + rings) * PAGE > self.budget
         return True
 
@@ -285,7 +290,7 @@ class World:
         if isinstance(task, m.Query):
             done["results"] = [item + b"!" for item in task.items]
         elif isinstance(task, m.Decode):
-            done["blocks"] = [self.decode(self.trainers[task.client], x) for x in task.extents]
+            done["blocks"] = [self.decode(self.trainers[task.client], x) for x in task.allocations]
         elif self.chance(0.03):
             done["failure"] = m.Failure("TransformError", "")
         elif self.chance(0.03):
@@ -331,13 +336,13 @@ class World:
                 trainer = self.trainers[client]
                 check(client not in self.rings, "a client has one ring")
                 self.rings[client] = size
-                trainer.ring, trainer.wish = trainer.wish, None
+                trainer.ring, trainer.declared = trainer.declared, None
             case e.DropRing(client, spoiled):
                 trainer = self.trainers[client]
                 busy = any(p.slot and p.slot[0] == client for p in self.processes.values())
                 check(not busy, "a ring outlives the tasks that write to it")
                 for offset, _ in spoiled:
-                    check(offset // PAGE in trainer.loans, "no leased slot is punched")
+                    check(offset // PAGE in trainer.pending_slots, "no leased slot is punched")
                 del self.rings[client]
             case e.Punch(offset, size):
                 check(offset % PAGE == size % PAGE == 0, "whole pages are punched")
@@ -367,7 +372,7 @@ class World:
         trainer = self.trainers[task.client]
         check(task.client in self.rings, "a task's client has a ring")
         if isinstance(task, m.Decode):
-            for extent in task.extents:
+            for extent in task.allocations:
                 check(0 <= extent.offset <= self.span - extent.size, "extents lie in the arena")
                 self.claim(pages(extent.offset, extent.size), "no extent is reused while in use")
                 process.writes.update(pages(extent.offset, extent.size))
@@ -377,14 +382,16 @@ class World:
             check(process.code in ("", code), "a worker runs one version of users' code")
             process.code = code
         slot = (trainer.id, task.offset // task.size)
-        loan = trainer.loans.get(slot[1])
-        check(loan and loan.run == task.run, "no slot is written while leased")
+        pending = trainer.pending_slots.get(slot[1])
+        check(pending and pending.run == task.run, "no slot is written while leased")
         check(all(p.slot != slot for p in self.processes.values()), "a slot has one writer")
         process.slot = slot
-        for window, placement in zip(loan.windows, task.placements, strict=True):
+        for window, placement in zip(pending.windows, task.placements, strict=True):
             check(placement.payload == window.payload, "a fill reads its own blocks")
-            extents = array.array("q", placement.extents)
-            for wish, offset, size in zip(window.blocks, extents[::2], extents[1::2], strict=True):
+            allocations = array.array("q", placement.allocations)
+            for declared, offset, size in zip(
+                window.blocks, allocations[::2], allocations[1::2], strict=True
+            ):
                 found = [self.resident.get(page) for page in pages(offset, size)]
-                check(found == self.contents(trainer, wish), "a fill reads its own blocks")
+                check(found == self.contents(trainer, declared), "a fill reads its own blocks")
                 process.reads.update(pages(offset, size))

@@ -6,13 +6,13 @@ from collections import Counter, defaultdict
 
 import pytest
 
+from shmloader.names import PAGE_BYTES as PAGE
 from shmloader.protocol import messages as m
-from shmloader.protocol.pages import PAGE_BYTES as PAGE
-from shmloader.supervisor.core import events as e
-from shmloader.supervisor.core import ledger, scheduler
-from shmloader.supervisor.core.roster import ORPHAN_SECONDS, STUCK_SECONDS
+from shmloader.supervisor.core import clients, scheduler
+from shmloader.supervisor.core import state as e
+from shmloader.supervisor.core.dispatch import ORPHAN_SECONDS, STUCK_SECONDS
 from shmloader.supervisor.core.scheduler import UNUSED_SECONDS, Scheduler
-from shmloader.supervisor.io.report import pool_status
+from shmloader.supervisor.loop import pool_status
 
 
 class Bench:
@@ -56,13 +56,13 @@ class Bench:
     def fill(self, client, slot, *blocks):
         """Fill a slot from a window that is forgotten afterwards."""
         window = next(self.numbers)
-        wishes = [m.BlockWish(b"%d" % block, PAGE, "a block") for block in blocks]
-        fill = m.Lend(slot, [window], b"run", "a step", m.Progress())
+        wishes = [m.BlockRequest(b"%d" % block, PAGE, "a block") for block in blocks]
+        fill = m.FillSlot(slot, [window], b"run", "a step", m.Progress())
         self.say(client, m.Declare(window, b"", wishes), fill, m.Forget([window]))
 
     def finish(self, worker, warning="", **fields):
         task = self.tasks.pop(worker)
-        blocks = [m.BlockResult(x.size, None, warning) for x in getattr(task, "extents", ())]
+        blocks = [m.BlockResult(x.size, None, warning) for x in getattr(task, "allocations", ())]
         results = getattr(task, "items", [b"batch"])
         self.tell(e.WorkerSpoke(worker, m.Done(**{"results": results, "blocks": blocks, **fields})))
 
@@ -81,7 +81,9 @@ class Bench:
         return [reply for reply in self.told[client] if isinstance(reply, kind)]
 
     def status(self):
-        return pool_status(self.scheduler, {n: n for n in self.scheduler.roster.workers}, self.now)
+        return pool_status(
+            self.scheduler, {n: n for n in self.scheduler.worker_table.workers}, self.now
+        )
 
 
 @pytest.mark.parametrize("leaves", [True, False], ids=["its client has left", "its client is idle"])
@@ -182,8 +184,8 @@ def test_a_worker_that_is_replaced_for_its_old_code_is_given_no_decode():
     bench.fill(1, 0)
     bench.finish_all()
     bench.join(2, code="new")
-    fill = m.Lend(0, [], b"run", "", m.Progress())
-    declare = m.Declare(0, b"", [m.BlockWish(b"block", PAGE, "")])
+    fill = m.FillSlot(0, [], b"run", "", m.Progress())
+    declare = m.Declare(0, b"", [m.BlockRequest(b"block", PAGE, "")])
     bench.tell(e.ClientLeft(1), e.ClientSpoke(2, fill), e.ClientSpoke(2, declare))
     bench.finish_all()
     assert bench.killed == [None]
@@ -195,10 +197,10 @@ def test_no_decode_waits_for_a_block_of_a_client_that_has_lost_its_ring():
     for client in (1, 2):
         bench.join(client)
     bench.fill(2, 0)
-    bench.say(1, m.Declare(0, b"", [m.BlockWish(b"first", PAGE, "")]))
+    bench.say(1, m.Declare(0, b"", [m.BlockRequest(b"first", PAGE, "")]))
     bench.say(1, m.Attach(1, 2000 * PAGE))
-    second = m.Declare(9, b"", [m.BlockWish(b"second", PAGE, "", after=b"first")])
-    bench.say(2, second, m.Lend(1, [9], b"run", "", m.Progress()))
+    second = m.Declare(9, b"", [m.BlockRequest(b"second", PAGE, "", after=b"first")])
+    bench.say(2, second, m.FillSlot(1, [9], b"run", "", m.Progress()))
     bench.finish_all()
     assert [reply.slot for reply in bench.replies(2, m.Returned)] == [0, 1]
 
@@ -216,11 +218,11 @@ def test_a_client_hears_the_warning_of_a_block_that_was_decoded_while_it_waited_
     assert m.Notice("corrupt", once=True) in bench.told[2]
 
 
-@pytest.mark.parametrize("is_question", [True, False])
-def test_a_worker_whose_answer_is_short_is_replaced(is_question):
+@pytest.mark.parametrize("is_request", [True, False])
+def test_a_worker_whose_answer_is_short_is_replaced(is_request):
     bench = Bench()
     bench.join(1)
-    if is_question:
+    if is_request:
         bench.say(1, m.Ask(0, b"?", [b"a", b"b"], True, ""))
     else:
         bench.fill(1, 0, 1)
@@ -237,21 +239,21 @@ def test_answers_are_remembered_by_question_and_item():
     bench.say(1, m.Ask(1, b"with a key", [b"b", b"a"], True, ""), m.Ask(2, b"", [b"a"], True, ""))
     assert [task.items for task in bench.tasks.values()] == [[b"b"], [b"a"]]
     bench.finish_all()
-    assert bench.replies(1, m.Answer)[1].results == [b"b", b"a"]
+    assert bench.replies(1, m.Response)[1].results == [b"b", b"a"]
 
 
 def test_a_question_goes_to_a_busy_worker_once_and_again_to_the_one_that_replaces_it():
     bench = Bench(workers=1)
     bench.join(1)
     asked = [b"first", None, None, b"second", None]
-    bench.say(1, *(m.Ask(n, question, [b""], False, "") for n, question in enumerate(asked)))
+    bench.say(1, *(m.Ask(n, request, [b""], False, "") for n, request in enumerate(asked)))
     sent = []
     while bench.tasks:
         ((worker, task),) = bench.tasks.items()
-        sent.append(task.question)
+        sent.append(task.request)
         bench.finish(worker, outdated=len(sent) == 2)
     assert sent == [b"first", None, b"first", None, b"second", None]
-    assert [answer.ticket for answer in bench.replies(1, m.Answer)] == [0, 1, 2, 3, 4]
+    assert [answer.ticket for answer in bench.replies(1, m.Response)] == [0, 1, 2, 3, 4]
 
 
 def test_two_clients_never_get_each_others_question():
@@ -259,11 +261,11 @@ def test_two_clients_never_get_each_others_question():
     for client in (1, 2):
         bench.join(client)
         own = b"%d" % client
-        bench.say(client, *(m.Ask(0, question, [own], False, "") for question in (own, None, None)))
+        bench.say(client, *(m.Ask(0, request, [own], False, "") for request in (own, None, None)))
     known = []
     while bench.tasks:
         ((worker, task),) = bench.tasks.items()
-        known.append(task.question or known[-1])
+        known.append(task.request or known[-1])
         assert task.items == known[-1:]
         bench.finish(worker)
     assert len(known) == 6
@@ -276,20 +278,20 @@ def test_a_remembered_answer_cannot_be_multiplied_beyond_a_message(monkeypatch):
     bench.say(1, m.Ask(0, b"?", [b""], True, ""))
     bench.finish_all(results=[bytes(600)])
     bench.say(1, m.Ask(1, b"?", [b"", b""], True, ""))
-    assert [bool(answer.failure) for answer in bench.replies(1, m.Answer)] == [False, True]
+    assert [bool(answer.failure) for answer in bench.replies(1, m.Response)] == [False, True]
 
 
 @pytest.mark.parametrize(
     "make",
     [
         lambda n: m.Declare(n, bytes(400), []),
-        lambda n: m.Lend(n, [], bytes(400), "", m.Progress()),
+        lambda n: m.FillSlot(n, [], bytes(400), "", m.Progress()),
         lambda n: m.Ask(n, bytes(400), [b""], False, ""),
     ],
     ids=["windows", "fills", "questions"],
 )
 def test_a_client_that_piles_up_requests_is_expelled(make, monkeypatch):
-    monkeypatch.setattr(ledger, "MAX_REQUEST_BYTES", 1000)
+    monkeypatch.setattr(clients, "MAX_REQUEST_BYTES", 1000)
     bench = Bench()
     bench.join(1)
     bench.say(1, *map(make, range(3)))
@@ -307,9 +309,9 @@ def test_workers_that_cannot_start_are_an_error_and_are_not_started_for_ever():
                 pool.handle(e.WorkerDied(instruction.worker, "exit status 1"), 0)
             else:
                 told.append(instruction.reply)
-    (answer,) = [reply for reply in told if isinstance(reply, m.Answer)]
+    (answer,) = [reply for reply in told if isinstance(reply, m.Response)]
     assert answer.failure.message.startswith("Workers cannot start (exit status 1)")
-    assert not pool.roster.workers and not pool.advance(1000)
+    assert not pool.worker_table.workers and not pool.advance(1000)
 
 
 @pytest.mark.parametrize("stage", m.STAGES)

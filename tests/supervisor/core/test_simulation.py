@@ -9,10 +9,9 @@ from collections import Counter
 import pytest
 from supervisor.core.simulation import Broken, World
 
-from shmloader.supervisor.core.arena import Arena
-from shmloader.supervisor.core.blocks import BlockTable
-from shmloader.supervisor.core.ledger import Ledger
-from shmloader.supervisor.core.roster import Roster
+from shmloader.supervisor.core.blocks import Arena, BlockTable
+from shmloader.supervisor.core.clients import ClientTable
+from shmloader.supervisor.core.dispatch import WorkerTable
 from shmloader.supervisor.core.scheduler import Scheduler
 
 
@@ -54,7 +53,7 @@ def test_a_seed_always_gives_the_same_run():
 
 BUGS = {
     "a reset hands back a slot that is being written": (
-        (Ledger, "cancel", "loan.state is not LoanState.RUNNING", "True"),
+        (ClientTable, "cancel", "loan.state is not LoanState.RUNNING", "True"),
         "no slot is written while leased",
     ),
     "a block is freed while it is being decoded": (
@@ -78,15 +77,15 @@ BUGS = {
         "all finishes",
     ),
     "a ring is dropped under its tasks": (
-        (Ledger, "bury", " and not client.running", ""),
+        (ClientTable, "bury", " and not client.running", ""),
         "a ring outlives the tasks",
     ),
     "the windows of a client that left stay": (
-        (Ledger, "leave", "self.forget(client, list(client.windows))", "pass"),
+        (ClientTable, "leave", "self.forget(client, list(client.windows))", "pass"),
         "all is freed",
     ),
     "any worker runs any code": (
-        (Roster, "idle_for", 'not code or w.code in ("", code)', "True"),
+        (WorkerTable, "idle_for", 'not code or w.code in ("", code)', "True"),
         "one version of users' code",
     ),
 }

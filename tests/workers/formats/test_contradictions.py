@@ -9,10 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from shmloader import DataError
-from shmloader.workers.formats.parquet.headers import STORED_SIZE
-from shmloader.workers.formats.parquet.thrift import parse_struct, varint
+from shmloader.workers.formats.parquet.footer import parse_struct, varint
+from shmloader.workers.formats.parquet.pages import STORED_SIZE
 from shmloader.workers.storage.handle import Corruption
-from support.pieces import pieces_of, read_column, reader_of, values_of
+from support.pieces import ranges_of, read_column, reader_of, values_of
 from support.reading import write, write_ipc
 
 ROWS = 777
@@ -36,14 +36,14 @@ def test_one_wrong_count_in_a_parquet_footer_is_found_at_indexing(tmp_path, plac
     path = write(tmp_path / "a", {"x": np.zeros(ROWS)})
     restate(path, ROWS, claimed, slice(place, place + 1 or None))
     with pytest.raises(Corruption, match=f"a is corrupt.*{claimed}"):
-        pieces_of(path)
+        ranges_of(path)
 
 
 def test_a_vast_count_that_the_whole_footer_agrees_on_must_be_in_the_pages(tmp_path):
     path = write(tmp_path / "a", {"x": np.zeros(ROWS)})
     restate(path, ROWS, 1 << 40)
     with pytest.raises(Corruption, match="its pages do not hold"):
-        pieces_of(path)
+        ranges_of(path)
 
 
 @pytest.mark.parametrize(
@@ -53,13 +53,13 @@ def test_a_vast_size_of_a_chunk_is_found_at_indexing(tmp_path, field):
     path = write(tmp_path / "a", {"x": [[f"text {n}"] * 3 for n in range(ROWS)]})
     restate(path, getattr(pq.read_metadata(path).row_group(0).column(0), field), 1 << 42)
     with pytest.raises(Corruption, match="a is corrupt"):
-        pieces_of(path)
+        ranges_of(path)
 
 
 def test_a_column_that_truly_shrinks_vastly_is_accepted(tmp_path):
     rows = 5_000_000
     path = write(tmp_path / "a", {"x": np.zeros(rows, np.int64)}, row_group_size=rows)
-    assert [piece.rows for piece in pieces_of(path)] == [rows]
+    assert [piece.rows for piece in ranges_of(path)] == [rows]
 
 
 def test_a_chunk_that_points_at_another_columns_pages_is_found(tmp_path):
@@ -68,7 +68,7 @@ def test_a_chunk_that_points_at_another_columns_pages_is_found(tmp_path):
     chunks = [pq.read_metadata(path).row_group(0).column(n) for n in (1, 2)]
     restate(path, chunks[1].data_page_offset, chunks[0].data_page_offset)
     with pytest.raises(Corruption, match="two column chunks"):
-        pieces_of(path)
+        ranges_of(path)
 
 
 @pytest.mark.parametrize("name", [b"label", b"outer", b"inner"])
@@ -77,9 +77,9 @@ def test_a_flipped_bit_in_a_name_is_found_but_a_new_name_is_not_damage(tmp_path,
     content = (path := write(tmp_path / "a", columns, store_schema=False)).read_bytes()
     path.write_bytes(content.replace(name, name.capitalize(), 1))
     with pytest.raises(Corruption, match="a is corrupt: its footer calls one column"):
-        pieces_of(path)
+        ranges_of(path)
     path.write_bytes(content.replace(name, b"fresh", 1))
-    assert [piece.rows for piece in pieces_of(path)] == [1]
+    assert [piece.rows for piece in ranges_of(path)] == [1]
 
 
 @pytest.mark.parametrize("item", [1, "text"])
@@ -96,7 +96,7 @@ def test_a_page_that_miscounts_spoils_its_row_group_and_shifts_no_rows(tmp_path)
     path.write_bytes(
         path.read_bytes().replace(b"\x2c\x15" + varint(200), b"\x2c\x15" + varint(192), 1)
     )
-    for piece in pieces_of(path, 250):
+    for piece in ranges_of(path, 250):
         with pytest.raises(Corruption, match="pages hold 996 values"):
             values_of(reader_of("x", masks=True), piece, "x")
 
@@ -120,7 +120,7 @@ def test_no_flipped_bit_in_a_page_header_shifts_rows(tmp_path, version, wrap):
         damaged[bit // 8] ^= 1 << bit % 8
         path.write_bytes(damaged)
         with contextlib.closing(reader_of("x")) as reader, contextlib.suppress(DataError):
-            for piece in pieces_of(path, 5):
+            for piece in ranges_of(path, 5):
                 assert values_of(reader, piece, "x") == values[piece.start : piece.stop], bit
 
 
@@ -141,8 +141,8 @@ def test_no_changed_number_in_an_arrow_file_loses_rows_or_asks_for_terabytes(
             struct.pack_into(code, damaged, at, claimed)
             path.write_bytes(damaged)
             try:
-                pieces, reader = pieces_of(path), reader_of("x", "y")
-                rows = sum(len(chunk.numbers) for p in pieces for chunk in reader.chunks(p))
+                ranges, reader = ranges_of(path), reader_of("x", "y")
+                rows = sum(len(chunk.numbers) for p in ranges for chunk in reader.chunks(p))
             except DataError as error:
                 assert str(path) in str(error)
                 assert "memory" not in str(error) and "not expect" not in str(error)

@@ -6,9 +6,9 @@ import pyarrow as pa
 import pytest
 
 from shmloader import DataError
-from shmloader.workers.formats.parquet import group
+from shmloader.workers.formats.parquet import shard
 from shmloader.workers.storage.handle import Corruption
-from support.pieces import pieces_of, reader_of, values_of
+from support.pieces import ranges_of, reader_of, values_of
 from support.reading import write
 
 NOT_DAMAGE = [
@@ -36,8 +36,8 @@ def test_a_fault_while_reading_names_the_file_and_is_corruption_only_if_it_is_da
     def fail(*arguments, **options):
         raise error
 
-    (piece,) = pieces_of(write(tmp_path / "a.parquet", {"x": [1]}))
-    monkeypatch.setattr(group, "open_reader", fail)
+    (piece,) = ranges_of(write(tmp_path / "a.parquet", {"x": [1]}))
+    monkeypatch.setattr(shard, "open_reader", fail)
     with pytest.raises(DataError, match=r"a\.parquet") as caught:
         values_of(reader_of("x"), piece, "x")
     assert isinstance(caught.value, Corruption) == (error in DAMAGE)

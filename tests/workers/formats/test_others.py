@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from shmloader import DataError, Source, SpecError
-from shmloader.workers.formats.others import describe
+from shmloader.workers.formats.sniff import describe
 from support.reading import read, write
 
 LINES = b'{"text": "hello"}\n' * 40

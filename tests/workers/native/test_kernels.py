@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import shmloader
-from shmloader.plan import keys, permutation
+from shmloader.order import indices
 from shmloader.workers.native import kernels
 from support.data import ids
 from support.processes import run_script
@@ -95,7 +95,7 @@ def test_permute_computes_the_plans_permutation():
     ordinals, keys = rng.integers(0, 2**62, 600), rng.integers(0, 2**64, 600, np.uint64)
     for part in (slice(None), slice(1), slice(70, 71)):
         arguments = ordinals, sizes[part], keys[part]
-        assert (kernels.permute(*arguments) == permutation.permute(*arguments)).all()
+        assert (kernels.permute(*arguments) == indices.permute(*arguments)).all()
 
 
 def noise(rng, *shape):
@@ -187,10 +187,10 @@ def test_the_stream_is_the_same_with_and_without_compiled_code(
 
 @pytest.mark.parametrize("count", [0, 1, 1023, 1024, 1025, 4096, 70_001])
 def test_the_shuffle_is_that_of_the_plan(count):
-    for key in (keys.make_key(keys.Purpose.BATCHES, seed) for seed in range(3)):
+    for key in (indices.make_key(indices.Purpose.BATCHES, seed) for seed in range(3)):
         found, wanted = np.arange(count), np.arange(count)
         kernels.shuffle(key, found)
-        keys.shuffle(key, wanted)
+        indices.shuffle(key, wanted)
         assert (found == wanted).all()
 
 

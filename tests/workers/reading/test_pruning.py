@@ -14,12 +14,12 @@ import pytest
 
 from shmloader import Client, Spec, SpecError
 from shmloader.protocol.recipe import Recipe
-from shmloader.workers.columns.filtering import Filter, columns_read
 from shmloader.workers.formats.identify import identify
+from shmloader.workers.listing.files import Search
+from shmloader.workers.listing.source import list_files
 from shmloader.workers.reading.pruning import rules_out
-from shmloader.workers.sources.listing import list_files
-from shmloader.workers.sources.source import Search
-from shmloader.workers.storage.opening import open_file
+from shmloader.workers.schema.filters import Filter, columns_read
+from shmloader.workers.storage.files import open_file
 from support.reading import read, write
 from support.serving import parquet, serving_files
 

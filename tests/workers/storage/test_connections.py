@@ -9,9 +9,9 @@ import threading
 
 import pytest
 
-from shmloader.workers.storage.remote import http
-from shmloader.workers.storage.remote.http import HttpClient
-from shmloader.workers.storage.remote.retries import HttpError, is_transient
+from shmloader.workers.storage import http
+from shmloader.workers.storage.http import HttpClient
+from shmloader.workers.storage.service import HttpError, is_transient
 from support.serving import send_file, serving, serving_files, start_session_threads
 
 CONTENT = bytes(range(256)) * 40

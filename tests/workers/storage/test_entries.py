@@ -5,8 +5,8 @@ import os
 import numpy as np
 import pytest
 
+from shmloader.cache.folder import Folder
 from shmloader.protocol.recipe import StoreSettings
-from shmloader.store.folder import Folder
 from shmloader.workers.storage import entries
 from shmloader.workers.storage.entries import Claim, content_of
 

@@ -7,9 +7,9 @@ import pytest
 from pyarrow import fs
 
 from shmloader import SpecError
-from shmloader.index.credentials import pickled_storage
+from shmloader.system.credentials import pickled_storage
 from shmloader.text import shown
-from shmloader.workers.storage.remote import services
+from shmloader.workers.storage import remote
 
 
 @pytest.fixture(autouse=True)
@@ -20,11 +20,11 @@ def made(monkeypatch):
         monkeypatch.setattr(fs, f"{name}FileSystem", lambda **options: made.update(options))
     monkeypatch.setattr(fs, "resolve_s3_region", lambda bucket: "eu-west-1")
     yield made
-    services._service.cache_clear()
+    remote._service.cache_clear()
 
 
 def path_of(url, **options):
-    return services.service_for(url, pickle.dumps((options, {}))).path(url)
+    return remote.service_for(url, pickle.dumps((options, {}))).path(url)
 
 
 @pytest.mark.parametrize("options", [{}, {"account_name": "acct"}])
@@ -70,6 +70,6 @@ def test_the_buckets_region_comes_before_the_environments(made, monkeypatch, opt
     for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("AWS_REGION", "us-east-1")
-    services.service_for("s3://bucket/d", pickled_storage(options, ["s3://bucket/d"]))
+    remote.service_for("s3://bucket/d", pickled_storage(options, ["s3://bucket/d"]))
     assert made["region"] == region
     assert made["request_timeout"] >= 10

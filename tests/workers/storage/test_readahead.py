@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from shmloader.workers.storage.remote import readahead
+from shmloader.workers.storage import remote
 
 CONTENT = np.random.default_rng(0).bytes(8 << 20)
 
@@ -17,12 +17,12 @@ def ahead(monkeypatch):
             sizes.append(size)
             return CONTENT[offset : offset + size]
 
-        monkeypatch.setattr(readahead, "HELD_BYTES", held_bytes)
+        monkeypatch.setattr(remote, "HELD_BYTES", held_bytes)
         sizes = []
-        return readahead.ReadAhead(ranges, request), sizes
+        return remote.ReadAhead(ranges, request), sizes
 
     with ThreadPoolExecutor(4) as pool:
-        monkeypatch.setattr(readahead, "threads", lambda: pool)
+        monkeypatch.setattr(remote, "threads", lambda: pool)
         yield make
 
 

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pytest
 
 from shmloader import Client, DataError, Spec, SpecError
-from shmloader.client.transport import questions
+from shmloader.client import connection as questions
 from support.data import ids, table
 from support.reading import read, write, write_ipc
 from support.serving import KEY, SECRET, parquet, serving, serving_files

@@ -1,16 +1,123 @@
-"""A Parquet footer's own bytes: where its row groups lie, and what pyarrow cannot safely tell.
-
-pyarrow parses only whole footers, and aborts the process when it is asked for damaged statistics.
-Fields are numbered as in `parquet.thrift`.
-"""
+"""A Parquet footer's own bytes, and the Thrift that they are written in."""
 
 import functools
 from array import array
 from collections.abc import Sequence
 from typing import Any
 
+from ...native import kernels
 from ...storage.handle import Handle
-from .thrift import I64, LIST, STRUCT, encode_list, field, parse_struct
+
+# MERGED:
+# Thrift's compact protocol, in which Parquet writes its footer and page headers.
+#
+# A struct is parsed to a dict. As Thrift knows a field by its number and its type together, so does
+# the key, which `field` makes. Text gives only its length. A list gives only places in the data:
+# where it starts, where each item starts, and where it ends.
+
+
+BOOL, _FALSE, _BYTE, _I16, I32, I64, _DOUBLE, BINARY, LIST = range(1, 10)
+STRUCT = 12
+_MAX_DEPTH = 12
+
+Fields = dict[int, Any]
+
+
+def field(number: int, kind: int) -> int:
+    return 16 * number + kind
+
+
+def parse_struct(data: Any) -> tuple[Fields, int]:
+    """The struct at the start of `data`, and its size. Anything else is a `ValueError`."""
+    if kernels.native is not None:
+        return kernels.native.parse_struct(data)
+    try:
+        return _value(data, 0, STRUCT, 0, True)
+    except IndexError:
+        raise ValueError("malformed Thrift struct") from None
+
+
+def encode_struct(fields: Fields) -> bytes:
+    """Integers and booleans are encoded; any other value must be encoded already."""
+    out = bytearray()
+    for key, value in fields.items():
+        number, kind = divmod(key, 16)
+        out.append(_FALSE if kind == BOOL and not value else kind)
+        out += varint(2 * number)
+        if kind != BOOL:
+            out += varint(value << 1 ^ value >> 63) if isinstance(value, int) else value
+    return bytes(out) + b"\0"
+
+
+def encode_list(structs: list[bytes]) -> bytes:
+    return bytes([0xF0 | STRUCT]) + varint(len(structs)) + b"".join(structs)
+
+
+def varint(number: int) -> bytes:
+    out = bytearray()
+    while number > 127:
+        out.append(number & 127 | 128)
+        number >>= 7
+    return bytes([*out, number])
+
+
+def read_varint(data: Any, at: int, bits: int) -> tuple[int, int]:
+    """An unsigned number of at most `bits`, and where it ends."""
+    number = shift = 0
+    while shift < bits:
+        byte = data[at]
+        number, at, shift = number | (byte & 127) << shift, at + 1, shift + 7
+        if byte < 128 and not number >> bits:
+            return number, at
+        if byte < 128:
+            break
+    raise ValueError("a number is too long")
+
+
+def _value(data: Any, at: int, kind: int, depth: int, keeps: bool) -> tuple[Any, int]:
+    if _I16 <= kind <= I64:
+        raw, at = read_varint(data, at, 16 << kind - _I16)
+        return raw >> 1 ^ -(raw & 1), at
+    if kind in (BOOL, _FALSE):
+        return int(kind == BOOL), at
+    if kind in (_BYTE, _DOUBLE, BINARY):
+        size, at = read_varint(data, at, 32) if kind == BINARY else (1 if kind == _BYTE else 8, at)
+        if at + size <= len(data):
+            return size, at + size
+    elif kind in (STRUCT, LIST) and depth < _MAX_DEPTH:
+        return _struct(data, at, depth + 1, keeps) if kind == STRUCT else _list(data, at, depth + 1)
+    raise ValueError("malformed Thrift struct")
+
+
+def _struct(data: Any, at: int, depth: int, keeps: bool) -> tuple[Fields, int]:
+    fields: Fields = {}
+    number = 0
+    while head := data[at]:
+        step, kind = divmod(head, 16)
+        number, at = (number + step, at + 1) if step else _value(data, at + 1, _I16, depth, False)
+        value, at = _value(data, at, kind, depth, keeps)
+        if keeps:
+            if (key := field(number, BOOL if kind == _FALSE else kind)) in fields:
+                raise ValueError("a field comes twice")
+            fields[key] = value
+    return fields, at + 1
+
+
+def _list(data: Any, at: int, depth: int) -> tuple[list[int], int]:
+    places, (count, kind) = [at], divmod(data[at], 16)
+    count, at = read_varint(data, at + 1, 32) if count == 15 else (count, at + 1)
+    for _ in range(count):
+        places.append(at)
+        at = _value(data, at, _BYTE if kind in (BOOL, _FALSE) else kind, depth, False)[1]
+    return [*places, at], at
+
+
+# MERGED:
+# A Parquet footer's own bytes: where its row groups lie, and what pyarrow cannot safely tell.
+#
+# pyarrow parses only whole footers, and aborts the process when it is asked for damaged statistics.
+# Fields are numbered as in `parquet.thrift`.
+
 
 MAGIC = b"PAR1"
 

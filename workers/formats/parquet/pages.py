@@ -1,18 +1,170 @@
-"""Decompresses a Parquet page, and cuts it into its parts. It declines what pyarrow refuses."""
+"""A column chunk's pages: their headers, codecs and levels."""
 
 import contextlib
 import functools
 import struct
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import cramjam
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from ...columns.casts import BadValue
-from .headers import DATA_V2, MOST_PAGE_BYTES, Declined, Header
-from .thrift import read_varint
+from ...monitor import stage
+from ...native import kernels
+from ...schema.casts import BadValue
+from ...storage.handle import Corruption, Handle
+from .footer import (
+    BOOL,
+    CHUNK_METADATA,
+    I32,
+    I64,
+    LIST,
+    STRUCT,
+    Fields,
+    encode_struct,
+    field,
+    parse_struct,
+    read_varint,
+    varint,
+)
+
+# MERGED:
+# A column chunk's pages as they are stored: each one's header, and its bytes.
+#
+# Whatever pyarrow would refuse in a header is `Declined` here. Fields are numbered as in
+# `parquet.thrift`.
+
+
+DATA, DICTIONARY, DATA_V2 = 0, 2, 3
+MOST_PAGE_BYTES = 256 << 20
+#: A local page of this size is read by itself, with no bytes beyond the next header.
+LARGE_PAGE_BYTES = 64 << 10
+
+KIND, SIZE, STORED_SIZE, _CHECKSUM = (field(number, I32) for number in (1, 2, 3, 4))
+#: For each kind of page, the field with its details, and those of them that are required.
+DETAILS = {
+    kind: (field(number, STRUCT), [field(n, I32) for n in range(1, required + 1)])
+    for kind, number, required in ((DATA, 5, 4), (DICTIONARY, 7, 2), (DATA_V2, 8, 6))
+}
+_IS_COMPRESSED = field(7, BOOL)
+_HEADER_BYTES = 1 << 10
+_LONG_HEADER_BYTES = 16 << 10
+_MOST_HEADER_BYTES = 16 << 20
+
+
+class Declined(ValueError):
+    """Not the kind of page that this code reads, which may be because it is damaged."""
+
+
+class PageHeader(NamedTuple):
+    """`details` are the required numbers of its kind, of which the first counts its values."""
+
+    kind: int
+    size: int
+    stored_size: int
+    checksum: int | None
+    details: list[int]
+    is_compressed: bool
+
+
+def byte_range(chunk: Any) -> tuple[int, int]:
+    start = chunk.data_page_offset
+    if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
+        start = chunk.dictionary_page_offset
+    return start, chunk.total_compressed_size
+
+
+def stored_pages(
+    handle: Handle, span: tuple[int, int], read_bytes: int, *, bodies: bool = True
+) -> Iterator[tuple[PageHeader, Any]]:
+    """Each page's header and its bytes, whose checksum has been verified.
+
+    Without `bodies`, in their place is a function that reads so many of the current page's first.
+    """
+    offset, end, held = span[0], sum(span), memoryview(b"")
+    ahead_bytes = read_bytes if bodies else min(read_bytes, _LONG_HEADER_BYTES)
+
+    def hold(count: int) -> Any:
+        if len(held) >= min(count, end - offset):
+            return held
+        is_large = count > LARGE_PAGE_BYTES and not handle.is_remote
+        size = min(count if is_large else max(count, ahead_bytes), end - offset)
+        # To read a header's few bytes again costs less than to copy the page that follows them.
+        kept = len(held) if len(held) > _HEADER_BYTES else 0
+        with stage("read"):
+            data = handle.read(offset + kept, size - kept)
+        return memoryview(b"".join([held, data]) if kept else data).cast("B")
+
+    def first_bytes(count: int) -> Any:
+        nonlocal held
+        held = hold(until := min(start + count, stop))
+        return held[start:until]
+
+    while offset < end:
+        held = held if len(held) >= _HEADER_BYTES else hold(_HEADER_BYTES)
+        while True:
+            try:
+                fields, start = parse_struct(held[:_MOST_HEADER_BYTES])
+                break
+            except ValueError:
+                # Statistics of long values make a long header.
+                if len(held) >= min(_MOST_HEADER_BYTES, end - offset):
+                    raise Declined from None
+                held = hold(8 * len(held))
+        header = _header(fields)
+        stop = start + header.stored_size
+        if bodies and stop > min(end - offset, MOST_PAGE_BYTES):
+            raise Declined
+        if bodies:
+            # The next header comes with this page.
+            held = held if len(held) >= stop else hold(stop + _HEADER_BYTES)
+            page = held[start:stop]
+            if header.checksum is not None and zlib.crc32(page) != header.checksum & 0xFFFFFFFF:
+                raise Declined
+        elif header.kind != DICTIONARY:
+            # Reading ahead pays only if it brings several more headers.
+            is_small = 4 * stop < read_bytes
+            ahead_bytes = read_bytes if is_small else min(read_bytes, _LONG_HEADER_BYTES)
+        yield header, page if bodies else first_bytes
+        offset, held = offset + stop, held[stop:]
+
+
+def encode_page(kind: int, details: list[int], body: list[Any]) -> bytes:
+    """An uncompressed page, with its header."""
+    key, names = DETAILS[kind]
+    size, own = sum(map(len, body)), encode_struct(dict(zip(names, details, strict=True)))
+    return b"".join([encode_struct({KIND: kind, SIZE: size, STORED_SIZE: size, key: own}), *body])
+
+
+def encode_chunk(physical_type: int, values: int, offset: int, size: int) -> bytes:
+    """A footer's entry for a column chunk of such pages. It lists no encodings and no path."""
+    fields = {field(1, I32): physical_type, field(2, LIST): b"\5", field(3, LIST): b"\x08"}
+    numbers = {5: values, 6: 0, 7: size, 9: offset}
+    fields |= {field(4, I32): 0} | {field(n, I64): value for n, value in numbers.items()}
+    return encode_struct({field(2, I64): 0, CHUNK_METADATA: encode_struct(fields)})
+
+
+def _header(fields: Fields) -> PageHeader:
+    try:
+        kind, size, stored_size = fields[KIND], fields[SIZE], fields[STORED_SIZE]
+        key, required = DETAILS[kind]
+        own = fields[key]
+        details = [own[name] for name in required]
+    except KeyError:
+        raise Declined from None
+    checksum = fields.get(_CHECKSUM)
+    if min(size, stored_size, *details) < 0 or len(fields) != 4 + (checksum is not None):
+        raise Declined
+    is_compressed = kind != DATA_V2 or bool(own.get(_IS_COMPRESSED, True))
+    return PageHeader(kind, size, stored_size, checksum, details, is_compressed)
+
+
+# MERGED:
+# Decompresses a Parquet page, and cuts it into its parts. It declines what pyarrow refuses.
+
 
 CODECS = {name: name.lower() for name in ("SNAPPY", "ZSTD", "GZIP", "BROTLI", "LZ4_RAW")}
 # pyarrow has no name for the only other codec that it reads.
@@ -51,7 +203,7 @@ class Parts(NamedTuple):
 
 
 def parts_of(
-    header: Header, page: Any, codec: str, *, is_repeated: bool, is_optional: bool
+    header: PageHeader, page: Any, codec: str, *, is_repeated: bool, is_optional: bool
 ) -> Parts:
     if header.kind == DATA_V2:
         encoding, definition_bytes, repetition_bytes = header.details[3:]
@@ -67,7 +219,7 @@ def parts_of(
     return Parts(encoding, repetitions, definitions, body)
 
 
-def repetitions_of(header: Header, first_bytes: Callable[[int], Any], codec: str) -> Any:
+def repetitions_of(header: PageHeader, first_bytes: Callable[[int], Any], codec: str) -> Any:
     """As in `parts_of`, from as little of a page's start as holds them."""
     if header.kind == DATA_V2:
         return first_bytes(header.details[5])
@@ -157,3 +309,77 @@ def _levels(data: Any, encoding: int) -> tuple[Any, Any]:
     if encoding != _RLE or end > len(data):
         raise Declined
     return data[4:end], data[end:]
+
+
+# MERGED:
+# Parquet's hybrid of run lengths and bit packing, which holds levels and dictionary indexes.
+
+
+Levels = NDArray[np.uint8]
+
+_NO_OUTPUT = np.empty(0, np.uint8)
+
+
+def scan_runs(
+    data: Any, bits: int, count: int, wanted: int, out: Levels = _NO_OUTPUT
+) -> tuple[int, int]:
+    """The largest of `count` values, and how many are `wanted`. `out` gets their low bytes."""
+    try:
+        if kernels.native is not None:
+            return kernels.native.scan_runs(data, bits, count, wanted, out)
+        return _scan_runs(bytes(data), bits, count, wanted, out)
+    except (ValueError, IndexError):
+        raise Corruption(f"a page does not hold the {count} values that it claims") from None
+
+
+def decode_levels(data: Any, top: int, count: int) -> Levels:
+    """Levels from 0 to `top`."""
+    if count > MOST_PAGE_BYTES:
+        raise Declined
+    levels = np.zeros(count, np.uint8)
+    if top:
+        scan_runs(data, top.bit_length(), count, 0, levels)
+    return levels
+
+
+def encode_levels(levels: Levels, top: int) -> bytes:
+    """As a page of the first version has them, after their size."""
+    padded = np.append(levels, np.zeros(-len(levels) % 8, np.uint8))
+    flags = np.unpackbits(padded[:, None], axis=1, count=top.bit_length(), bitorder="little")
+    data = varint(len(padded) // 8 << 1 | 1) + np.packbits(flags, bitorder="little").tobytes()
+    return len(data).to_bytes(4, "little") + data
+
+
+def _scan_runs(data: bytes, bits: int, total: int, wanted: int, out: Levels) -> tuple[int, int]:
+    at = done = largest = found = packed_count = 0
+    packed, is_packed = [], np.zeros(len(out), bool)
+    while done < total:
+        head, at = read_varint(data, at, 32)
+        claimed = 8 * (head >> 1) if head & 1 else head >> 1
+        count = min(claimed, total - done)
+        size = (count * bits + 7) // 8 if head & 1 else (bits + 7) // 8
+        # Some writers leave out the padding of the last group of eight, and pyarrow allows that.
+        needed = claimed // 8 * bits if head & 1 and claimed - count >= 8 else size
+        if not 0 < claimed < 2**31 or at + needed > len(data):
+            raise ValueError("the runs end too soon")
+        if head & 1 and bits:
+            packed.append(data[at : at + size])
+            packed_count += count
+            is_packed[done : done + count] = True
+        else:
+            value = int.from_bytes(data[at : at + size], "little")
+            largest, found = max(largest, value), found + (count if value == wanted else 0)
+            out[done : done + count] = value & 0xFF
+        at, done = at + size, done + count
+    joined = b"".join([*packed, bytes(8)])
+    unpacked = np.empty(packed_count if len(out) else 0, np.uint8)
+    for place in range(min(8, packed_count)):  # Eight values take `bits` bytes.
+        byte, shift = divmod(place * bits, 8)
+        words = np.ndarray((packed_count - place + 7) // 8, "<u8", joined, byte, (bits,))
+        values = words >> np.uint64(shift) & np.uint64(2**bits - 1)
+        largest = max(largest, int(values.max()))
+        found += int(np.count_nonzero(values == wanted))
+        if len(out):
+            unpacked[place::8] = values
+    out[is_packed] = unpacked
+    return largest, found

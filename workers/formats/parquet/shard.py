@@ -1,31 +1,324 @@
 """Parquet files."""
 
+import functools
 from array import array
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from shmloader.errors import DataError
 from shmloader.protocol.recipe import FieldPath
 
-from ...columns.targets import Targets
-from ...storage.handle import Corruption, Handle
-from ..outline import BySchema, Outline, digest
-from ..shard import MAX_METADATA_BYTES, Bookmark, Columns, Ends, Shard, Streams
-from .batches import open_reader, parse_metadata, schema_of
-from .consistency import ChunkChecker, check_counts, check_total
+from ...monitor import stage
+from ...native import kernels
+from ...schema.arrays import is_text
+from ...schema.dense import Target, Targets, TextTarget
+from ...storage.handle import Corruption, Handle, JoinedRanges
+from ..shard import (
+    MAX_METADATA_BYTES,
+    Bookmark,
+    Columns,
+    FileEnds,
+    FlatSchema,
+    SchemaCache,
+    Shard,
+    Streams,
+    chunk_bytes,
+    digest,
+)
+from . import decoder
+from . import fallback as text
+from .checks import (
+    ChunkChecker,
+    Nesting,
+    check_counts,
+    check_total,
+    item_levels,
+    mending,
+    sound_rows,
+)
+from .decoder import Decodable, Decoding
+from .fallback import (
+    CHUNK_ROWS,
+    Selection,
+    joined,
+    open_reader,
+    parse_metadata,
+    schema_of,
+    wrapped_rows,
+)
 from .footer import MAGIC, RawFooter, read_ending
-from .group import GroupReader, Leaves
+from .pages import byte_range
+
+# MERGED:
+# Shares a row group's leaves out among the readers that suit them.
+#
+# The choice follows from the file and the columns alone, never from what was read before.
+
+
+_SMALL_FILE_BYTES = 128 << 10
+_STREAM_ABOVE_BYTES = 4 << 20
+_BUFFER_BYTES = 1 << 20
+_BUFFERS_BYTES = 32 << 20
+#: About what a reader holds of a column: its dictionary and one page.
+_PAGES_BYTES = 1 << 20
+#: DuckDB writes a whole column chunk as one page, up to about this size.
+_DUCKDB_PAGES_BYTES = 100 << 20
+#: With fewer rows or more columns, a reader for each flat column costs more than it saves.
+_FAST_ROWS = 1 << 14
+_FAST_COLUMNS = 256
+_FAST_TEXT_BYTES = 256 << 10
+#: Opening a reader takes time for every leaf of the file, which a column's values must outweigh.
+_VALUES_A_LEAF = 64
+
+
+class Leaves(NamedTuple):
+    """A schema's leaves: as Arrow has them, whether each is in a list, and for the page decoder."""
+
+    key: bytes
+    flat_schema: FlatSchema
+    is_repeated: list[bool]
+    decodable: list[Decodable | None]
+    bound_sizes: NDArray[np.int64]
+    item_levels: list[tuple[int, ...]]
+
+    @classmethod
+    def of(cls, key: bytes, flat_schema: FlatSchema, schema: Any) -> "Leaves":
+        columns = [schema.column(leaf) for leaf in range(len(flat_schema.leaves))]
+        found = [
+            Decodable.match(key, flat_schema, leaf, column) for leaf, column in enumerate(columns)
+        ]
+        repeated = [column.max_repetition_level > 0 for column in columns]
+        sizes = np.array([each.bound_size if each else -1 for each in found], np.int64)
+        levels = [each for column in flat_schema.schema for each in item_levels(column)]
+        return cls(key, flat_schema, repeated, found, sizes, levels)
+
+
+class StreamBuilder:
+    """`group` counts the row groups of `metadata`, which `footer` is the bytes of."""
+
+    def __init__(
+        self,
+        handle: Handle,
+        metadata: Any,
+        footer: RawFooter,
+        leaves: Leaves,
+        group: int,
+        wanted: list[int],
+        microseconds: bool = False,
+    ) -> None:
+        self._options = {"coerce_int96_timestamp_unit": "us"} if microseconds else {}
+        self._handle, self._metadata, self._footer = handle, metadata, footer
+        self._leaves, self._group = leaves, group
+        self._row_group, self._wanted = metadata.row_group(group), wanted
+        self._rows: int = self._row_group.num_rows
+        writer = metadata.created_by or ""
+        self._is_duckdb = writer.startswith("DuckDB")
+        self._table, self._decodable = np.empty(0, decoder.CHUNK), dict[int, Decodable]()
+        if kernels.native is not None:
+            self._table = decoder.list_chunks(
+                footer.row_group(group), len(leaves.decodable), writer
+            )
+            suits = decoder.can_decode(self._table, leaves.bound_sizes).tolist()
+            self._decodable = {n: c for n in wanted if suits[n] and (c := leaves.decodable[n])}
+
+    def streams(self, targets: Targets) -> Streams:
+        placed = {
+            leaf: (target, decoding)
+            for leaf, column in self._decodable.items()
+            if isinstance(target := targets.get(column.name), Target)
+            if not (self._is_duckdb and column.is_list) and (decoding := column.towards(target))
+        }
+        table = self._table[list(placed)]
+        self._chunks = {n: self._row_group.column(n) for n in self._wanted if n not in placed}
+        ranges = [*table[["start", "size"]].tolist(), *map(byte_range, self._chunks.values())]
+        self._handle.fetch(ranges)
+        stored_bytes, self._buffer_bytes = sum(size for _, size in ranges), 0
+        if stored_bytes > _STREAM_ABOVE_BYTES:
+            self._buffer_bytes = max(4096, min(_BUFFER_BYTES, _BUFFERS_BYTES // len(ranges)))
+        leaves = self._leaves.flat_schema.leaves
+        sizes = [
+            max(chunk.total_uncompressed_size, chunk.num_values * leaves[leaf].width)
+            for leaf, chunk in self._chunks.items()
+        ]
+        fitting = self._rows * chunk_bytes(len(sizes)) // max(sum(sizes), 1)
+        self._step_rows = max(1, min(CHUNK_ROWS, fitting))
+        held = min(stored_bytes, len(ranges) * self._buffer_bytes or stored_bytes)
+        page_bytes = _DUCKDB_PAGES_BYTES if self._is_duckdb else _PAGES_BYTES
+        held += int(np.minimum(np.append(sizes, table["decoded_size"]), page_bytes).sum())
+        if (
+            self._step_rows < self._rows
+        ):  # The check of each leaf's pages holds one as it is stored.
+            held += sum(min(c.total_compressed_size, page_bytes) for c in self._chunks.values())
+        placer = None
+        if placed:
+            opened = self._decoder([decoding for _, decoding in placed.values()], table)
+            placer = decoder.PagePlacer(opened, [target for target, _ in placed.values()])
+        return Streams(self._arrays(targets), held, placer=placer)
+
+    def _arrays(self, targets: Targets) -> list[Iterator[Columns]]:
+        columns: dict[str, list[int]] = {}
+        for leaf in self._chunks:
+            columns.setdefault(self._name(leaf), []).append(leaf)
+        streams, plain, mended = [], list[int](), list[int]()
+        for leaves in columns.values():
+            is_mended = self._is_duckdb and any(self._leaves.is_repeated[leaf] for leaf in leaves)
+            if (column := self._decodable.get(leaves[0])) and self._pays(leaves[0], column):
+                fallback = self._mended(leaves) if is_mended else self._alone(leaves)
+                streams.append(self._decoded(leaves[0], column, targets, fallback))
+            elif is_mended and self._is_worth_a_reader(leaves[0]):
+                streams.append(self._mended(leaves))  # Alone, as it would be with the C code.
+            else:
+                (mended if is_mended else plain).extend(leaves)
+        streams += self._shared(plain)
+        if mended:
+            streams.append(self._mended(mended))
+        dates = [leaf for leaf, c in self._chunks.items() if c.physical_type == "INT96"]
+        if dates and not self._options:
+            streams.append(wrapped_rows(self._select(dates), self._step_rows))
+        return streams
+
+    def _pays(self, leaf: int, column: Decodable) -> bool:
+        """Whether a stream of its own is faster than a share in pyarrow's."""
+        is_narrow = len(self._leaves.decodable) <= _FAST_COLUMNS
+        if column.is_text:
+            return is_narrow and self._chunks[leaf].total_uncompressed_size >= _FAST_TEXT_BYTES
+        is_long = column.is_list or (is_narrow and self._rows >= _FAST_ROWS)
+        return is_long and column.as_arrays is not None and self._is_worth_a_reader(leaf)
+
+    def _decoded(
+        self, leaf: int, column: Decodable, targets: Targets, fallback: Iterator[Columns]
+    ) -> Iterator[Columns]:
+        assert column.as_arrays is not None
+        opened = self._decoder([column.as_arrays], self._table[leaf : leaf + 1])
+        step_rows = min(CHUNK_ROWS, self._step_rows * (1 if column.is_list else 4))
+        target = targets.get(column.name)
+        as_spans = isinstance(target, TextTarget) and target.is_text == is_text(column.element)
+        return decoder.stream(opened, column, self._rows, step_rows, fallback, as_spans=as_spans)
+
+    def _decoder(self, decodings: list[Decoding], chunks: decoder.Chunks) -> Any:
+        read_bytes = self._buffer_bytes or _BUFFER_BYTES
+        return decoder.open_decoder(self._handle, decodings, chunks, self._rows, read_bytes)
+
+    def _alone(self, leaves: list[int]) -> Iterator[Columns]:
+        """One column's stream, for which nothing is read until its first rows are asked for."""
+        (stream,) = self._shared(leaves)
+        yield from stream
+
+    def _plain(self, leaves: list[int]) -> Iterator[Columns]:
+        return self._select(leaves).stream(self._step_rows)
+
+    def _mended(self, leaves: list[int]) -> Iterator[Columns]:
+        def read(step_rows: int) -> Iterator[Columns]:
+            column = self._select(leaves)
+            return mending(
+                self._handle,
+                self._footer,
+                self._metadata,
+                column,
+                self._nestings(leaves),
+                step_rows,
+            )
+
+        return self._cautious(read, sum(self._growth(leaves).values()))
+
+    def _shared(self, leaves: list[int]) -> list[Iterator[Columns]]:
+        """One stream for the columns that need small steps, and one for all the rest."""
+        growth = self._growth(leaves)
+        growing = [leaf for leaf in leaves if self._name(leaf) in growth]
+        rest = [leaf for leaf in leaves if self._name(leaf) not in growth]
+        streams = [self._plain(rest)] if rest else []
+        if growing:
+            streams.append(self._cautious(self._select(growing).stream, sum(growth.values())))
+        return streams
+
+    def _cautious(
+        self, read: Callable[[int], Iterator[Columns]], row_bytes: int
+    ) -> Iterator[Columns]:
+        if not row_bytes:
+            return read(self._step_rows)
+        return joined(read(text.safe_rows(row_bytes, self._step_rows)))
+
+    def _growth(self, leaves: list[int]) -> dict[str, int]:
+        """The most bytes that a row may take, for each column whose size could be hidden."""
+        chunks = {leaf: self._chunks[leaf] for leaf in leaves if self._may_grow(leaf)}
+        share = min(1, self._step_rows / max(self._rows, 1))
+        sizes = functools.partial(self._footer.text_bytes, self._group)
+        found = text.longest_values(self._handle, chunks, share, sizes, self._select)
+        growth: dict[str, int] = {}
+        for leaf, longest in found.items():
+            size = -(-longest * self._chunks[leaf].num_values // self._rows)
+            growth[self._name(leaf)] = growth.get(self._name(leaf), 0) + size
+        return growth
+
+    def _is_worth_a_reader(self, leaf: int) -> bool:
+        return bool(
+            self._chunks[leaf].num_values >= _VALUES_A_LEAF * (len(self._leaves.decodable) - 1)
+        )
+
+    def _may_grow(self, leaf: int) -> bool:
+        node = self._leaves.flat_schema.leaves[leaf]
+        # A column that stays a dictionary is decoded further on, where its size is known.
+        stays = pa.types.is_dictionary(node.type)
+        return not node.width and not stays and text.may_grow(self._chunks[leaf])
+
+    def _name(self, leaf: int) -> str:
+        return self._leaves.flat_schema.leaves[leaf].path[0]
+
+    def _nestings(self, leaves: list[int]) -> dict[int, Nesting]:
+        found = {}
+        for leaf in leaves:
+            levels = self._leaves.item_levels[leaf]
+            size = self._leaves.flat_schema.leaves[leaf].repeats if len(levels) == 2 else 0
+            found[leaf] = Nesting(levels, self._is_duckdb, size)
+        return found
+
+    def _select(self, leaves: list[int]) -> Selection:
+        firsts = {self._name(leaf): leaf for leaf in reversed(leaves)}
+        levels = {
+            name: self._chunks[leaf].num_values
+            for name, leaf in firsts.items()
+            if self._leaves.is_repeated[leaf]
+        }
+        opener = functools.partial(
+            _open, self._handle, self._metadata, self._buffer_bytes, **self._options
+        )
+        checks = functools.partial(self._checks, leaves)
+        names = list(firsts)[::-1]
+        return Selection(opener, self._group, self._rows, leaves, names, levels, checks)
+
+    def _checks(self, leaves: list[int]) -> list[Iterator[int]]:
+        schema = schema_of(self._metadata)
+        return [
+            sound_rows(self._handle, self._chunks[leaf], schema.column(leaf), nesting)
+            for leaf, nesting in self._nestings(leaves).items()
+        ]
+
+
+def _open(handle: Handle, metadata: Any, buffer_bytes: int, **options: Any) -> Any:
+    if handle.size <= _SMALL_FILE_BYTES and not handle.is_remote:
+        with stage("read"):  # One read costs less than one for each column.
+            file = pa.BufferReader(handle.read(0, handle.size))
+    else:
+        file = JoinedRanges(handle, [(0, handle.size)], mapped=False).arrow()
+    return open_reader(file, metadata=metadata, buffer_size=buffer_bytes, **options)
+
+
+# MERGED:
+# Parquet files.
+
 
 ENCRYPTED_MAGIC = b"PARE"
 
 _SIGNATURE_BYTES = 28
 
-_schemas = BySchema[Leaves]()
+_schemas = SchemaCache[Leaves]()
 
 
-def open_parquet(handle: Handle, ends: Ends) -> Shard | None:
+def open_parquet(handle: Handle, ends: FileEnds) -> Shard | None:
     magics, tail = (MAGIC, ENCRYPTED_MAGIC), ends.tail
     if not tail.endswith(magics) and not ends.head.startswith(magics):
         return None
@@ -68,14 +361,14 @@ class ParquetShard(Shard):
     ) -> None:
         self._metadata, self._footer, self._leaves = metadata, footer, leaves
         self._first, self.is_whole = only or 0, only is None
-        self.outline, self.digest, self.rows = leaves.outline, digest, rows
+        self.flat_schema, self.digest, self.rows = leaves.flat_schema, digest, rows
         self.cost_bytes = 11 * len(footer.data)
         #: The row group and leaf of each column chunk whose counts are known to be right.
         self._counted: set[tuple[int, int]] = set()
 
     def measures(self, handle: Handle) -> list[int]:
         measures: list[int] = []
-        widths = [leaf.width for leaf in self.outline.leaves]
+        widths = [leaf.width for leaf in self.flat_schema.leaves]
         footer_start = handle.size - 8 - len(self._footer.data)
         checker = ChunkChecker(handle, schema_of(self._metadata), widths, footer_start)
         for group, rows in enumerate(self.rows):
@@ -86,7 +379,7 @@ class ParquetShard(Shard):
                 raise Corruption(f"row group {group} does not have the schema's columns")
             chunks = [row_group.column(leaf) for leaf in range(len(widths))]
             checker.check(group, rows, chunks)
-            for leaf in self.outline.measured:
+            for leaf in self.flat_schema.measured:
                 measures += (chunks[leaf].num_values, chunks[leaf].total_uncompressed_size)
         checker.finish()
         return measures
@@ -97,10 +390,10 @@ class ParquetShard(Shard):
     def streams_towards(
         self, handle: Handle, group: int, paths: Collection[FieldPath], targets: Targets
     ) -> Streams:
-        return self._reader(handle, group, self.outline.leaves_of(paths)).streams(targets)
+        return self._reader(handle, group, self.flat_schema.leaves_of(paths)).streams(targets)
 
-    def _reader(self, handle: Handle, group: int, wanted: list[int]) -> GroupReader:
-        return GroupReader(
+    def _reader(self, handle: Handle, group: int, wanted: list[int]) -> StreamBuilder:
+        return StreamBuilder(
             handle,
             self._metadata,
             self._footer,
@@ -115,20 +408,20 @@ class ParquetShard(Shard):
             return self._reader(handle, group, [leaf]).streams({}).each[0]
 
         row_group = self._metadata.row_group(group - self._first)
-        leaves = [n for n in self.outline.leaves_of(paths) if (group, n) not in self._counted]
+        leaves = [n for n in self.flat_schema.leaves_of(paths) if (group, n) not in self._counted]
         chunks = {leaf: row_group.column(leaf) for leaf in leaves}
         # Lists of a fixed size need no count, as one of another size fails at its own row.
         lists = {
             leaf: schema_of(self._metadata).column(leaf)
             for leaf in leaves
-            if self._leaves.is_repeated[leaf] and not self.outline.leaves[leaf].repeats
+            if self._leaves.is_repeated[leaf] and not self.flat_schema.leaves[leaf].repeats
         }
         check_counts(handle, chunks, lists, row_group.num_rows, read)
         self._counted.update((group, leaf) for leaf in leaves)
 
     def bounds(self, group: int, path: FieldPath) -> tuple[Any, Any, bool] | None:
-        leaves = self.outline.leaves_of([path])
-        if len(leaves) != 1 or self.outline.leaves[leaves[0]].path != path:
+        leaves = self.flat_schema.leaves_of([path])
+        if len(leaves) != 1 or self.flat_schema.leaves[leaves[0]].path != path:
             return None
         chunk = self._metadata.row_group(group - self._first).column(leaves[0])
         if chunk.physical_type != schema_of(self._metadata).column(leaves[0]).physical_type:
@@ -144,7 +437,7 @@ class ParquetShard(Shard):
         bounds = self.bounds(group, path) if is_known else None
         if bounds is None or bounds[2]:
             return None
-        (leaf,) = self.outline.leaves_of([path])
+        (leaf,) = self.flat_schema.leaves_of([path])
         return int(self._metadata.row_group(group - self._first).column(leaf).num_values)
 
     def bookmark(self) -> Bookmark | None:
@@ -175,9 +468,9 @@ def _leaves_of(reader: Any) -> Leaves:
     key = digest(text.encode(), stored.get(b"ARROW:schema") or stored.get(b"pandas", b""))
 
     def make() -> Leaves:
-        outline = Outline(reader.schema_arrow)
-        if len(outline.leaves) != metadata.num_columns:
+        flat_schema = FlatSchema(reader.schema_arrow)
+        if len(flat_schema.leaves) != metadata.num_columns:
             raise Corruption("its footer contradicts itself")
-        return Leaves.of(key, outline, schema_of(metadata))
+        return Leaves.of(key, flat_schema, schema_of(metadata))
 
     return _schemas.made(key, make)

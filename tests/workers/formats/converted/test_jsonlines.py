@@ -12,8 +12,8 @@ import pyarrow as pa
 import pytest
 
 from shmloader import DataError
-from shmloader.index import stretches
-from shmloader.workers.formats.converted import jsonlines, unpacking
+from shmloader.dataset import convert
+from shmloader.workers.formats import converter, jsonlines
 from support.converting import converted, lines, rows_of
 
 ROWS = [{"id": n, "text": f"naïve {n}", "tags": ["a"] * (n % 3)} for n in range(40)]
@@ -48,7 +48,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    for module in (jsonlines, stretches):
+    for module in (jsonlines, convert):
         monkeypatch.setattr(module, "SHARD_BYTES", 256)
     monkeypatch.setattr(jsonlines, "MOST_LINE_BYTES", 1000)
     monkeypatch.setattr(jsonlines, "_STEP_BYTES", 50)
@@ -59,10 +59,10 @@ def test_gzip_is_read_and_its_damage_is_found_with_and_without_its_extra(
     path, monkeypatch, library
 ):
     pytest.importorskip(library)
-    monkeypatch.setattr(unpacking, "_zlib", unpacking._zlib.__wrapped__)
+    monkeypatch.setattr(converter, "_zlib", converter._zlib.__wrapped__)
     if library == "zlib":
         monkeypatch.setitem(sys.modules, "zlib_ng.zlib_ng", None)
-    assert unpacking._zlib().__name__ in (library, library.rpartition(".")[2])
+    assert converter._zlib().__name__ in (library, library.rpartition(".")[2])
     assert rows_of(path, SAVED["gzip in parts, padded"]) == ROWS
     packed = gzip.compress(CLEAN, compresslevel=0)
     assert rows_of(path, packed[: packed.index(b"ve 7")], masks=True) == ROWS[:7]

@@ -7,10 +7,10 @@ import pyarrow as pa
 import pytest
 
 from shmloader import DataError
-from shmloader.index import stretches
+from shmloader.dataset import convert
 from shmloader.jsontype import JSON, json_array
-from shmloader.workers.columns.jsontypes import exact_array
-from shmloader.workers.formats.converted import jsonlines, jsontable, jsonvalues
+from shmloader.workers.formats import jsonlines, jsonvalues
+from shmloader.workers.schema.jsontypes import exact_array
 from support.converting import converted, lines, rows_of, shards
 from support.jsonrows import expected, random_rows, written
 
@@ -23,7 +23,7 @@ def path(tmp_path):
 @pytest.mark.parametrize("seed", range(150))
 def test_nested_values_and_their_fields_are_those_of_json_loads(path, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(jsontable, "_PROBE_BYTES", rng.choice([60, 1 << 15]))
+    monkeypatch.setattr(jsonvalues, "_PROBE_BYTES", rng.choice([60, 1 << 15]))
     content = lines(random_rows(rng))
     rows = list(map(json.loads, content.splitlines()))
     for names in (None, ["x.a", "x.b.a", "y"]):
@@ -130,7 +130,7 @@ def test_without_masks_no_line_after_a_bad_one_is_parsed(path, monkeypatch):
 
 @pytest.mark.parametrize("step", [2, 3, 1000])
 def test_a_line_of_too_many_values_is_refused_whatever_its_text_holds(path, monkeypatch, step):
-    for module in (jsonlines, stretches):
+    for module in (jsonlines, convert):
         monkeypatch.setattr(module, "SHARD_BYTES", 200)
     monkeypatch.setattr(jsonvalues, "MOST_LINE_VALUES", 20)
     monkeypatch.setattr(jsonvalues, "_STEP_BYTES", step)

@@ -16,16 +16,16 @@ from msgspec.structs import replace
 
 from shmloader import Client, Column, DataError, Source, Spec
 from shmloader.protocol.recipe import Dense, File
-from shmloader.workers.columns.casts import BadValue
-from shmloader.workers.columns.dense import dense_values
-from shmloader.workers.columns.targets import Target
-from shmloader.workers.formats.faults import is_damage
 from shmloader.workers.formats.identify import identify
-from shmloader.workers.formats.parquet import batches, decoder, group
+from shmloader.workers.formats.parquet import decoder, fallback
+from shmloader.workers.formats.parquet import shard as group
 from shmloader.workers.formats.parquet.footer import RawFooter
+from shmloader.workers.formats.shard import is_damage
 from shmloader.workers.native import kernels
-from shmloader.workers.reading.cursors import Cursor
-from shmloader.workers.storage.local import LocalHandle, stamp_of
+from shmloader.workers.reading.cache import RowGroupReader
+from shmloader.workers.schema.casts import BadValue
+from shmloader.workers.schema.dense import Target, dense_values
+from shmloader.workers.storage.handle import LocalHandle, stamp_of
 from support.data import public_data
 from support.reading import comparable
 
@@ -73,7 +73,7 @@ def outcome(path, output=None, name="t"):
         with contextlib.closing(LocalHandle(file)) as handle:
             shard = identify(handle, file)
             for number, count in enumerate(shard.rows):
-                cursor = Cursor(handle, shard, number, [(name,)], targets)
+                cursor = RowGroupReader(handle, shard, number, [(name,)], targets)
                 for step in steps(cursor, count, output, name):
                     rows += step
     except BadValue:
@@ -94,7 +94,7 @@ def without_pyarrow(*arguments):
     with pytest.MonkeyPatch.context() as patch:
         if any(arguments[1:2]):
             patch.setattr(decoder, "stream", lambda *_: pytest.fail("it was not placed"))
-        patch.setattr(batches.Selection, "_read", lambda *_: pytest.fail("pyarrow was needed"))
+        patch.setattr(fallback.Selection, "_read", lambda *_: pytest.fail("pyarrow was needed"))
         return outcome(*arguments)
 
 

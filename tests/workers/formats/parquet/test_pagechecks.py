@@ -14,19 +14,20 @@ from msgspec.structs import replace
 
 from shmloader import Client, DataError, Prepare, Spec
 from shmloader.protocol.recipe import Dense, File, Recipe
-from shmloader.workers.columns.targets import Target
-from shmloader.workers.formats.parquet import group, headers, pagechecks, pages, runs
-from shmloader.workers.formats.parquet.thrift import parse_struct, varint
+from shmloader.workers.formats.identify import read_footers
+from shmloader.workers.formats.parquet import checks, pages, shard
+from shmloader.workers.formats.parquet import pages as headers
+from shmloader.workers.formats.parquet import pages as runs
+from shmloader.workers.formats.parquet.footer import parse_struct, varint
 from shmloader.workers.native import kernels
-from shmloader.workers.reading.pieces import PieceReader
-from shmloader.workers.storage.handle import Corruption
-from shmloader.workers.storage.local import LocalHandle
-from shmloader.workers.storage.remote import readahead
-from shmloader.workers.storage.remote.service import threads
-from shmloader.workers.storage.remote.services import service_for
-from shmloader.workers.tasks.footers import read_footers
+from shmloader.workers.reading.ranges import RangeReader
+from shmloader.workers.schema.dense import Target
+from shmloader.workers.storage import remote
+from shmloader.workers.storage.handle import Corruption, LocalHandle
+from shmloader.workers.storage.remote import service_for
+from shmloader.workers.storage.service import threads
 from support.data import public_data
-from support.pieces import pieces_of, reader_of, values_of
+from support.pieces import ranges_of, reader_of, values_of
 from support.reading import write
 from support.serving import serving_files, start_session_threads
 
@@ -110,13 +111,13 @@ def refused_flips(path, seed, trials):
         yield first_row
 
 
-def delivered(pieces, placed=False):
+def delivered(ranges, placed=False):
     """The values of each piece that can be read, by row. A failed piece does not end the rest."""
     output = Dense("t", (("t",),), "int64", (), fill=-1)
-    reader = PieceReader(Recipe(()), [("t",)], [Target("t", output, 0)] * placed, 8)
+    reader = RangeReader(Recipe(()), [("t",)], [Target("t", output, 0)] * placed, 8)
     rows = {}
     with contextlib.closing(reader):
-        for piece in pieces:
+        for piece in ranges:
             with contextlib.suppress(Corruption):
                 rows.update(
                     [
@@ -136,27 +137,27 @@ def values_in(chunk):
 
 @pytest.fixture
 def small_steps(monkeypatch):
-    monkeypatch.setattr(group, "CHUNK_ROWS", 70)
-    monkeypatch.setattr(group, "_FAST_ROWS", 1)
-    monkeypatch.setattr(group, "_FAST_TEXT_BYTES", 1)
-    monkeypatch.setattr(group, "_VALUES_A_LEAF", 0)
+    monkeypatch.setattr(shard, "CHUNK_ROWS", 70)
+    monkeypatch.setattr(shard, "_FAST_ROWS", 1)
+    monkeypatch.setattr(shard, "_FAST_TEXT_BYTES", 1)
+    monkeypatch.setattr(shard, "_VALUES_A_LEAF", 0)
 
 
 @pytest.mark.parametrize(("kind", "writer"), CASES)
 def test_no_row_comes_from_a_page_that_a_whole_read_refuses(tmp_path, small_steps, kind, writer):
     written(path := tmp_path / "a", kind, writer)
     truth, refused = KINDS[kind][0].to_pylist(), 0
-    assert list(delivered(pieces_of(path, 230)).values()) == truth
+    assert list(delivered(ranges_of(path, 230)).values()) == truth
     for first_row in refused_flips(path, list(f"{kind}{writer}".encode()), TRIALS):
         refused += 1
         for rows in (230, ROWS):
-            pieces = pieces_of(path, rows)
-            found = delivered(pieces)
+            ranges = ranges_of(path, rows)
+            found = delivered(ranges)
             assert found == dict(enumerate(truth[: len(found)])) and len(found) <= first_row
-            assert delivered(pieces, placed=True) == found
+            assert delivered(ranges, placed=True) == found
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(kernels, "native", None)
-                assert delivered(pieces) == found
+                assert delivered(ranges) == found
     assert refused
 
 
@@ -165,25 +166,25 @@ def test_the_pages_of_public_files_that_pyarrow_reads_pass_the_checks():
     for path in sorted(public_data("parquet-testing").rglob("*.parquet")):
         try:
             pq.read_table(path), (metadata := pq.read_metadata(path))
-            piece, *_ = pieces_of(path)
+            piece, *_ = ranges_of(path)
         except (OSError, ValueError, pa.ArrowException, DataError):
             continue
-        levels = [each for f in pq.read_schema(path) for each in pagechecks.item_levels(f)]
+        levels = [each for f in pq.read_schema(path) for each in checks.item_levels(f)]
         with contextlib.closing(LocalHandle(piece.file)) as handle:
             for leaf, own in enumerate(levels):
                 chunk = metadata.row_group(piece.group).column(leaf)
-                column, nesting = metadata.schema.column(leaf), pagechecks.Nesting(own, False)
-                if [*pagechecks.sound_rows(handle, chunk, column, nesting)][:-1]:
+                column, nesting = metadata.schema.column(leaf), checks.Nesting(own, False)
+                if [*checks.sound_rows(handle, chunk, column, nesting)][:-1]:
                     checked.add(chunk.compression)
     assert {"SNAPPY", "LZ4", "UNKNOWN"} <= checked
 
 
-def served(server, pieces):
+def served(server, ranges):
     url = f"{server.url}/a"
     entry = service_for(url, b"").look_up(url)
     file = File(url.encode(), entry.size, entry.stamp)
     (footer,) = read_footers([file], b"")
-    return [replace(piece, file=file, digest=footer.digest, etag=footer.etag) for piece in pieces]
+    return [replace(piece, file=file, digest=footer.digest, etag=footer.etag) for piece in ranges]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -192,20 +193,20 @@ def session_threads():
 
 
 def test_a_page_header_shifts_no_rows_of_a_remote_row_group_that_is_not_held(tmp_path, monkeypatch):
-    monkeypatch.setattr(readahead, "HELD_BYTES", 1 << 20)
+    monkeypatch.setattr(remote, "HELD_BYTES", 1 << 20)
     options = {"use_dictionary": False, "compression": "none", "data_page_version": "1.0"}
     options |= {"max_rows_per_page": 100_000, "write_batch_size": 100_000}
     path = write(tmp_path / "a", {"t": np.arange(1_000_000)}, **options)
-    sound, pieces = path.read_bytes(), pieces_of(path, 200_000)
+    sound, ranges = path.read_bytes(), ranges_of(path, 200_000)
     count = b"\x2c\x15" + varint(200_000)
     for damaged in (
         sound.replace(count, b"\x2c\x15" + varint(200_000 - 64), 1),
         sound.replace(b"PAR1\x15\x00", b"PAR1\x15\x08", 1),  # A kind that pyarrow passes over.
     ):
         with serving_files({"/a": damaged}) as server, pytest.raises(Corruption):
-            values_of(reader_of("t"), served(server, pieces)[0], "t")
+            values_of(reader_of("t"), served(server, ranges)[0], "t")
     with serving_files({"/a": sound}) as server, contextlib.closing(reader_of("t")) as reader:
-        chunks = (chunk for piece in served(server, pieces) for chunk in reader.chunks(piece))
+        chunks = (chunk for piece in served(server, ranges) for chunk in reader.chunks(piece))
         assert sum(len(chunk.numbers) for chunk in chunks) == 1_000_000
     threads().shutdown()
     threads.cache_clear()
@@ -218,14 +219,14 @@ def test_a_page_header_shifts_no_rows_of_a_remote_row_group_that_is_not_held(tmp
 def test_remote_lists_that_are_not_held_are_counted_without_fetching_them_twice(
     tmp_path, monkeypatch, codec, version
 ):
-    monkeypatch.setattr(readahead, "HELD_BYTES", 2 << 20)
+    monkeypatch.setattr(remote, "HELD_BYTES", 2 << 20)
     rng = np.random.default_rng(0)
     offsets = np.append(0, rng.integers(100, 900, 4000).cumsum())
     column = pa.ListArray.from_arrays(offsets, rng.integers(50_000, size=offsets[-1]))
     path = write(tmp_path / "a", {"t": column}, compression=codec, data_page_version=version)
-    sound, pieces = path.read_bytes(), pieces_of(path, 1000)
+    sound, ranges = path.read_bytes(), ranges_of(path, 1000)
     with serving_files({"/a": sound}) as server, contextlib.closing(reader_of("t")) as reader:
-        chunks = (chunk for piece in served(server, pieces) for chunk in reader.chunks(piece))
+        chunks = (chunk for piece in served(server, ranges) for chunk in reader.chunks(piece))
         found = pa.concat_arrays([chunk.columns["t",] for chunk in chunks])
         assert found.cast(column.type).equals(column)
         sent = sum(server.sent)
@@ -239,7 +240,7 @@ def test_remote_lists_that_are_not_held_are_counted_without_fetching_them_twice(
             serving_files({"/a": damaged}) as server,
             pytest.raises(Corruption, match="4001 lists"),
         ):
-            values_of(reader_of("t"), served(server, pieces)[0], "t")
+            values_of(reader_of("t"), served(server, ranges)[0], "t")
     threads().shutdown()
     threads.cache_clear()
     assert sent < 1.4 * len(sound)
@@ -317,7 +318,7 @@ def test_a_reader_that_fell_back_to_pyarrow_is_freed_without_the_garbage_collect
     try:
         before = open_streams()
         for _ in refused_flips(path, 0, 30):
-            for piece in pieces_of(path, 290):
+            for piece in ranges_of(path, 290):
                 delivered([piece])
         assert open_streams() == before
     finally:

@@ -13,10 +13,12 @@ import pytest
 from shmloader import DataError
 from shmloader.protocol.recipe import File
 from shmloader.workers.formats import identify as formats
-from shmloader.workers.formats.faults import is_damage
-from shmloader.workers.formats.parquet import decoder, group, thrift
+from shmloader.workers.formats.parquet import decoder
+from shmloader.workers.formats.parquet import footer as thrift
+from shmloader.workers.formats.parquet import shard as group
+from shmloader.workers.formats.shard import is_damage
 from shmloader.workers.native import kernels
-from shmloader.workers.storage.local import LocalHandle, stamp_of
+from shmloader.workers.storage.handle import LocalHandle, stamp_of
 from support.data import public_data
 from support.reading import comparable
 

@@ -1,0 +1,80 @@
+"""The keys of entries: hashes of all that decides their content."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from shmloader.protocol.digests import RELEASE
+from shmloader.protocol.messages import encode
+from shmloader.protocol.recipe import File, Recipe, RowRange
+from shmloader.protocol.tables import Deletes
+
+KEY_BYTES = 16
+#: A hold on a name keeps every entry whose name starts with so many of its bytes.
+HELD_BYTES = 10
+#: Fields that say how to reach data, and not what it is.
+_MEANS = {"storage", "store"}
+
+
+def key_of(*parts: Any) -> bytes:
+    """For what stays right in every release. `parts` are plain values."""
+    return hashlib.blake2b(encode(parts), digest_size=KEY_BYTES).digest()
+
+
+def names_in_release(context: Any, items: Sequence[Any]) -> list[bytes]:
+    """For what shmloader's own code decides, which another release may have corrected."""
+    prefix = key_of(RELEASE, portable(context))
+    return [key_of(prefix, portable(item)) for item in items]
+
+
+def block_keys(recipe: Recipe, ranges: Sequence[RowRange]) -> list[bytes]:
+    return names_in_release(recipe, ranges)
+
+
+def digest_key(name: bytes) -> bytes:
+    """Of the small entry that says what the entry `name` held when it was first made."""
+    return key_of("witness", name)
+
+
+def rows_key(portion: bytes, inputs: bytes) -> bytes:
+    """Of the prepared rows of a portion. `inputs` hashes what else was read, or is empty."""
+    return key_of("rows", portion, inputs) if inputs else portion
+
+
+def shard_key(input_range: bytes, number: int) -> bytes:
+    """It starts as the name of its stretch does, so that a hold on that one covers it."""
+    return input_range[:HELD_BYTES] + number.to_bytes(KEY_BYTES - HELD_BYTES, "big")
+
+
+def version_of(file: File) -> tuple[Any, ...]:
+    """What tells this version of a file from all others, on any host."""
+    version: tuple[Any, ...] = (file.path, file.size, _portable_stamp(file), file.first_row)
+    if file.renames:
+        version += (file.renames,)
+    if file.table_metadata is None:
+        return version
+    deletes = tuple(
+        replace(each, stamp=_portable_stamp(each)) for each in file.table_metadata.deletes
+    )
+    return *version, replace(file.table_metadata, deletes=deletes)
+
+
+def _portable_stamp(file: File | Deletes) -> str:
+    """Without a local file's inode, or the Hub's commit, which any other file's change moves on."""
+    has_more = file.path.startswith((b"/", b"hf://"))
+    return file.stamp.partition("#")[0] if has_more else file.stamp
+
+
+def portable(value: Any) -> Any:
+    """A record, without its credentials, inodes and the store's own place."""
+    if isinstance(value, File):
+        return version_of(value), value.partition, value.subset
+    if isinstance(value, RowRange):
+        return replace(value, parts=portable(value.parts), file=portable(value.file))
+    if isinstance(value, msgspec.Struct):
+        fields = [name for name in value.__struct_fields__ if name not in _MEANS]
+        return type(value).__name__, [portable(getattr(value, name)) for name in fields]
+    return list(map(portable, value)) if isinstance(value, list | tuple) else value

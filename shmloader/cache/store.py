@@ -1,0 +1,170 @@
+"""A client's side of its store."""
+
+import contextlib
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from shmloader import checks
+from shmloader.errors import LostEntryError, SpecError, StoreError
+from shmloader.log import log
+from shmloader.protocol.recipe import StoreSettings
+from shmloader.text import is_url, shown, size_text
+
+from . import folder as space
+from .folder import Folder, Hold
+
+# MERGED:
+# A client's own side of its store: which folder that is, and its hold on what it needs there.
+
+
+ENVIRONMENT = "SHMLOADER_STORE"
+_RENEW_SECONDS = 10.0
+
+
+class Store:
+    """Without a folder from the user it is their cache folder, and only for work that needs one.
+
+    Attributes:
+        is_open: Whether this client uses it.
+    """
+
+    def __init__(self, folder: Any = None, size: Any = None, label: str = "") -> None:
+        if folder is None:
+            folder = os.environ.get(ENVIRONMENT) or None
+        self.is_given = self.is_open = folder is not None
+        if folder is None:
+            folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shmloader")
+        path = os.fsdecode(folder) if isinstance(folder, str | os.PathLike) else ""
+        if not path or "\0" in path or is_url(path):
+            raise SpecError(f"store must be the path of a folder, not {shown(repr(folder))}")
+        self.settings = StoreSettings(
+            os.fsencode(os.path.abspath(os.path.expanduser(path))),
+            None if size is None else checks.size("store_size", size),
+        )
+        self.folder = Folder(self.settings)
+        self._label = label
+        self._holds: dict[str, Hold] = {}
+        self._renewed_at = time.monotonic()
+
+    def open(self, reason: str) -> None:
+        """`reason` names what needs it."""
+        if not self.is_open:
+            self.is_open = True
+            log.warning(
+                "Keeping %s in %s; give store= or set %s to choose another folder.",
+                reason,
+                shown(self.folder.path),
+                ENVIRONMENT,
+            )
+
+    def hold(self, purpose: str, names: list[bytes], *, pinned: bool = True) -> Hold:
+        """Keep these entries from eviction, in place of any earlier ones for this purpose."""
+        self._holds[purpose] = Hold(self.folder, self._label, names, pinned=pinned)
+        return self._holds[purpose]
+
+    def renew(self, *, now: bool = False) -> None:
+        """Called for every batch, and does its work every few seconds."""
+        if self._holds and (now or time.monotonic() - self._renewed_at > _RENEW_SECONDS):
+            self._renewed_at = time.monotonic()
+            for hold in self._holds.values():
+                hold.renew()
+
+    def release(self) -> None:
+        while self._holds:
+            self._holds.popitem()[1].release()
+
+    def describe(self, read_bytes: int, written_bytes: int) -> dict[str, Any] | None:
+        """For `Client.stats`."""
+        if not self.is_open:
+            return None
+        return {
+            "path": self.folder.path,
+            "bytes": space.used_bytes(self.folder),
+            "read_bytes": read_bytes,
+            "written_bytes": written_bytes,
+        }
+
+    def fits(self, size: int) -> bool:
+        return size <= space.limit_bytes(self.folder, space.used_bytes(self.folder))
+
+    def require(self, size: int, names: list[bytes]) -> None:
+        """Raise now, and not when the store has filled up, unless `size` is free for these."""
+        used = space.used_bytes(self.folder)
+        limit = space.limit_bytes(self.folder, used)
+        # A store that has them all needs no room, and may lie on a disk that has none.
+        if used + size <= limit or all(map(self.bytes_of, names)):
+            return
+        if (need := size + self.held_bytes(besides=names)) > limit:
+            raise space.too_small(self.folder, need, limit)
+
+    def bytes_of(self, name: bytes) -> int:
+        """What an entry takes on disk, or 0 if it is missing."""
+        with contextlib.suppress(OSError):
+            return space.on_disk(os.stat(self.folder.entry(name)).st_size)
+        return 0
+
+    def held_bytes(self, besides: list[bytes]) -> int:
+        """What this client's holds, and the other entries in them, take."""
+        holds = self._holds.values()
+        names = {name for hold in holds for name in hold.names()}.difference(besides)
+        return sum(map(self.bytes_of, names)) + sum(space.on_disk(hold.size) for hold in holds)
+
+
+# MERGED:
+# Entries may be deleted or found damaged at any time. Whatever needed them is then done again.
+
+
+#: Of one entry. Damage is found an entry at a time, and a power cut may leave hundreds.
+_MOST_LOSSES = 12
+
+_T = TypeVar("_T")
+
+
+def with_repair(action: Callable[[], _T], restore: Callable[[], None]) -> _T:
+    losses: Counter[str] | None = None
+    while True:
+        try:
+            if losses:
+                restore()
+            return action()
+        except LostEntryError as error:
+            losses = losses or Counter()
+            losses[str(error)] += 1
+            if losses[str(error)] > _MOST_LOSSES:
+                raise
+
+
+# MERGED:
+# When a store fills up part of the way through some work, says what all of that work needs.
+
+
+#: Beside a derived file lie its witness, its footer and its counts, in a disk block each.
+_BESIDE_BYTES = 16 << 10
+#: For the rest being larger than what was seen, and for the lists of entries that are yet to come.
+_MARGIN = 1.1
+_LISTS_BYTES = 64 << 10
+
+
+@contextlib.contextmanager
+def estimating_disk_need(
+    store: Store, label: str, names: list[bytes], source_bytes: list[int]
+) -> Iterator[None]:
+    """The entries `names` are being made, each from so many bytes of the source."""
+    try:
+        yield
+    except LostEntryError:
+        raise
+    except StoreError as error:
+        sizes = list(map(store.bytes_of, names))
+        used = sum(before for before, after in zip(source_bytes, sizes, strict=True) if after)
+        growth = sum(sizes) / used if used else 1.0
+        own = growth * sum(source_bytes) + _BESIDE_BYTES * len(names)
+        need = int(_MARGIN * own) + _LISTS_BYTES + store.held_bytes(besides=names)
+        basis = "the part that is done" if used else "its size before that, as no part is done"
+        raise StoreError(
+            f"{error}. All of {label} needs about {need} bytes ({size_text(need)}) once it is "
+            f"prepared, going by {basis}."
+        ) from None

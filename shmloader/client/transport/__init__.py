@@ -1,1 +1,0 @@
-"""The way to a supervisor: starting one, connecting to it, and connecting again."""

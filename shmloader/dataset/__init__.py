@@ -1,0 +1,1 @@
+"""Compiles a `Spec` to sources, steps and a dataset, by requests to workers."""

@@ -1,0 +1,410 @@
+"""Matches a `Spec`'s columns to the files', and asks a worker for the recipe."""
+
+import dataclasses
+import os
+import pickle
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from shmloader.errors import DataError, SpecError
+from shmloader.protocol import requests
+from shmloader.protocol.recipe import (
+    FieldPath,
+    File,
+    Fitting,
+    GroupRule,
+    Pixels,
+    Recipe,
+    SubsetRule,
+)
+from shmloader.protocol.requests import Resolve, Workers
+from shmloader.protocol.steps import IMAGE_EXTENSIONS, Keys
+from shmloader.spec import (
+    Buckets,
+    Column,
+    Prepare,
+    Source,
+    Spec,
+    mix_of,
+    named_columns,
+    named_images,
+)
+from shmloader.spec.columns import LONGEST, Pack, eos_and_pad
+from shmloader.text import counted, quoted, shown
+
+from .source import FileMetadata
+
+# MERGED:
+# Says to workers which of the wanted columns are images to decode, and how.
+
+
+def with_images(request: Resolve, spec: Spec, all_metadata: Sequence[FileMetadata]) -> Resolve:
+    forms, views = {}, Counter[str]()
+    for name, image in named_images(spec).items():
+        for found in all_metadata:
+            _check_members(image.source, found, spec)
+        height, width = (image.size,) * 2 if isinstance(image.size, int) else image.size
+        least, most = map(float, image.scale)
+        column = image.source.removesuffix(".bytes")
+        forms[name] = Pixels(
+            height, width, image.crop, (least, most), image.flip, views[column], request.masks
+        )
+        views[column] += 1
+    if not forms:
+        return request
+    wanted = [replace(column, pixels=forms.get(column.name)) for column in request.columns or ()]
+    return replace(request, columns=wanted)
+
+
+def _check_members(source: str, found: FileMetadata, spec: Spec) -> None:
+    """Raises if some tar samples have their picture under an extension that `source` lacks."""
+    names = source.split(";")
+    if found.is_prepared or found.drops_rows or any(name in str(spec.filter) for name in names):
+        return  # Those samples may not be read.
+    having = [set(members) for members in found.members if not set(names).isdisjoint(members)]
+    # One that always comes with the picture is something else, such as its mask.
+    companions = set.intersection(*having) if having else set()
+    fields = {name.rpartition(".")[0] for name in names}
+    others = {
+        extension
+        for members in found.members
+        if set(names).isdisjoint(members)
+        for extension in set(members) - companions
+        if extension.rpartition(".")[0] in fields
+        and extension.rpartition(".")[2] in IMAGE_EXTENSIONS
+    }
+    if others:
+        raise SpecError(
+            f"Some samples of {found.label} have {' or '.join(map(quoted, sorted(others)))} in "
+            f"place of {quoted(source)}; to take whichever a sample has, use "
+            f"Image({quoted(';'.join([*names, *sorted(others)]))}, ...)"
+        )
+
+
+# MERGED:
+# Asks a worker for the recipe that gives a `Spec`'s columns from the surveyed files.
+
+
+def pickled_filter(spec: Spec | Source) -> bytes:
+    try:
+        return b"" if spec.filter is None else pickle.dumps(spec.filter)
+    except Exception as error:
+        raise SpecError(
+            f"The filter cannot be sent to workers ({error}); use plain values"
+        ) from None
+
+
+def resolve(
+    workers: Workers,
+    spec: Spec,
+    all_metadata: list[FileMetadata],
+    filter: bytes,
+    storage: bytes,
+    *,
+    subset: SubsetRule | None = None,
+) -> requests.Resolution:
+    """If a `subset` is given, its column is looked up too."""
+    columns, pack = named_columns(spec), spec.pack
+    wanted = [_wanted(name, column) for name, column in (columns or {}).items()]
+    if pack is not None:
+        wanted = [_packed(pack, n, columns[n] if columns else Column(n)) for n in pack.columns]
+    request = requests.Resolve(
+        columns=wanted or None,
+        fill=spec.fill,
+        filter=filter,
+        packs=pack is not None,
+        shared_constants=_shared_constants(pack) if pack else (),
+        fitting=Fitting(pack.length, pack.overlong) if pack and not pack.split else None,
+        masks=spec.on_error == "mask",
+        has_transform=spec.transform is not None,
+        storage=storage,
+        first_sources=mix_of(spec).begun_counts[0],
+        subset=subset,
+        balance=spec.balance.column if spec.balance else None,
+        buckets=_bucket_rule(spec.buckets, is_ordered=not spec.shuffle) if spec.buckets else None,
+    )
+    request = with_images(request, spec, all_metadata)
+    drifts = sum(len(found.variants) for found in all_metadata) > 1
+    lists_files = drifts or bool(request.shared_constants)
+    schemas = [
+        _schemas(found, filters=bool(filter), lists_files=lists_files) for found in all_metadata
+    ]
+    label = f"the reading of the columns of {all_metadata[0].label}"
+    resolution: requests.Resolution = workers.ask(
+        request, [(label, [schemas])], requests.Resolution
+    )[0]
+    return resolution
+
+
+def describe(workers: Workers, found: FileMetadata, storage: bytes) -> list[requests.Description]:
+    """The columns of each of the source's schemas."""
+    label = f"the reading of the columns of {found.label}"
+    tasks = [(label, [variant]) for variant, _, _ in found.variants]
+    return workers.ask(requests.Describe(storage), tasks, requests.Description)
+
+
+def _bucket_rule(buckets: Buckets, *, is_ordered: bool) -> GroupRule:
+    names = tuple((name,) for name in buckets.columns)
+    return GroupRule(names, tuple(buckets.lengths), buckets.overlong, is_ordered)
+
+
+def _schemas(found: FileMetadata, *, filters: bool, lists_files: bool) -> requests.SourceSchemas:
+    texts: dict[str, dict[str, None]] = {name: {} for name in found.partitions if filters}
+    for file in found.files if texts else ():
+        for name, value in file.partition:
+            if value is not None:
+                texts[name][str(value)] = None
+    files = tuple(
+        [
+            requests.IndexedFile(found.files[i], found.footers[i].digest, found.footers[i].etag)
+            for i in np.unique(found.group_file[groups[found.group_rows[groups] > 0]]).tolist()
+        ]
+        for _, groups, _ in found.variants
+        if lists_files
+    )
+    return requests.SourceSchemas(
+        found.label,
+        [variant for variant, _, _ in found.variants],
+        found.partitions,
+        tuple((name, tuple(values)) for name, values in texts.items()),
+        files,
+        found.is_prepared,
+    )
+
+
+def _shared_constants(pack: Pack) -> tuple[str, ...]:
+    """Padding with 0 suits every column."""
+    shared = {"eos": isinstance(pack.eos, int), "pad": isinstance(pack.pad, int) and pack.pad != 0}
+    return tuple(name for name in shared if shared[name] and len(pack.columns) > 1)
+
+
+def _packed(pack: Pack, name: str, column: Column) -> requests.Wanted:
+    eos, pad = eos_and_pad(pack, name)
+    return replace(_wanted(name, column), eos=eos, pad=pad)
+
+
+def _wanted(name: str, column: Column) -> requests.Wanted:
+    source, shape = column.source, column.shape
+    assert not isinstance(shape, int)
+    entries = [source] if isinstance(source, str) else source
+    parts = [
+        _wanted(name, e) if isinstance(e, Column) else requests.Wanted(name, (e,)) for e in entries
+    ]
+    return requests.Wanted(
+        name,
+        tuple(part.sources[0] for part in parts),
+        stacked=not isinstance(source, str),
+        dtype=column.dtype,
+        shape=None if shape is None else tuple(shape),
+        length=column.length if isinstance(column.length, int) else None,
+        pad=column.pad,
+        fill=column.fill,
+        host=column.host,
+        keeps_last=column.keep == "last",
+        pads_left=column.pad_side == "left",
+        form="ragged" if column.ragged else LONGEST if column.length == LONGEST else "",
+        capacity=0 if isinstance(column.ragged, bool) else column.ragged,
+        unit=column.unit or "",
+        entries=tuple(parts) if any(isinstance(entry, Column) for entry in entries) else (),
+    )
+
+
+# MERGED:
+# Columns that differ between files: names in another case, and files of another table.
+
+
+_FILES_SHOWN = 5
+
+
+class OtherTables(NamedTuple):
+    """The paths of the files that have none of `columns`."""
+
+    label: str
+    paths: list[bytes]
+    columns: list[str]
+
+    def check(self, with_rows: Collection[bytes] | None = None) -> None:
+        """Raise for any of them, or for any that is among the files `with_rows` after a filter."""
+        paths = [path for path in self.paths if with_rows is None or path in with_rows]
+        if not paths:
+            return
+        files = ", ".join(shown(os.fsdecode(path)) for path in paths[:_FILES_SHOWN])
+        more = f" and {len(paths) - _FILES_SHOWN:,} more" if paths[_FILES_SHOWN:] else ""
+        columns = ", ".join(map(quoted, self.columns[:_FILES_SHOWN]))
+        columns += ", ..." if self.columns[_FILES_SHOWN:] else ""
+        raise DataError(
+            f"{counted(len(paths), 'file')} in {self.label} would give only nulls, with none of "
+            f"the columns {columns}: {files}{more}. To leave out another table, give the data's "
+            "own folder or a glob as the source; to read these too, list the files by name."
+        )
+
+
+class Columns:
+    """Gives the files of one or more sources a common spelling, one source after another.
+
+    `wanted` are the names that the user gave, or None for all columns. The spelling is theirs, or
+    else that of the first file with rows. Spellings that one file has side by side, or that the
+    user names side by side, are different columns.
+    """
+
+    def __init__(
+        self, workers: Workers, storage: bytes, wanted: list[str] | None, *, is_alone: bool
+    ) -> None:
+        self._workers, self._storage = workers, storage
+        self._wanted, self._is_alone = wanted, is_alone
+        self._spellings: dict[FieldPath, str] = {}
+        # Each name that the user gave, and each start of one that ends before a dot.
+        self._given: dict[str, set[str]] = {}
+        for parts in (name.split(".") for name in wanted or ()):
+            for start in (".".join(parts[: n + 1]) for n in range(len(parts))):
+                self._given.setdefault(start.casefold(), set()).add(start)
+
+    def matched(
+        self, found: FileMetadata, listing: requests.Listing
+    ) -> tuple[FileMetadata, OtherTables]:
+        if found.loose or (self._is_alone and len(found.variants) < 2):
+            return found, OtherTables(found.label, [], [])
+        variants = sorted((each for each, _, _ in found.variants), key=lambda v: v.group is None)
+        label = f"the reading of the columns of {found.label}"
+        descriptions: list[requests.Description] = self._workers.ask(
+            requests.Describe(self._storage), [(label, [v]) for v in variants], requests.Description
+        )
+        schemas = {file: each.schema for file, each in zip(found.files, found.footers, strict=True)}
+        spellings = self._spellings_for([each.paths for each in descriptions])
+        renames, columns = {}, {}
+        for variant, each in zip(variants, descriptions, strict=True):
+            # The keys within a JSON value are data, and stay as they are written.
+            paths = [path for path in each.paths if not (variant.file.is_json and path[1:])]
+            new = {path: spellings.get(_folded(path), path[-1]) for path in paths}
+            schema = schemas[variant.file]
+            renames[schema] = tuple((path, name) for path, name in new.items() if name != path[-1])
+            columns[schema] = [
+                name for path, name in new.items() if not path[1:]
+            ] + each.pandas_ranges
+        by_path: dict[bytes, dict[str, None]] = {}
+        for file, footer in zip(found.files, found.footers, strict=True):
+            if any(footer.rows):  # A converted or prepared file has a footer for each of its parts.
+                by_path.setdefault(file.path, {}).update(dict.fromkeys(columns[footer.schema]))
+        if any(renames.values()):
+            files = [replace(file, renames=renames[schemas[file]]) for file in found.files]
+            found = dataclasses.replace(found, files=files)
+        return found, self._other_tables(found, by_path, listing)
+
+    def _spellings_for(self, schemas: list[list[FieldPath]]) -> dict[FieldPath, str]:
+        """By path in lower case, the name that all files get."""
+        found: dict[FieldPath, dict[str, None]] = {}
+        distinct: set[FieldPath] = set()
+        for paths in schemas:
+            first: dict[FieldPath, FieldPath] = {}
+            for path in paths:
+                found.setdefault(key := _folded(path), {})[path[-1]] = None
+                if first.setdefault(key, path) != path:
+                    distinct.add(key)
+        spellings = {}
+        for key, names in found.items():
+            given = self._given.get(".".join(key), ())
+            asked = [name for name in names if any(text.endswith(name) for text in given)]
+            if len(asked) > 1 or key in distinct or key[:-1] in distinct:
+                distinct.add(key)
+            else:
+                spellings[key] = self._spellings.setdefault(key, [*asked, *names][0])
+        return spellings
+
+    def _other_tables(
+        self, found: FileMetadata, by_path: dict[bytes, dict[str, None]], listing: requests.Listing
+    ) -> OtherTables:
+        tables = [set(names) for names in dict.fromkeys(map(tuple, by_path.values()))]
+        stored = {name: None for names in by_path.values() for name in names}
+        if self._wanted is None:
+            read = _connected(tables)
+        else:
+            read = {name for name in stored if name.casefold() in self._given}
+            read -= found.partitions.keys()
+        named = {listing.files[place].path for place in listing.named}
+        paths = [path for path, names in by_path.items() if read and read.isdisjoint(names)]
+        return OtherTables(
+            found.label,
+            [path for path in paths if path not in named],
+            [name for name in stored if name in read],
+        )
+
+
+def _connected(tables: list[set[str]]) -> set[str]:
+    """The columns of the first table, and of all that share one with it or with those."""
+    names = set(next(filter(None, tables), ()))
+    while more := {name for table in tables if table & names for name in table} - names:
+        names |= more
+    return names
+
+
+def _folded(path: FieldPath) -> FieldPath:
+    return tuple(name.casefold() for name in path)
+
+
+def wanted_names(spec: Spec) -> list[str] | None:
+    def sources(column: str | Column) -> Iterable[str]:
+        if isinstance(column, str):
+            return [column]
+        entries = [column.source] if isinstance(column.source, str) else column.source
+        return [name for entry in entries for name in sources(entry)]
+
+    if (columns := named_columns(spec)) is None:
+        return list(spec.pack.columns) if spec.pack else None
+    names = [name for column in columns.values() for name in sources(column)]
+    return [*names, *(each for name in names for each in name.split(";"))]  # As in "jpg;png".
+
+
+def delivered_renames(file: File, recipe: Recipe) -> list[FieldPath]:
+    """The file's own spellings of what is delivered. Release 0.2.0 gave nulls for these."""
+    if not file.renames:
+        return []
+    paths = [path for output in recipe.dense for path in output.sources]
+    paths += [each.source for each in recipe.host]
+    paths += [each.source for each in recipe.tokens.columns] if recipe.tokens else []
+    folded = set(map(_folded, paths))
+    return [
+        stored
+        for stored, _ in file.renames
+        if any(path[: len(stored)] == _folded(stored)[: len(path)] for path in folded)
+    ]
+
+
+def state_advice(all_metadata: Iterable[FileMetadata], recipe: Recipe) -> str:
+    paths = (
+        path for each in all_metadata for f in each.files for path in delivered_renames(f, recipe)
+    )
+    if (path := next(paths, None)) is None:
+        return ""
+    return (
+        f" Release 0.2.0 gave nulls where a file spells a column {quoted('.'.join(path))}; a state "
+        "from it loads if columns names each spelling, or neither."
+    )
+
+
+# MERGED:
+# Which keys of JSON Lines a `Spec` reads. No others are kept in the store.
+
+
+def keys_read(spec: Spec, source: Source) -> Keys:
+    names = list(_filtered(source.filter))
+    if spec.subset is not None and spec.subset.by is not None:
+        names.append(spec.subset.by)
+    if isinstance(prepare := source.prepare or spec.prepare, Prepare):
+        return Keys(tuple(sorted({*names, *(prepare.columns or ())})), prepare.columns is None)
+    wanted = wanted_names(spec)
+    names += [*(wanted or ()), *_filtered(spec.filter)]
+    names += [spec.balance.column] if spec.balance else []
+    names += spec.buckets.columns if spec.buckets else []
+    return Keys(tuple(sorted(set(names))), wanted is None)
+
+
+def _filtered(filter: Any) -> list[str]:
+    if filter is None or isinstance(filter, tuple):
+        return [name for conditions in filter or () for name, _, _ in conditions]
+    from shmloader.protocol.expressions import Field, terms_of
+
+    return [term.path[0] for term in terms_of(filter) if isinstance(term, Field)]

@@ -1,0 +1,150 @@
+"""What indexing finds out: the recipe, and each source's ranges."""
+
+import bisect
+import itertools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from shmloader.cache.store import Store
+from shmloader.order.buckets import Bucketing
+from shmloader.order.indices import Integers
+from shmloader.order.manifest import Manifest
+from shmloader.protocol.ranges import RangeTable
+from shmloader.protocol.recipe import Recipe, RowRange
+from shmloader.protocol.requests import Workers
+from shmloader.text import shown
+
+from .convert import Conversion
+from .groups import Grouping
+from .prepare import Derivation
+from .source import FileMetadata
+
+
+class Parts(NamedTuple):
+    """The parts of ranges whose documents are packed whole. `edges` are where each range's start.
+
+    The packed rows hold so many `tokens`, and lack the `lost_tokens` of overlong documents.
+    """
+
+    manifest: Manifest
+    edges: Integers
+    tokens: int = 0
+    lost_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class SourceRanges:
+    """`loose_bytes` estimates each row group's host columns or documents."""
+
+    metadata: FileMetadata
+    manifest: Manifest
+    loose_bytes: Integers
+    filter_digest: str = ""
+    grouping: Grouping | None = None
+    bucketing: Bucketing | None = None
+    parts: Parts | None = None
+    #: If it is several sources that were joined: their own surveys.
+    joined: tuple[FileMetadata, ...] = ()
+
+    @cached_property
+    def table(self) -> RangeTable:
+        table, parts = self._table(self.manifest), self.parts
+        return table.with_parts(self._table(parts.manifest), parts.edges) if parts else table
+
+    @property
+    def rows(self) -> int:
+        """Those of the files that pass the filter, before any packing."""
+        return int((self.parts or self).manifest.rows.sum())
+
+    def _table(self, manifest: Manifest) -> RangeTable:
+        found, groups = self.metadata, manifest.group
+        pairs = zip(found.files, found.footers, strict=True)
+        of_groups = (found.group_file, found.group_number, found.group_first_row)
+        own = (manifest.start, manifest.stop, manifest.rows, manifest.items)
+        return RangeTable.of(
+            [(file, footer.digest, footer.etag) for file, footer in pairs],
+            [*(column[groups] for column in of_groups), *own],
+        )
+
+    @property
+    def all_metadata(self) -> tuple[FileMetadata, ...]:
+        """One for each of the `Spec`'s sources that this stands for."""
+        return self.joined or (self.metadata,)
+
+    @property
+    def path_lists(self) -> list[list[str]]:
+        return list(map(_paths, self.all_metadata))
+
+    def ranges(self, places: Integers | slice) -> list[RowRange]:
+        return self.table.ranges(places)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """All that is known of the data. `sources` are those that ever have a weight, by number.
+
+    `data_digests` has one for the sources that have begun by each stage, under their count.
+    """
+
+    recipe: Recipe
+    host_types: dict[str, str]
+    sources: list[SourceRanges]
+    data_digests: dict[int, str]
+    store: Store
+    derivations: list[Conversion | Derivation]
+    #: Builds the index under the split of 0.2.0, if that would be another.
+    with_legacy_split: Callable[[], "Dataset"] | None = None
+    #: Builds it with the stray files that 0.2.0 listed, if a filter may have left those out.
+    with_strays: Callable[[], "Dataset"] | None = None
+    #: The outputs whose objects an earlier release changed, by delivering them as structs.
+    json_outputs: tuple[str, ...] = ()
+    #: The sources' columns of lists that a `Pack` leaves out.
+    unread_lists: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()
+    #: What may load a state of an earlier release, if its data differs.
+    state_advice: str = ""
+
+    @property
+    def data_digest(self) -> str:
+        return self.data_digests[len(self.sources)]
+
+    def first(self, count: int) -> "Dataset":
+        """What it would be without the sources of later stages."""
+        return replace(self, sources=self.sources[:count])
+
+    @cached_property
+    def first_blocks(self) -> list[int]:
+        """Ranges and blocks are numbered through all sources: where each starts, and all end."""
+        return [0, *itertools.accumulate(len(source.manifest) for source in self.sources)]
+
+    def restore(self, workers: Workers) -> None:
+        """Make again the rows that the store has lost, the converted before the prepared."""
+        self.store.renew(now=True)
+        for derivation in self.derivations:
+            derivation.restore(workers)
+
+    def row_range(self, block: int) -> RowRange:
+        source = bisect.bisect(self.first_blocks, block) - 1
+        return self.sources[source].ranges(np.array([block - self.first_blocks[source]]))[0]
+
+
+def _paths(found: FileMetadata) -> list[str]:
+    """Of the files that were listed. One that was made into several entries comes once."""
+    if found.loose:
+        return [os.fsdecode(file.path) for file in found.loose]
+    paths, empty = [], b""
+    for file, footer in zip(found.files, found.footers, strict=True):
+        # After an entry with no rows, the next of the same file starts at row 0 too.
+        if not file.first_row and file.path != empty:
+            paths.append(os.fsdecode(file.path))
+        empty = file.path if file.entry and not any(footer.rows) else b""
+    return paths
+
+
+def range_label(row_range: RowRange) -> str:
+    return f"{shown(row_range.file.path.decode(errors='replace'))[-1000:]}, {row_range.place}"

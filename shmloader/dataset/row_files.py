@@ -1,0 +1,376 @@
+"""Which of a source's files hold its rows, in which format, and the checks that compare them."""
+
+import itertools
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from shmloader.errors import DataError, SpecError
+from shmloader.protocol import requests
+from shmloader.protocol.recipe import File
+from shmloader.protocol.requests import Footer, FooterResponse, Listing, NotData, Workers
+from shmloader.protocol.steps import Likelihood, SampleGroup, are_halves
+from shmloader.text import quoted, redact, shown
+
+# MERGED:
+# Which format a source's rows are in, and which of its files are only sidecars.
+#
+# No file of rows is passed over unless `format` names another format, or its name says that it is
+# metadata. Files that the source lists by name are always kept.
+
+
+CONVERTED = {"jsonl": "JSON Lines", "webdataset": "tar archives", "files": "loose files"}
+_IN_PLACE = {"parquet": "Parquet", "arrow": "Arrow"}
+#: CSV, ORC, zip archives and so on.
+_UNREAD = "other"
+_TITLES = {**_IN_PLACE, **CONVERTED, _UNREAD: "a format that is not read"}
+
+#: A sidecar even beside files of its own format.
+_METADATA = re.compile(r"metadata|manifest|index|stats", re.IGNORECASE)
+#: A sidecar beside rows in another format.
+_SIDECAR = re.compile(
+    r"((data(set)?|files?|column|feature)[-_]?)?(meta|metadata|manifest|index|stats|statistics"
+    r"|summary|schema|infos?|config|dictionary|checksums?|md5sums?|sha\d+sums?)"
+    r"|.*[-_.](meta|metadata|manifest|schema)|(.*\d[-_.])stats|meta(data)?[-_]\d+"
+    r"|(class|label)(es|s|[-_]?(names|map|mapping))|categories|vocab(ulary)?|tokenizer|merges"
+    r"|mean|std|readme|licen[cs]es?|changelog",
+    re.IGNORECASE,
+)
+#: Sidecars' names that a subject may have too, as `stats.jsonl` has beside `algebra.jsonl`.
+_ORDINARY_WORDS = ("index", "stats")
+_SIDECAR_FOLDERS = ("meta", "metadata")
+_SUFFIXES = re.compile(r"\.[^.]*(\.(gz|zst|bz2|xz|lz4))?$")
+_ARROW_SUFFIX = re.compile(r"\.(arrow\w*|stream|ipc|fea(ther)?)\b", re.IGNORECASE)
+
+
+class _Files:
+    """A source's files by their place in its listing."""
+
+    def __init__(self, listing: Listing, responses: Sequence[FooterResponse]) -> None:
+        self.responses, self.named = responses, set(listing.named)
+        self.paths = [redact(os.fsdecode(file.path)) for file in listing.files]
+        self._folders = [path.rpartition("/")[0] for path in self.paths]
+        self._top = min(self._folders, key=len, default="")
+        if not all(f"{folder}/".startswith(f"{self._top}/") for folder in self._folders):
+            self._top = ""
+        self.sizes = [file.size for file in listing.files]
+        self._all = set(self.paths)
+
+    def stem(self, place: int) -> str:
+        return _SUFFIXES.sub("", self.paths[place].rpartition("/")[2])
+
+    def suffix(self, place: int) -> str:
+        return self.paths[place].rpartition("/")[2].removeprefix(self.stem(place))
+
+    def is_in_metadata_folder(self, place: int) -> bool:
+        # The source's own folder may be called `metadata`.
+        return self._folders[place].removeprefix(self._top).rpartition("/")[2] in _SIDECAR_FOLDERS
+
+    def is_sidecar(self, place: int) -> bool:
+        if place in self.named:
+            return False
+        # img2dataset writes these three for each shard. The table lists the URLs that it tried.
+        shard = self.paths[place].removesuffix(".parquet")
+        if self._all.issuperset((f"{shard}.tar", f"{shard}_stats.json")):
+            return True
+        return self.is_in_metadata_folder(place) or bool(_SIDECAR.fullmatch(self.stem(place)))
+
+    def format_of(self, place: int) -> str | None:
+        """None for a file that holds no rows."""
+        response = self.responses[place]
+        if isinstance(response, Footer):
+            return response.format
+        if not isinstance(response, NotData) or response.is_named_columnar:
+            name = self.paths[place].rpartition("/")[2]
+            return "arrow" if _ARROW_SUFFIX.search(name) else "parquet"
+        if place in self.named:
+            return response.format or _UNREAD
+        if response.format:
+            return response.format if response.likelihood >= Likelihood.LISTING else None
+        return _UNREAD if response.stray else None
+
+
+def row_files(
+    label: str, format: str | None, listing: Listing, responses: Sequence[FooterResponse]
+) -> tuple[str | None, list[int]]:
+    """The format to convert, or None to read in place; and the places of the files to take.
+
+    In place, those include files with no rows, which may serve to explain an error.
+    """
+    files = _Files(listing, responses)
+    by_format: dict[str, list[int]] = defaultdict(list)
+    for place in range(len(responses)):
+        if found := files.format_of(place):
+            by_format[found].append(place)
+    format = format or _only_format(label, files, by_format)
+    if format in CONVERTED:
+        return format, _to_convert(label, format, files)
+    if format == _UNREAD:
+        return None, by_format[format]
+    if by_format.keys().isdisjoint(_IN_PLACE):
+        return None, list(range(len(responses)))
+    # Content decides between Parquet and Arrow, so either name serves if there is only the other.
+    kept = {format} if format in _IN_PLACE and format in by_format else set(_IN_PLACE)
+    others = {place for each in by_format.keys() - kept for place in by_format[each]}
+    skipped = (others | _metadata_tables(files)) - files.named
+    return None, [place for place in range(len(responses)) if place not in skipped]
+
+
+def _only_format(label: str, files: _Files, by_format: dict[str, list[int]]) -> str | None:
+    # An object such as `0007.json` describes the shard of that name.
+    shards = {
+        files.stem(place)
+        for format in by_format.keys() - {"jsonl", _UNREAD}
+        for place in by_format[format]
+    }
+
+    def has_rows(place: int) -> bool:
+        response = files.responses[place]
+        if isinstance(response, NotData) and not response.is_named_columnar:
+            is_description = (
+                response.likelihood == Likelihood.LONE_ROW and files.stem(place) in shards
+            )
+            if place not in files.named and (is_description or not files.sizes[place]):
+                return False
+        return not files.is_sidecar(place)
+
+    rows = {name: own for name, places in by_format.items() if (own := [*filter(has_rows, places)])}
+    rows = rows or by_format
+    if rows.keys() == _IN_PLACE.keys() and any(map(files.named.issuperset, rows.values())):
+        return None  # They can be read side by side, and were listed to be.
+    if len(rows) < 2:
+        return next(iter(rows), None)
+    if files.named.intersection(rows.get(_UNREAD, ())):
+        return None  # Its own message says what it is.
+    formats = [name for name in _TITLES if name in rows]
+    found = [
+        f"{_TITLES[name]} ({shown(files.paths[rows[name][0]])}"
+        + (f" and {len(rows[name]) - 1:,} more)" if len(rows[name]) > 1 else ")")
+        for name in formats
+    ]
+    calls = [f'Source(..., format="{name}")' for name in formats if name != _UNREAD]
+    remedy = f"say which to read, with {' or '.join(calls)}"
+    if sum(not files.named.isdisjoint(own) for own in rows.values()) > 1:
+        remedy = "give each format a source of its own, in a Mix"
+    if _UNREAD in rows:
+        response = files.responses[rows[_UNREAD][0]]
+        assert isinstance(response, NotData)
+        remedy += f". {response.message}"
+    raise SpecError(f"{label} has rows in {' and in '.join(found)}; {remedy}")
+
+
+def _metadata_tables(files: _Files) -> set[int]:
+    """Files such as `metadata.parquet`, unless they have the columns of the others."""
+    schemas = {i: each.schema for i, each in enumerate(files.responses) if isinstance(each, Footer)}
+    found = {
+        place
+        for place in schemas
+        if _METADATA.fullmatch(files.stem(place)) or files.is_in_metadata_folder(place)
+    }
+    of_rows = {schema for place, schema in schemas.items() if place not in found}
+    return {place for place in found if of_rows and schemas[place] not in of_rows}
+
+
+def _start_alike(keys: Sequence[bytes], others: Sequence[bytes]) -> bool:
+    """A long first value hides the keys after it."""
+    return all(key == other for key, other in zip(keys, others, strict=False))
+
+
+def _to_convert(label: str, format: str, files: _Files) -> list[int]:
+    others = {i: each for i, each in enumerate(files.responses) if isinstance(each, NotData)}
+    own = {place: each for place, each in others.items() if each.format == format}
+    best = max((each.likelihood for each in own.values()), default=0)
+    least = max(Likelihood.LISTING, min(Likelihood.LONE_ROW, best))
+    sure = {place for place, each in own.items() if each.likelihood >= least}
+    starts = {own[place].first_keys for place in sure} - {()}
+    for place, each in own.items():
+        if place in sure or place in files.named or not each.first_keys:
+            continue
+        if not any(_start_alike(each.first_keys, start) for start in starts):
+            continue
+        if each.likelihood == Likelihood.LISTING and files.stem(place).lower() in _ORDINARY_WORDS:
+            sure.add(place)
+        elif each.likelihood == Likelihood.OBJECT and not files.is_sidecar(place):
+            raise SpecError(
+                f"{shown(files.paths[place])} holds one object that starts as the rows of {label} "
+                "do. If it is a row, rename it to *.jsonl; if not, leave it out with a glob. Or "
+                "list the files to read"
+            )
+    # A shard that is empty or damaged may show nothing but its name.
+    suffixes = {files.suffix(place) for place in sure} - {""}
+    unknown = [
+        place
+        for place, each in others.items()
+        if not (each.format or each.is_named_columnar)
+        and (
+            each.named_like_data
+            or (each.stray and files.suffix(place) in suffixes and not files.is_sidecar(place))
+        )
+    ]
+    if not (places := sorted({*files.named, *sure, *(unknown if sure else ())})):
+        raise SpecError(f"{label} has no {CONVERTED[format]}; check the path, or list the files")
+    return places
+
+
+# MERGED:
+# Refuses files of a folder or glob that are copies of each other, whatever their names.
+
+
+#: Small files can be equal by chance, as when each holds one day's few counts. That is assumed
+#: of those with very few rows, and of all if more than two are alike: copying makes pairs.
+_SMALL_BYTES = 64 << 10
+_FEW_ROWS = 8
+
+
+def refuse_copies(
+    workers: Workers,
+    listing: requests.Listing,
+    files: Sequence[File],
+    footers: Sequence[requests.Footer],
+    storage: bytes,
+) -> None:
+    """`files` are the listed ones, or the entries that they were converted to."""
+    named = {listing.files[place].path for place in listing.named}
+    sizes = {file.path: file.size for file in listing.files}
+    small, large = [], []
+    for rows, alike in _alike(files, footers):
+        if named.issuperset(file.path for file in alike):
+            continue
+        if sizes[alike[0].path] >= _SMALL_BYTES:
+            large.append(alike)
+        elif rows >= _FEW_ROWS:
+            small.append(alike)
+    is_chance = any(len(alike) > 2 for alike in small)
+    for alike in large + ([] if is_chance else small):
+        equal = alike if alike[0].entry else _with_equal_samples(workers, alike, storage)
+        if not named.issuperset(file.path for file in equal):
+            paths = [shown(os.fsdecode(file.path)) for file in equal]
+            more = f" (and {len(paths) - 2:,} more)" if len(paths) > 2 else ""
+            raise DataError(
+                f"{paths[0]} and {paths[1]}{more} are equal, so their rows would be read twice; "
+                "remove one. To repeat rows on purpose, list the files by name"
+            )
+
+
+def _alike(
+    files: Sequence[File], footers: Sequence[requests.Footer]
+) -> list[tuple[int, list[File]]]:
+    """Each set of files with equal metadata, and the rows of one.
+
+    A converted file's first entry stands for it, so that a compressed copy is noticed too.
+    """
+    firsts: dict[bytes, tuple[File, bytes]] = {}
+    rows: dict[bytes, int] = {}
+    for file, footer in zip(files, footers, strict=True):
+        firsts.setdefault(file.path, (file, footer.digest))
+        rows[file.path] = file.first_row + sum(footer.rows)
+    groups: dict[tuple[object, ...], list[File]] = {}
+    for file, digest in firsts.values():
+        content = file.stamp if file.entry else (file.size, digest)
+        groups.setdefault((content, rows[file.path], file.partition), []).append(file)
+    return [
+        (count, alike) for alike in groups.values() if alike[1:] and (count := rows[alike[0].path])
+    ]
+
+
+def _with_equal_samples(workers: Workers, alike: list[File], storage: bytes) -> list[File]:
+    """A footer's digest covers only a file's end, where different files can agree."""
+    tasks = [(f"the comparing of {shown(os.fsdecode(file.path))}", [file]) for file in alike]
+    by_digest: dict[bytes, list[File]] = {}
+    for file, digest in zip(
+        alike, workers.ask(requests.Sample(storage), tasks, bytes), strict=True
+    ):
+        by_digest.setdefault(digest, []).append(file)
+    return next((equal for equal in by_digest.values() if len(equal) > 1), [])
+
+
+# MERGED:
+# Checks that a source's tar members were grouped into the samples that were meant.
+#
+# A sample's key ends at the first dot of a member's name. So `talk 1.0.mp3` and `talk 1.5.mp3` would
+# be one sample, just as `7.left.png` and `7.right.png` are. What tells them apart is that a field's
+# name comes back from sample to sample, and a part of a file's name does not.
+
+
+#: An extension's field name, if any, and its file type: `seg.png`, `png`, `t1.nii.gz`.
+_FIELD_AND_TYPE = re.compile(r"(?:(.*?)\.)??([^.]*(?:\.(?:gz|zst|bz2|xz|lz4))?)", re.DOTALL)
+_WORD = re.compile(r"[^\W\d][\w-]*")
+
+
+def check_samples(groups: Sequence[tuple[str, SampleGroup]]) -> None:
+    """Each group comes with the name of its archive."""
+    _check_halves(groups)
+    total, counts = 0, Counter[str]()
+    undotted = set[str]()
+    for _, group in groups:
+        total += group.count
+        counts.update(dict.fromkeys(group.extensions, group.count))
+        if _fields(group).keys() == {""}:
+            undotted.update(group.extensions)
+    for archive, group in groups:
+        if extension := _part_of_a_name(group, counts, total, undotted):
+            raise DataError(
+                f"{archive} has a member, {quoted(f'{group.first_key}.{extension}')}, with a dot "
+                "in its name. A sample's name ends at the first dot, so this would be the column "
+                f"{quoted(extension)} of the sample {quoted(group.first_key)}. Write the archive "
+                'again with "_" for each dot but the last, as with '
+                "`tar --transform 's/\\./_/g;s/\\(.*\\)_/\\1./'`"
+            )
+
+
+def _fields(group: SampleGroup) -> dict[str, set[str]]:
+    """The file types under each field name, and under "" those of none."""
+    fields = defaultdict(set)
+    for extension in group.extensions:
+        match = _FIELD_AND_TYPE.fullmatch(extension)
+        assert match is not None
+        fields[match[1] or ""].add(match[2])
+    return dict(fields)
+
+
+def _part_of_a_name(
+    group: SampleGroup, counts: Counter[str], total: int, undotted: set[str]
+) -> str | None:
+    """An extension that seems to start within a file's name, if there is one.
+
+    `counts` has the samples that have each extension, of `total`. `undotted` are the extensions of
+    the samples that have no further dot.
+    """
+    fields = _fields(group)
+    own_types = fields.pop("", None)
+    dotted = [f"{field}.{kind}" for field, kinds in fields.items() for kind in sorted(kinds)]
+    if not dotted:
+        return None
+    most = max(counts[extension] for extension in dotted)
+    are_words = all(map(_WORD.fullmatch, fields))
+    is_rare = 2 * most <= total or (total == 1 and len(group.extensions) > 1)
+    is_unique = most == 1 and total > 1
+    if own_types is not None:
+        # As `talk 1.mp3` and `talk 1.5.mp3` would be: each field looks like a whole sample.
+        is_wrong = all(kinds == own_types for kinds in fields.values()) and (
+            is_unique and len(own_types) > 1 if are_words else is_rare
+        )
+    else:
+        stands_out = any(kinds & undotted for kinds in fields.values())
+        if are_words:
+            is_wrong = (is_rare and stands_out) or (is_unique and len(fields) > 1)
+        else:
+            is_wrong = is_rare or stands_out
+    return dotted[0] if is_wrong else None
+
+
+def _check_halves(groups: Sequence[tuple[str, SampleGroup]]) -> None:
+    """A sample that was cut at an archive's end, or archives that each hold one extension."""
+    by_key: dict[str, dict[tuple[str, ...], str]] = defaultdict(dict)
+    for archive, group in groups:
+        for key in (group.first_key, group.last_key):
+            by_key[key].setdefault(group.extensions, archive)
+    for key, archives in by_key.items():
+        for one, other in itertools.combinations(archives, 2):
+            if are_halves(one, other):
+                raise DataError(
+                    f"The members of {quoted(key)} are apart from each other: {quoted(one[0])} is "
+                    f"in {archives[one]}, and {quoted(other[0])} in {archives[other]}. Write the "
+                    "archives again with each sample's members side by side in one of them"
+                )

@@ -1,0 +1,150 @@
+"""What a Client learns from the framework that is calling it."""
+
+import inspect
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from shmloader.client.position import Position, Since
+from shmloader.errors import SpecError
+
+# MERGED:
+# Finds the framework's calls that led here, where a framework tells a loader too little.
+
+
+def calls_of(*packages: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """The name and variables of these packages' running functions, from the nearest outwards.
+
+    It ends where the user's own code comes between.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in (*packages, "shmloader", "torch"):
+            break
+        if package in packages:
+            yield frame.f_code.co_name, frame.f_locals
+        frame = frame.f_back
+
+
+def called_by(*packages: str) -> Any:
+    """The nearest object on the stack whose method is of these packages, or None."""
+    for _, variables in calls_of(*packages):
+        if "self" in variables:
+            return variables["self"]
+    return None
+
+
+# MERGED:
+# Follows the epochs that Lightning and Fabric announce through `sampler.set_epoch`.
+#
+# The number that they give is not enough to resume by:
+#
+# - Lightning never loads a loader's state if the module has asked for the loader before the
+#   checkpoint was read, as `estimated_stepping_batches` does, nor between two epochs.
+# - It starts the shorter of two loaders over, whose own epoch then runs ahead of the announced one.
+# - When `max_steps` or early stopping ends a run inside an epoch, it counts that epoch as done.
+# - Fabric counts from 0 in every process, whatever has been loaded.
+#
+# So a resumed loader goes by how many batches of its epoch the calling loop has taken.
+
+
+# For each resumed loop, by how many epochs its numbers are ahead. It may make new loaders later.
+_leads: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+
+def calling_loop() -> tuple[str, Any]:
+    """The class name of Lightning's or Fabric's object that is calling, and the object."""
+    loop = called_by("lightning", "pytorch_lightning", "lightning_fabric")
+    return type(loop).__name__, loop
+
+
+def reopen_cut_epoch() -> None:
+    """Have a run that was stopped inside an epoch resume there, and not with the next.
+
+    Asking for a loader's length is all that Lightning does before it decides whether any epoch is
+    left. The checkpoint has then been read, and may or may not have been applied.
+    """
+    kind, loop = calling_loop()
+    if kind != "_FitLoop":
+        return
+    if loop.is_resuming:
+        epochs, batches = loop.epoch_progress.state_dict(), loop.epoch_loop.batch_progress
+        if loop._combined_loader_states_to_load and _reopen(epochs, batches.state_dict()):
+            loop.epoch_progress.load_state_dict(epochs)
+            loop.restarting = True
+    elif loops := loop.trainer._checkpoint_connector._loaded_checkpoint.get("loops"):
+        saved = loops["fit_loop"]
+        if saved["state_dict"].get("combined_loader"):
+            _reopen(saved["epoch_progress"], saved["epoch_loop.batch_progress"])
+
+
+def follow_epoch(announced: int, position: Position, reset: Callable[..., None]) -> None:
+    """`position` and `reset` are the client's."""
+    kind, loop = calling_loop()
+    if kind == "_FabricDataLoader":
+        return
+    overfits = kind in ("_FitLoop", "_EvaluationLoop") and loop.trainer.overfit_batches > 0
+    if kind != "_FitLoop":
+        reset(*((0, 0) if overfits else (announced,)))
+        return
+    _check_not_validated_on(loop, position)
+    loop._load_combined_loader_states()
+    if loop.is_resuming and position.is_endless and loop._combined_loader_states_to_load:
+        # An endless stream goes on across epochs, so other lanes would give other rows.
+        loop._combined_loader._load_state_dicts(loop._combined_loader_states_to_load)
+        loop._combined_loader_states_to_load = []
+    if loop.restarting:
+        position.undo_look()
+    is_resumed = loop.restarting and position.since is Since.LOAD
+    if is_resumed and (epoch := _resume(loop, position, reset)) is not None:
+        _leads[loop] = announced - epoch
+        if overfits and not position.is_loaded:
+            reset(0, position.step)
+    elif overfits:
+        reset(0, 0)
+    elif loop.is_resuming and not loop.restarting and position.since is Since.LOAD:
+        reset(announced, 0)
+    else:
+        reset(announced - _leads.get(loop, 0))
+
+
+def _reopen(epochs: dict[str, Any], batches: dict[str, Any]) -> bool:
+    """Change Lightning's count of epochs if it has a cut one as done. Returns whether it had."""
+    is_done = epochs["current"]["processed"] == epochs["current"]["ready"]
+    if not is_done or batches["is_last_batch"] or not batches["current"]["completed"]:
+        return False
+    for counts in (epochs["total"], epochs["current"]):
+        counts["processed"] = counts["completed"] = counts["started"] - 1
+    return True
+
+
+def _check_not_validated_on(loop: Any, position: Position) -> None:
+    validated = loop.epoch_loop.val_loop._combined_loader
+    for loader in validated.flattened if validated is not None else ():
+        if getattr(loader, "_position", None) is position:
+            raise SpecError(
+                "A Client has one position, so it cannot serve for both training and validation; "
+                "validate on Client(spec.for_evaluation()), or use shmloader.torch.DataLoader"
+            )
+
+
+def _resume(loop: Any, position: Position, reset: Callable[..., None]) -> int | None:
+    """Go where the loop goes on, and say in which epoch. None if the state is not the loop's."""
+    steps, progress = position.steps, loop.epoch_loop.batch_progress
+    fetched, trained = progress.current.ready, progress.current.processed
+    cycles = loop._combined_loader._mode == "max_size_cycle"
+    epoch, rest = divmod(position.index - (fetched if cycles else min(fetched, steps)), steps)
+    if rest or epoch < 0:
+        return None
+    is_over = trained >= loop.max_batches or (progress.is_last_batch and trained == fetched)
+    if is_over and loop.epoch_loop.restarted_on_train_batch_end:
+        epoch += 1
+        reset(epoch, 0)
+    elif is_over or (trained >= steps and not cycles):
+        # The loop enters the epoch once more, or other loaders go on. This one's pass is empty.
+        position.load((epoch + 1) * steps, is_recounted=False)
+        reset(epoch)
+    else:
+        reset(epoch, trained)
+    return int(epoch)

@@ -1,0 +1,391 @@
+"""The dataset and the samplers of a `shmloader.torch.DataLoader`."""
+
+import contextlib
+import copy
+import functools
+import sys
+import weakref
+from collections.abc import Generator, Iterator, Mapping, Sized
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import torch.utils.data
+
+from shmloader.client.outputs import Batch
+from shmloader.client.position import Position
+from shmloader.errors import SpecError
+from shmloader.names import MASK
+
+from .hooks import called_by, calling_loop, calls_of
+from .lazy import LazyClient
+from .masks import MaskGuard
+
+# MERGED:
+# Does for a pass what Accelerate's own wrapper of a loader does, but for sharding it.
+#
+# That is to move batches to the device, and to tell the accelerator which batch is the last, for
+# gradient accumulation. Its `gather_for_metrics` can only cut rows off the end of that last batch,
+# while masked rows may lie anywhere, so the accelerator is given one that goes by `"_mask"`.
+
+
+def prepare_for_accelerate(loader: Any, accelerator: Any) -> bool | None:
+    """Take over the arguments of the running `prepare_for_accelerate`. Returns its `device_placement`."""
+    calls = dict(calls_of("accelerate"))
+    if sum(each is loader for each in calls.get("prepare", {}).get("args", ())) > 1:
+        raise SpecError(
+            "This loader is given to accelerator.prepare twice, but has one position; for "
+            "evaluation, make a second: DataLoader(spec.for_evaluation())"
+        )
+    seed = accelerator.dataloader_config.data_seed
+    if loader.spec.shuffle and seed not in (None, loader.spec.seed):
+        raise SpecError(
+            f"data_seed={seed} does not order this loader's rows; leave it out, or give the Spec "
+            f"seed={seed}"
+        )
+    vars(accelerator).setdefault(
+        "gather_for_metrics", functools.partial(_gather_for_metrics, accelerator)
+    )
+    placement: bool | None = calls.get("prepare_data_loader", {}).get("device_placement")
+    return placement
+
+
+def accelerated(
+    lazy: LazyClient, accelerator: Any, placement: bool | None, trainer: Any
+) -> Generator[Batch, None, None]:
+    """The rest of the epoch. `trainer` is Hugging Face's, if that is what takes the batches."""
+    client, progress = lazy.for_ranks(), _Progress()
+    send_to_device = sys.modules["accelerate.utils"].send_to_device
+    moves = accelerator.device_placement if placement is None else placement
+    is_ours = any(kind.__module__ == "shmloader.transformers" for kind in type(trainer).__mro__)
+    accelerator.gradient_state._add_dataloader(progress)
+    try:
+        for batch in client:
+            progress.end_of_dataloader = client.step == 0
+            if trainer is None:
+                progress.note_rows(lazy, batch, accelerator)
+            elif MASK in batch and not is_ours:
+                raise SpecError(
+                    f'This Trainer would count the rows whose "{MASK}" is false; use '
+                    "shmloader.transformers.Trainer"
+                )
+            if moves and lazy.options.get("device") is None:
+                batch = send_to_device(batch, accelerator.device, accelerator.non_blocking)
+            schedules = _multiplied_schedules(accelerator)
+            yield batch
+            if any(schedule.last_epoch != before for schedule, before in schedules):
+                raise SpecError(
+                    f"Accelerate steps a prepared scheduler {accelerator.num_processes} times a "
+                    "batch, since it takes a loader's batch_size to be one process's. This "
+                    "loader's is that of all. Give the Accelerator dataloader_config="
+                    "DataLoaderConfiguration(split_batches=True), and the schedule its length in "
+                    "batches."
+                )
+            if progress.was_cut:
+                raise SpecError(
+                    "This gather_for_metrics was taken from the accelerator before the loader was "
+                    "prepared, and keeps masked rows; call accelerator.gather_for_metrics itself"
+                )
+    finally:
+        accelerator.gradient_state._remove_dataloader(progress)
+
+
+def _multiplied_schedules(accelerator: Any) -> list[tuple[Any, int]]:
+    """The schedulers whose every step counts once for each process, and where each now is."""
+    return [
+        (each.scheduler, each.scheduler.last_epoch)
+        for each in accelerator._schedulers
+        if accelerator.num_processes > 1
+        and type(each).__name__ == "AcceleratedScheduler"
+        and each.step_with_optimizer
+        and not each.split_batches
+    ]
+
+
+class _Progress:
+    """What Accelerate's `GradientState` reads of the loader that is being iterated over.
+
+    Attributes:
+        real: Which of this process's rows of the present batch count. None if all rows of all
+            processes do.
+        was_cut: Whether Accelerate's own `gather_for_metrics` has met such a batch.
+    """
+
+    def __init__(self) -> None:
+        self.end_of_dataloader = self.was_cut = False
+        self.real: Any = None
+        self.rank = 0
+
+    @property
+    def remainder(self) -> int:
+        self.was_cut = self.real is not None
+        return 0
+
+    def note_rows(self, lazy: LazyClient, batch: Batch, accelerator: Any) -> None:
+        stream, position = lazy.client._stream, lazy.client._position
+        self.rank, world_size = stream.ranks
+        if MASK in batch:
+            self.real = batch[MASK].clone()
+        elif world_size < accelerator.num_processes:
+            self.real = torch.ones(stream.job.real_rows(position.index - 1), dtype=torch.bool)
+
+
+def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bool = False) -> Any:
+    """Each real row once. Processes that share a model hold the same rows, so the first counts."""
+    progress = accelerator.gradient_state.active_dataloader
+    if not isinstance(progress, _Progress) or progress.real is None:
+        return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
+    operations = sys.modules["accelerate.utils"]
+    real = progress.real.to(accelerator.device)
+    own = torch.cat([real.new_tensor([progress.rank], dtype=torch.int64), real.long()])
+    everyone = accelerator.gather(own[None])
+    ranks = everyone[:, 0].tolist()
+    is_first = [ranks.index(rank) == process for process, rank in enumerate(ranks)]
+    are_real = everyone[:, 1:].bool()
+    kept = (are_real & real.new_tensor(is_first)[:, None]).flatten()
+
+    def gather_tensor(tensor: Any) -> Any:
+        if not tensor.ndim or (are_real.all() and len(tensor) != len(real)):
+            return accelerator.gather(tensor)
+        if not _has_masked_rows(tensor, real):
+            tensor, values = tensor.new_zeros((len(real), *tensor.shape[1:])), tensor
+            tensor[real.to(tensor.device)] = values
+        return accelerator.gather(tensor)[kept.to(tensor.device)]
+
+    if not use_gather_object and holds_only_tensors(input_data):
+        return operations.recursively_apply(gather_tensor, input_data)
+    if not real.all() and _has_masked_rows(input_data, real):
+        rows = [row for row, is_real in zip(input_data, real.tolist(), strict=True) if is_real]
+        input_data = input_data[real.to(input_data.device)] if torch.is_tensor(input_data) else rows
+    return operations.gather_object(input_data if is_first[accelerator.process_index] else [])
+
+
+def _has_masked_rows(data: Any, real: Any) -> bool:
+    """True if it has an entry for each row of the batch, and false if for each real row."""
+    count = len(data) if isinstance(data, Sized) and not isinstance(data, Mapping) else None
+    if count not in (len(real), int(real.sum())):
+        raise SpecError(
+            f"gather_for_metrics must leave out this batch's masked rows, so it needs tensors or "
+            f"a list with an entry for each of the batch's {len(real)} rows. Give it those, or "
+            f'use accelerator.gather on what you have computed from the rows that "{MASK}" marks.'
+        )
+    return count == len(real)
+
+
+def holds_only_tensors(data: Any) -> bool:
+    try:
+        sys.modules["accelerate.utils"].recursively_apply(
+            lambda tensor: tensor, data, error_on_other_type=True
+        )
+    except TypeError:
+        return False
+    return True
+
+
+# MERGED:
+# The dataset and the samplers of a `shmloader.torch.DataLoader`.
+#
+# Frameworks take a loader apart, and build another of its parts. Lightning does to predict, and
+# Accelerate's `skip_first_batches` puts the dataset and the batch sampler, less its first entries,
+# into a plain `DataLoader`. So the batch sampler gives each step's number, and the dataset seeks to
+# the first that it is asked for. No skipped batch is ever made.
+
+
+NO_ROWS = (
+    "A shmloader.torch.DataLoader gives whole batches, already split among the ranks, so it cannot "
+    "be indexed, sampled or sharded again. Iterate over it, or give it to accelerator.prepare; for "
+    "Hugging Face's Trainer, use shmloader.transformers.Trainer."
+)
+
+
+class _EndedPass(NamedTuple):
+    position: Position
+    number: int
+    #: For a pass that did not train, the position as it was before.
+    start: Position | None
+
+
+class Dataset(torch.utils.data.Dataset):  # type: ignore[misc]
+    """Attributes:
+    accelerator, placement: Who has prepared the loader, and with which `device_placement`.
+    trainer: Lightning's, if it trains on the loader.
+    """
+
+    def __init__(self, lazy: LazyClient) -> None:
+        self.lazy = lazy
+        self.accelerator: weakref.ref[Any] | None = None
+        self.placement: bool | None = None
+        self.trainer: weakref.ref[Any] | None = None
+        self._training_pass: int | None = None
+        self._ended: _EndedPass | None = None
+
+    def batches(self) -> Generator[Batch, None, None]:
+        """The rest of the epoch; or for an evaluation in the midst of training, a whole one."""
+        # A Trainer gathers through its accelerator, even from a loader that was not prepared.
+        if not hasattr(trainer := called_by("transformers"), "accelerator"):
+            trainer = None
+        accelerator = trainer.accelerator if trainer else self.accelerator and self.accelerator()
+        models = accelerator._models if accelerator else []
+        position = self.lazy.for_ranks()._position
+        is_nested = not _may_train(models) and self._training_pass == position.passes
+        interrupts = is_nested or self._lightning_evaluates()
+        lazy = self.lazy.for_evaluation() if interrupts else self.lazy
+        if accelerator:
+            batches = accelerated(lazy, accelerator, self.placement, trainer)
+        else:
+            guard = MaskGuard()
+            batches = (guard(batch) for batch in lazy.client)
+        with contextlib.closing(batches):
+            yield from batches if interrupts else self._watched(batches, position, accelerator)
+
+    def _watched(
+        self, batches: Iterator[Batch], position: Position, accelerator: Any
+    ) -> Iterator[Batch]:
+        """A pass that trains nothing, just after or before one that does, uses up no epoch.
+
+        Other such passes go on from epoch to epoch, as inference and its saved states need.
+        """
+        models = accelerator._models if accelerator else []
+        ended, self._ended = self._ended, None
+        if ended and (ended.position is not position or ended.number != position.passes):
+            ended = None  # The program has set the position since.
+        if ended and ended.start and _may_train(models):
+            position.return_to(ended.start)
+        start, updates = copy.copy(position), _updates(accelerator)
+        number, may_train, trains = None, _may_train(models), False
+        try:
+            for batch in batches:
+                may_train = may_train or _may_train(models)
+                # With no model in sight, a first batch may be a look whose iterator is still held.
+                trains = may_train and (bool(models) or number is not None)
+                number = position.passes
+                self._training_pass = number if trains else None
+                yield batch
+        finally:
+            if number == position.passes:
+                self._training_pass = None
+                if trains or updates != _updates(accelerator):
+                    self._ended = _EndedPass(position, number, None)
+                elif not may_train and ended and ended.start is None:
+                    position.return_to(start)
+                elif not may_train:
+                    self._ended = _EndedPass(position, number, start)
+
+    def _lightning_evaluates(self) -> bool:
+        """Whether Lightning is validating or testing on the loader that it trains on."""
+        trainer = self.trainer() if self.trainer else None
+        return trainer is not None and bool(trainer.evaluating or trainer.sanity_checking)
+
+    def __len__(self) -> int:
+        """The real rows of an epoch, over all ranks. With a schedule, of the first."""
+        order = self.lazy.order
+        if self.lazy.spec.buckets is not None:
+            return sum(
+                order.sizes[order.size_number(step)].real_rows for step in range(order.steps)
+            )
+        if order.endless:
+            return order.stages.first_row(order.steps) * order.settings.lanes
+        return order.full_steps * order.settings.batch_size + order.rest
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise SpecError(NO_ROWS)
+
+    def __getitems__(self, step: Any) -> Batch:
+        if not isinstance(step, _Step):
+            raise SpecError(NO_ROWS)
+        return step.reader.read(step.number)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | dict.fromkeys(("accelerator", "trainer", "_training_pass", "_ended"))
+
+
+def _may_train(models: list[Any]) -> bool:
+    return torch.is_grad_enabled() and (not models or any(each.training for each in models))
+
+
+def _updates(accelerator: Any) -> list[int]:
+    """Changes when a model is trained, which it may be in evaluation mode."""
+    if not accelerator:
+        return []
+    weights = (weight for model in accelerator._models for weight in model.parameters())
+    # A fused optimizer leaves the weights' versions as they are, but counts its steps.
+    states = (next(iter(getattr(x, "state", {}).values()), None) for x in accelerator._optimizers)
+    steps = [int(state.get("step", 0)) for state in states if isinstance(state, dict)]
+    return [sum(weight._version for weight in weights if not weight.is_inference()), *steps]
+
+
+class Sampler(torch.utils.data.DistributedSampler):  # type: ignore[misc]
+    """Its class tells Lightning and Fabric that the rows are split among the ranks already."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+
+    def set_epoch(self, epoch: int) -> None:
+        (kind, loop), lazy = calling_loop(), self.dataset.lazy
+        if kind == "_FitLoop":
+            self.dataset.trainer = weakref.ref(loop.trainer)
+        if kind == "_PredictionLoop" and lazy.spec.remainder == "drop":
+            raise SpecError(
+                'Lightning predicts every row, but remainder="drop" leaves some out; predict on '
+                "DataLoader(spec.for_evaluation())"
+            )
+        trainer = self.dataset.trainer and self.dataset.trainer()
+        if not (kind == "_EvaluationLoop" and loop.trainer is trainer):
+            lazy.for_ranks().sampler.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __iter__(self) -> NoReturn:
+        raise SpecError(NO_ROWS)
+
+
+class BatchSampler:
+    """Lightning makes one anew, with the arguments of torch's."""
+
+    def __init__(self, sampler: Any, batch_size: None = None, drop_last: bool = False) -> None:
+        if isinstance(sampler, torch.utils.data.SequentialSampler):  # For `overfit_batches`.
+            sampler = Sampler(sampler.data_source)
+        self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
+
+    def set_epoch(self, epoch: int) -> None:
+        self.sampler.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return len(self.sampler.dataset.lazy.client)
+
+    def __iter__(self) -> Iterator["_Step"]:
+        reader = _Reader(self.sampler.dataset)
+        try:
+            for number in range(len(self)):
+                yield _Step(reader, number)
+        finally:
+            reader.close()
+
+
+def as_it_is(batch: Batch) -> Batch:
+    """The `collate_fn`."""
+    return batch
+
+
+class _Reader:
+    """One pass, from the first step that is asked for."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._lazy, self._batches = dataset.lazy, dataset.batches()
+        self._next: int | None = None
+
+    def read(self, step: int) -> Batch:
+        if self._next is None:
+            self._lazy.skip_to(step)
+        elif step != self._next:
+            raise SpecError(NO_ROWS)
+        self._next = step + 1
+        return next(self._batches)
+
+    def close(self) -> None:
+        self._batches.close()
+
+
+class _Step(NamedTuple):
+    reader: _Reader
+    number: int

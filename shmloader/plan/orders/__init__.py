@@ -1,1 +1,0 @@
-"""The ways to arrange a source's rows. `order.Order` is the interface; `kinds` has the table."""

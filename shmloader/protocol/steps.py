@@ -1,0 +1,118 @@
+"""The request by which JSON Lines, tar archives and loose files become Arrow files in a store."""
+
+import enum
+import os
+from collections.abc import Iterable
+
+from shmloader.text import shown
+
+from .messages import Message, Record
+from .recipe import File, StoreSettings
+
+#: A shard holds the rows that start in so many bytes of a file. This is part of the stored order.
+SHARD_BYTES = 8 << 20
+
+#: With those of formats that `Image` refuses, since such a picture must not vanish unseen.
+IMAGE_EXTENSIONS = frozenset({
+    "jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "bmp", "gif", "tif", "tiff",
+    "ppm", "pgm", "pbm", "pnm", "avif", "heic", "heif", "jxl", "jp2", "j2k", "tga",
+})  # fmt: skip
+_MEDIA = {
+    **dict.fromkeys(IMAGE_EXTENSIONS, "image"),
+    **dict.fromkeys(("wav", "flac", "mp3", "ogg", "opus", "m4a"), "audio"),
+    **dict.fromkeys(("mp4", "mkv", "webm", "mov", "avi"), "video"),
+}
+
+
+def are_halves(one: Iterable[str], other: Iterable[str]) -> bool:
+    """Whether two sets of extensions have no kind of content in common."""
+    return {_MEDIA.get(each, each) for each in one}.isdisjoint(_MEDIA.get(e, e) for e in other)
+
+
+class Likelihood(enum.IntEnum):
+    """That a file in a converted format holds a source's rows, and is no sidecar."""
+
+    #: One object, under a name such as `dataset_info.json`, or under any other.
+    DESCRIPTION = 0
+    OBJECT = 1
+    #: Rows under a name such as `metadata.jsonl`, which are read only if there are no others.
+    LISTING = 2
+    #: One object, under a shard's name.
+    LONE_ROW = 3
+    ROWS = 4
+
+
+class Keys(Record, frozen=True):
+    """The keys of JSON that are kept: those with these dotted `names`, or all."""
+
+    names: tuple[str, ...] = ()
+    reads_all: bool = True
+
+
+class Convert(Message, frozen=True):
+    """Each item is a `InputRange`; its answer is `Converted` or `Corrupt`. See `storing`.
+
+    A worker may use `threads` for one stretch, when there are too few of them for the pool.
+    """
+
+    store: StoreSettings
+    storage: bytes
+    format: str
+    masks: bool
+    threads: int
+    waits: bool = False
+    keys: Keys = Keys()
+
+
+class LooseFile(Record, frozen=True):
+    file: File
+    path: str
+    label: int | None
+
+
+class InputRange(Record, frozen=True):
+    """What is converted from start to end in one go: a file, a part of one, or some `loose` files.
+
+    Without `start` it is the whole file; with it, one shard. For loose ones, `file` is the root.
+    """
+
+    name: bytes
+    file: File
+    start: int | None = None
+    loose: tuple[LooseFile, ...] = ()
+
+
+class Fault(Record, frozen=True):
+    """What is wrong with a row, as the rest of a sentence that starts with its file's name.
+
+    `line` counts from 1 in its stretch, or is 0.
+    """
+
+    text: str
+    line: int = 0
+
+    def message(self, file: File, lines_before: int) -> str:
+        place = f", line {lines_before + self.line}," * bool(self.line)
+        return f"{shown(os.fsdecode(file.path))}{place} {self.text}"
+
+
+class SampleGroup(Record, frozen=True):
+    """The samples of one tar archive that have the same extensions."""
+
+    extensions: tuple[str, ...]
+    count: int
+    first_key: str
+    last_key: str
+
+
+class Converted(Message, frozen=True):
+    """`shards` holds each one's size and digest. `fault` is the first of `faults` that were masked.
+
+    It is itself an entry, under the stretch's name, which is written last.
+    """
+
+    shards: list[tuple[int, bytes]]
+    lines: int
+    faults: int
+    fault: Fault | None
+    samples: tuple[SampleGroup, ...] = ()

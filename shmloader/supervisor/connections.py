@@ -1,0 +1,191 @@
+"""Clients' connections: who may come in, and reading from them without ever blocking."""
+
+import contextlib
+import itertools
+import logging
+import os
+import select
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from shmloader.errors import ServiceError
+from shmloader.protocol import messages
+from shmloader.protocol.messages import MAX_MESSAGE_BYTES
+from shmloader.system.channel import Channel, ProtocolError
+from shmloader.system.sockets import peer
+from shmloader.text import printable
+
+from .core.state import ClientJoined, ClientLeft, ClientSpoke, Event
+
+log = logging.getLogger("shmloader.supervisor")
+
+_GREETING_BYTES = 1 << 16
+_GREETING_SECONDS = 10.0
+_STRANGERS = 16
+_CROWDED_GREETING_SECONDS = 1.0
+_RETRY_SECONDS = 0.5
+_BACKLOG_BYTES = 1 << 20
+
+
+@dataclass(eq=False)
+class Connection:
+    """A connection. It is a client once it has said hello; before, it may ask for the status."""
+
+    id: int
+    pid: int
+    channel: Channel[messages.ClientMessage]
+    since: float
+    joined: bool = False
+    awaited: int = select.POLLIN
+
+
+class Connections:
+    """A caller that stops reading is not read from either, so its backlog has a bound."""
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        poll: select.poll,
+        max_clients: int,
+        welcome: messages.Welcome,
+        emit: Callable[[Event], None],
+        status: Callable[[], messages.PoolStatus],
+    ) -> None:
+        self.by_id: dict[int, Connection] = {}
+        self.by_fd: dict[int, Connection] = {}
+        self._listener = listener
+        self._poll = poll
+        self._max_clients = max_clients
+        self._welcome = welcome
+        self._emit = emit
+        self._status = status
+        self._ids = itertools.count(1)
+        self._unsent: set[Connection] = set()
+        self._strangers: dict[Connection, None] = {}
+        self._is_open = False
+        self._retry_at = 0.0
+
+    def accept(self, now: float) -> None:
+        try:
+            sock, _ = self._listener.accept()
+        except OSError as error:
+            log.warning("Cannot accept a connection: %s", error)
+            self._retry_at = now + _RETRY_SECONDS
+            return
+        sock.setblocking(False)
+        pid, uid = peer(sock)
+        connection = Connection(next(self._ids), pid, Channel(sock, messages.ClientMessage), now)
+        connection.channel.parser.limit_bytes = _GREETING_BYTES
+        self.by_id[connection.id] = self.by_fd[sock.fileno()] = connection
+        self._strangers[connection] = None
+        self._poll.register(sock, connection.awaited)
+        if uid != os.geteuid():
+            self.refuse(
+                connection, f"it serves user {os.geteuid()} only; start a daemon of your own"
+            )
+
+    def read(self, connection: Connection) -> None:
+        try:
+            connection.channel.read()
+            while (
+                connection.id in self.by_id
+                and (message := connection.channel.parser.next()) is not None
+            ):
+                self._take(connection, message)
+        except ProtocolError as error:
+            self.refuse(connection, str(error))
+        except OSError:
+            self.close(connection)
+
+    def tell(self, number: int, reply: messages.Reply, fd: int | None = None) -> None:
+        connection = self.by_id.get(number)
+        if connection is None:
+            return
+        backlog = connection.channel.backlog_bytes
+        if isinstance(reply, messages.Notice) and backlog > _BACKLOG_BYTES:
+            return
+        # A few bytes of request can ask for a large answer or a descriptor, so each has a bound.
+        if backlog > MAX_MESSAGE_BYTES or (fd is not None and connection.channel.has_unsent_fd):
+            self.refuse(connection, "it asks faster than it reads")
+            return
+        try:
+            connection.channel.put(reply, fd)
+        except (ProtocolError, OSError) as error:
+            self.refuse(connection, f"its answer cannot be sent: {error}")
+        else:
+            self._unsent.add(connection)
+
+    def flush(self, writable: Connection | None = None) -> None:
+        if writable is not None:
+            self._unsent.add(writable)
+        while self._unsent:
+            connection = self._unsent.pop()
+            try:
+                connection.channel.flush()
+            except OSError:
+                self.close(connection)
+                continue
+            backlog = connection.channel.backlog_bytes
+            awaited = select.POLLIN * (backlog <= _BACKLOG_BYTES) | select.POLLOUT * (backlog > 0)
+            if awaited != connection.awaited:
+                connection.awaited = awaited
+                self._poll.modify(connection.channel.socket, awaited)
+
+    def refuse(self, connection: Connection, reason: str) -> None:
+        log.info("Refused process %d: %s", connection.pid, printable(reason))
+        failure = messages.Failure.of(ServiceError(f"The supervisor refused this client: {reason}"))
+        with contextlib.suppress(OSError):
+            connection.channel.put(messages.Refused(failure))
+            connection.channel.flush()
+        self.close(connection)
+
+    def close(self, connection: Connection) -> None:
+        if self.by_id.pop(connection.id, None) is None:
+            return
+        del self.by_fd[connection.channel.socket.fileno()]
+        self._poll.unregister(connection.channel.socket)
+        self._unsent.discard(connection)
+        self._strangers.pop(connection, None)
+        connection.channel.close()
+        if connection.joined:
+            log.info("Client %d (process %d) left", connection.id, connection.pid)
+            self._emit(ClientLeft(connection.id))
+
+    def review(self, now: float) -> float | None:
+        """Close connections that never said hello, and start or stop accepting. Says when next.
+
+        While it is not accepting, newcomers wait in the kernel's queue and cost no descriptor.
+        """
+        due = None
+        while self._strangers and due is None:
+            oldest, crowded = next(iter(self._strangers)), len(self._strangers) >= _STRANGERS
+            due = oldest.since + (_CROWDED_GREETING_SECONDS if crowded else _GREETING_SECONDS)
+            if now >= due:
+                self.close(oldest)
+                due = None
+        is_open = len(self._strangers) < _STRANGERS and now >= self._retry_at
+        if is_open != self._is_open:
+            self._is_open = is_open
+            self._poll.register(self._listener, select.POLLIN * is_open)
+        return self._retry_at if now < self._retry_at else due
+
+    def _take(self, connection: Connection, message: messages.ClientMessage) -> None:
+        if isinstance(message, messages.AskStatus):
+            if connection.channel.backlog_bytes > _BACKLOG_BYTES:
+                raise ProtocolError("it asks faster than it reads")
+            self.tell(connection.id, messages.Status(self._status()))
+        elif connection.joined:
+            self._emit(ClientSpoke(connection.id, message))
+        elif not isinstance(message, messages.Hello):
+            raise ProtocolError("a request before the greeting")
+        elif len(self.by_id) - len(self._strangers) >= self._max_clients:
+            raise ProtocolError(f"it has its limit of {self._max_clients} clients; close one")
+        else:
+            del self._strangers[connection]
+            connection.joined, connection.channel.parser.limit_bytes = True, MAX_MESSAGE_BYTES
+            log.info("Client %d (process %d) joined", connection.id, connection.pid)
+            self._emit(ClientJoined(connection.id, connection.pid, message))
+            self.tell(connection.id, replace(self._welcome, client=connection.id))

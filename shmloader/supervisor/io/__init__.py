@@ -1,1 +1,0 @@
-"""Sockets, processes and segments around the scheduler. `loop` is the way in."""

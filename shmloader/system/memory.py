@@ -1,0 +1,218 @@
+"""Shared memory segments, locked and mapped files, and pinning for CUDA."""
+
+import contextlib
+import ctypes
+import fcntl
+import functools
+import mmap
+import os
+import resource
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from shmloader.names import PAGE_BYTES, whole_pages
+
+# MERGED:
+# Shared memory with no name: a memfd, passed as a descriptor, freed with its last mapping.
+
+
+# Linux's numbers. A Python that was built for old systems, as conda-forge's is, lacks their names,
+# and `os.memfd_create` too.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 0x01, 0x02
+_F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK = 1033, 0x01, 0x02
+_PUNCH_HOLE_KEEP_SIZE = 0x03
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+libc = ctypes.CDLL(None, use_errno=True)
+libc.mmap.restype = ctypes.c_void_p
+libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+libc.memfd_create.argtypes = [ctypes.c_char_p, ctypes.c_uint]
+libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
+
+# One type for every size: ctypes keeps each array type that it ever made.
+_Window = ctypes.c_ubyte * (1 << 47)
+
+
+def create_segment(name: str, size: int) -> int:
+    """The descriptor of a new sparse segment, which the caller owns."""
+    fd: int = libc.memfd_create(f"shmloader-{name}".encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if fd < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"memfd_create cannot make shared memory: {os.strerror(code)}")
+    try:
+        os.ftruncate(fd, size)
+    except OSError:
+        os.close(fd)
+        raise
+    # Else a peer could shrink it, and whoever touched the lost pages would die of SIGBUS.
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_SEAL)
+    return fd
+
+
+def punch(fd: int, offset: int, size: int) -> bool:
+    """Give whole pages of a segment back to the system. Some sandboxes, such as gVisor, refuse."""
+    return not libc.fallocate(fd, _PUNCH_HOLE_KEEP_SIZE, offset, size)
+
+
+class Mapping:
+    """A mapped segment. Unlike `mmap.mmap`, it holds no descriptor.
+
+    The pages stay mapped for as long as `view`, or anything made from it, is alive.
+    """
+
+    def __init__(self, fd: int, size: int) -> None:
+        address = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0)
+        if address == _MAP_FAILED:
+            code = ctypes.get_errno()
+            raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
+        self.address: int = address
+        # A core dump would otherwise fault in every page of a sparse segment.
+        libc.madvise(address, size, mmap.MADV_DONTDUMP)
+        window = _Window.from_address(address)
+        # Not at exit: other exit handlers and JAX's threads may still be reading a batch.
+        weakref.finalize(window, libc.munmap, address, size).atexit = False
+        self.view = memoryview(window).cast("B")[:size]
+
+    def punch(self, start: int, stop: int) -> bool:
+        """Free the whole pages between two offsets, in every process, if the system allows that."""
+        start, stop = whole_pages(start), stop // PAGE_BYTES * PAGE_BYTES
+        return start >= stop or not libc.madvise(
+            self.address + start, stop - start, mmap.MADV_REMOVE
+        )
+
+
+# MERGED:
+# Locks on files that end with their holder, and many files mapped into one range of addresses.
+
+
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+
+_DEFAULT_MAPPINGS = 65_530
+# One type for every size: ctypes keeps each array type that it ever made.
+_Span = ctypes.c_ubyte * (1 << 47)
+
+
+def try_lock(fd: int, *, shared: bool = False) -> bool:
+    """Never waits. The kernel drops the lock with the last descriptor or mapping of this `open`."""
+    try:
+        fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def is_at(fd: int, path: str) -> bool:
+    """Whether an open file has not been removed or renamed since it was opened."""
+    try:
+        return os.path.samestat(os.fstat(fd), os.stat(path))
+    except FileNotFoundError:
+        return False
+
+
+def allocate(fd: int, size: int) -> None:
+    """A hint. Where a file system cannot, `os.posix_fallocate` would write to every block."""
+    libc.fallocate(fd, 0, 0, size)
+
+
+def allowed_mappings() -> int:
+    try:
+        return int(Path("/proc/sys/vm/max_map_count").read_text())
+    except (OSError, ValueError):
+        return _DEFAULT_MAPPINGS
+
+
+def allowed_address_bytes() -> int:
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return 1 << 46 if limit == resource.RLIM_INFINITY else limit
+
+
+def disk_reads() -> int:
+    """Rises whenever this process makes a disk read, or waits for a page of a file."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_inblock + usage.ru_majflt
+
+
+class Addresses:
+    """A range of addresses that reads as zeros, but for the files that are mapped into it.
+
+    It holds no descriptor. All is unmapped once `view`, and everything made from it, has died.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._start = _map(
+            None, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE, -1, 0
+        )
+        span = _Span.from_address(self._start)
+        weakref.finalize(span, libc.munmap, self._start, size).atexit = False
+        self.view = memoryview(span).cast("B")[:size].toreadonly()
+
+    def map(self, place: int, fd: int, offset: int, size: int) -> None:
+        """Touching a page beyond the file's end kills the process with SIGBUS."""
+        assert 0 <= place <= len(self.view) - size
+        _map(self._start + place, size, mmap.MAP_SHARED | _MAP_FIXED, fd, offset)
+
+    def advise(self, place: int, size: int, advice: int) -> None:
+        skew = place % mmap.PAGESIZE
+        libc.madvise(self._start + place - skew, size + skew, advice)
+
+
+def _map(address: int | None, size: int, flags: int, fd: int, offset: int) -> int:
+    found: int = libc.mmap(address, size, mmap.PROT_READ, flags, fd, offset)
+    if found == _MAP_FAILED:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return found
+
+
+# MERGED:
+# Pins memory through the CUDA driver, so that a GPU copies from it with no staging buffer.
+
+
+#: The memory counts as pinned for every GPU of this process.
+_PORTABLE = 1
+
+
+def pin_for_cuda(address: int, size: int) -> Callable[[], None]:
+    """Returns what undoes it, which may be called once no copy is running. Raises `OSError`."""
+    start = ctypes.c_void_p(address)
+    _in_context("cuMemHostRegister_v2", start, ctypes.c_size_t(size), _PORTABLE)
+    return lambda: _in_context("cuMemHostUnregister", start)
+
+
+def _in_context(name: str, *arguments: Any) -> None:
+    """A context of its own would cost GPU memory, so this borrows that of JAX or torch."""
+    device, context = _active_device(), ctypes.c_void_p()
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+    try:
+        _call("cuCtxPushCurrent_v2", context)
+        try:
+            _call(name, *arguments)
+        finally:
+            _call("cuCtxPopCurrent_v2", ctypes.byref(context))
+    finally:
+        _call("cuDevicePrimaryCtxRelease_v2", device)
+
+
+def _active_device() -> ctypes.c_int:
+    count, device, flags, is_active = (ctypes.c_int() for _ in range(4))
+    _call("cuDeviceGetCount", ctypes.byref(count))
+    for number in range(count.value):
+        _call("cuDeviceGet", ctypes.byref(device), number)
+        _call("cuDevicePrimaryCtxGetState", device, ctypes.byref(flags), ctypes.byref(is_active))
+        if is_active.value:
+            return device
+    raise OSError("this process uses no CUDA device")
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if code := getattr(_driver(), name)(*arguments):
+        raise OSError(f"{name} gave CUDA error {code}")
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")

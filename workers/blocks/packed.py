@@ -1,0 +1,423 @@
+"""The two kinds of block that packed rows come from."""
+
+import functools
+import itertools
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmloader.order import binpacking
+from shmloader.order.indices import BLOCK_SHIFT, ROW_MASK, Integers, ramps, starts_of
+from shmloader.protocol.batches import BatchLayout
+from shmloader.protocol.blocks import (
+    GUIDE_TOKENS,
+    WORD_BYTES,
+    DocumentLayout,
+    FittedLayout,
+    PackLayout,
+)
+from shmloader.protocol.recipe import Fitting, Recipe, RowRange
+
+from ..collate.pack import eos_of, lengths_of, naming, token_values
+from ..formats.shard import Shard
+from ..native import kernels
+from ..native.kernels import Bytes
+from ..reading.ranges import Chunk, count_changed_error
+from ..schema.casts import constant
+from .access import ADDRESS_SHIFT, OFFSET_MASK, Blocks
+from .kind import BlockBuffer, BlockKind
+from .sampling import Cuts, GlobalView, RowRequest, WindowView, codes_of, select_rows
+
+# MERGED:
+# Cuts packed rows from blocks of documents.
+
+
+#: A window's view keeps where one in so many of its documents starts.
+_MARK_DOCUMENTS = 256
+_MARKS_AT_ONCE = 256
+
+#: Segments: the *spot* of each one's first token, or -1 for padding, and its length. A spot is like
+#: an address, but counts a block's tokens, so that it holds for all columns.
+_Segments = tuple[Integers, Integers]
+
+
+def pads_of(layout: PackLayout) -> list[NDArray[Any]]:
+    return [constant("pad", c.pad, d) for c, d in zip(layout.columns, layout.dtypes, strict=True)]
+
+
+def write_batches(
+    blocks: Blocks,
+    columns: list[tuple[_Segments, NDArray[Any], Integers]],
+    labels: tuple[Integers, Integers, Integers],
+    layout: BatchLayout,
+    out: Bytes,
+) -> None:
+    """Each column is its runs of tokens by address, its pad, and each batch's first run.
+
+    `labels` are the ids and lengths of all segments, and each batch's first segment.
+    """
+    ids, sizes, firsts = labels
+    for batch in range(len(firsts) - 1):
+        *tokens, segment_ids, positions = (
+            out[batch * layout.size + field.offset :][: field.size]
+            for field in layout.fields[: len(columns) + 2]
+        )
+        for ((addresses, lengths), pad, edges), memory in zip(columns, tokens, strict=True):
+            part = slice(edges[batch], edges[batch + 1])
+            blocks.copy_runs(addresses[part], lengths[part], pad, memory)
+        part = slice(firsts[batch], firsts[batch + 1])
+        kernels.label_runs(ids[part], sizes[part], segment_ids, positions)
+
+
+class PackedRows:
+    """All that the run reads is laid end to end, as segments; a row is then a position in that."""
+
+    def __init__(
+        self, layout: DocumentLayout, blocks: Blocks, views: list[WindowView], request: RowRequest
+    ) -> None:
+        self._layout, self._blocks, self._views = layout, blocks, views
+        self._pads = pads_of(layout)
+        self._length = request.config.row_items
+        self._parts: list[_Segments] = []
+        self._total = 0
+        self._starts = select_rows(request, self._locate)
+        self._spots, self._lengths = map(np.concatenate, zip(*self._parts, strict=True))
+        self._ends = np.cumsum(self._lengths)
+
+    def write(self, batches: slice, layout: BatchLayout, out: Bytes) -> None:
+        starts = self._starts[batches]
+        spots, lengths, counts = self._segments(starts.ravel())
+        ids = ramps(np.ones_like(counts), counts) * (spots >= 0)
+        edges = starts_of(counts.reshape(starts.shape).sum(axis=1))
+        columns = [
+            ((each, lengths), pad, edges)
+            for each, pad in zip(self._addresses(spots), self._pads, strict=True)
+        ]
+        write_batches(self._blocks, columns, (ids, lengths, edges), layout, out)
+
+    def host(self, direct: Collection[str]) -> list[Any]:
+        return []
+
+    def origins(self, batch: int) -> Integers:
+        spots = self._segments(self._starts[batch])[0]
+        return spots[spots >= 0] >> ADDRESS_SHIFT << BLOCK_SHIFT | ROW_MASK
+
+    def _addresses(self, spots: Integers) -> Iterator[Integers]:
+        """In each column."""
+        real = spots >= 0
+        bases, numbers = spots[real] & ~OFFSET_MASK, spots[real] & OFFSET_MASK
+        documents = self._blocks.rows[bases >> ADDRESS_SHIFT]
+        tokens = np.zeros_like(documents)  # The first column's place does not depend on them.
+        if len(self._pads) > 1:
+            tokens = self._blocks.words(bases + documents * WORD_BYTES)[:, 0]
+        offsets = self._layout.column_offsets(documents, tokens)
+        for pad, offset in zip(self._pads, offsets, strict=False):
+            addresses = np.full(len(spots), -1)
+            addresses[real] = bases + offset + numbers * pad.itemsize
+            yield addresses
+
+    def _segments(self, rows: Integers) -> tuple[Integers, Integers, Integers]:
+        """The segments of the rows at these positions, and how many each row has."""
+        first = self._ends.searchsorted(rows, "right")
+        counts = self._ends.searchsorted(rows + self._length - 1, "right") - first + 1
+        segment, row = ramps(first, counts), np.repeat(rows, counts)
+        spots, ends = self._spots[segment], self._ends[segment]
+        begins = ends - self._lengths[segment]
+        moved, lengths = _clip(spots, begins, ends, row, row + self._length)
+        return np.where(spots >= 0, moved, -1), lengths, counts
+
+    def _locate(self, cuts: Cuts, wanted: Integers | None) -> Integers:
+        if isinstance(view := self._views[cuts[0][0]], GlobalView):
+            ((_, start, stop),) = cuts
+            numbers = view.numbers(start // self._length, stop // self._length, wanted)
+            self._parts.append(self._numbered(view, numbers))
+            return self._laid(len(numbers), None)
+        self._parts += [self._joined(self._views[v], start, stop) for v, start, stop in cuts]
+        tokens = sum(stop - start for _, start, stop in cuts)
+        rows = -(-tokens // self._length)
+        if padding := rows * self._length - tokens:
+            self._parts.append((np.array([-1]), np.array([padding])))
+        return self._laid(rows, wanted)
+
+    def _laid(self, rows: int, wanted: Integers | None) -> Integers:
+        """The positions of the wanted ones among so many rows that have just been added."""
+        starts = self._total + (np.arange(rows) if wanted is None else wanted) * self._length
+        self._total += rows * self._length
+        return starts
+
+    def _joined(self, view: WindowView, start: int, stop: int) -> _Segments:
+        """Tokens `start` to `stop` of a window's documents, joined in the window's order."""
+        count = view.window.count
+        if view.marks is None:
+            step, totals = _MARK_DOCUMENTS * _MARKS_AT_ONCE, []
+            for first in range(0, count, step):
+                lengths = self._documents(view.codes(first, min(first + step, count)))[1]
+                totals.append(np.add.reduceat(lengths, np.arange(0, len(lengths), _MARK_DOCUMENTS)))
+            view.marks = starts_of(np.concatenate(totals))
+        first = int(view.marks.searchsorted(start, "right")) - 1
+        last = min(int(view.marks.searchsorted(stop)) * _MARK_DOCUMENTS, count)
+        spots, lengths = self._documents(view.codes(first * _MARK_DOCUMENTS, last))
+        edges = view.marks[first] + starts_of(lengths)
+        spots, lengths = _clip(spots, edges[:-1], edges[1:], start, stop)
+        return spots[lengths > 0], lengths[lengths > 0]
+
+    def _numbered(self, view: GlobalView, numbers: Integers) -> _Segments:
+        """These rows of a source's documents, joined in file order."""
+        layout, starts = self._layout, view.starts
+        lows = numbers * self._length
+        highs = np.minimum(lows + self._length, starts[-1])
+        # A row's part of each block that it crosses, counted in that block's tokens.
+        first = kernels.find_spans(starts, lows)
+        counts = kernels.find_spans(starts, highs - 1) - first + 1
+        spans, rows = ramps(first, counts), np.repeat(np.arange(len(numbers)), counts)
+        tokens, blocks = starts[spans + 1] - starts[spans], view.firsts[spans] >> BLOCK_SHIFT
+        low, high = (
+            np.maximum(lows[rows] - starts[spans], 0),
+            np.minimum(highs[rows] - starts[spans], tokens),
+        )
+        # The guide gives a few documents among which those tokens lie.
+        guide = (blocks << ADDRESS_SHIFT) + layout.guide_offset(self._blocks.rows[blocks], tokens)
+        marks = np.stack([low // GUIDE_TOKENS, -(-high // GUIDE_TOKENS)])
+        first, last = self._blocks.words((guide + marks * WORD_BYTES).ravel()).reshape(2, -1)
+        part = np.repeat(np.arange(len(spans)), last - first + 1)
+        spots, lengths = self._documents(ramps(view.firsts[spans] + first, last - first + 1))
+        begins = spots & OFFSET_MASK
+        spots, lengths = _clip(spots, begins, begins + lengths, low[part], high[part])
+        spots, rows, lengths = (a[lengths > 0] for a in (spots, rows[part], lengths))
+        padded = np.flatnonzero(highs - lows < self._length)
+        places, padding = rows.searchsorted(padded, "right"), self._length - (highs - lows)[padded]
+        return np.insert(spots, places, -1), np.insert(lengths, places, padding)
+
+    def _documents(self, codes: Integers) -> _Segments:
+        blocks = codes >> BLOCK_SHIFT
+        bases = blocks << ADDRESS_SHIFT
+        starts, stops = self._blocks.words(bases + (codes & ROW_MASK) * WORD_BYTES, 2).T
+        return bases + starts, stops - starts
+
+
+def _clip(spots: Integers, begins: Integers, ends: Integers, low: Any, high: Any) -> _Segments:
+    """What lies between `low` and `high` of segments that lie from `begins` to `ends`."""
+    starts = np.maximum(begins, low)
+    return spots + (starts - begins), np.minimum(ends, high) - starts
+
+
+# MERGED:
+# Blocks of documents, from which packed rows are cut.
+
+
+class Documents(BlockKind):
+    def __init__(self, recipe: Recipe, layout: DocumentLayout) -> None:
+        self._layout = layout
+        self.paths = layout.variable
+
+    def count(self, chunk: Chunk) -> int:
+        return int(lengths_of(chunk, self._layout.tokens).sizes.sum())
+
+    def count_by_footer(self, shard: Shard, group: int) -> int | None:
+        column, *others = self._layout.columns
+        # Only reading shows whether several columns are in step.
+        values = None if others else shard.list_values(group, column.source)
+        return None if values is None else values + shard.rows[group] * (column.eos is not None)
+
+    def locate(self, blocks: Blocks, views: list[WindowView], request: RowRequest) -> PackedRows:
+        return PackedRows(self._layout, blocks, views, request)
+
+    def write(
+        self, row_range: RowRange, chunks: Iterable[Chunk], room: BlockBuffer, *, real: bool
+    ) -> int:
+        layout, rows, items = self._layout, row_range.rows, row_range.items
+        size = int(layout.block_bytes(np.array(rows), np.array(items), np.array(0)))
+        block, places = room.require(size), layout.column_offsets(rows, items)
+        offsets = block[: WORD_BYTES * (rows + 1)].view(np.int64)
+        offsets[0] = done = 0
+        for chunk in chunks:
+            with naming(row_range):
+                lengths = lengths_of(chunk, layout.tokens)
+            edges = offsets[done] + starts_of(lengths.sizes)
+            if done + len(lengths.own) > rows or edges[-1] > items:
+                raise count_changed_error(row_range)
+            offsets[done : done + len(edges)] = edges
+            firsts = starts_of(lengths.own)[:-1]
+            starts = np.stack([firsts, np.full_like(firsts, -1)], 1).ravel()
+            runs = np.stack([lengths.own, lengths.ends], 1).ravel()
+            for column, flat, place in zip(layout.columns, lengths.values, places, strict=False):
+                values = token_values(row_range, column, flat)
+                start, stop = place + edges[[0, -1]] * values.itemsize
+                addresses = np.maximum(starts * values.itemsize, -1)
+                out = block[start:stop]
+                kernels.copy_runs(values.view(np.uint8), addresses, runs, eos_of(column), out)
+            done += len(lengths.own)
+        if done != rows or offsets[-1] != items:
+            raise count_changed_error(row_range)
+        guide = block[places[-1] : size].view(np.int64)
+        guide[:-1] = offsets.searchsorted(np.arange(0, items, GUIDE_TOKENS), "right") - 1
+        guide[-1] = rows - 1
+        return size
+
+
+# MERGED:
+# Blocks of packed rows into which whole documents have been fitted.
+
+
+_FIRST_TOKENS = 1 << 20
+
+
+def bundle_slices(numbers: Integers) -> list[slice]:
+    """The rows of each bundle, among some with these rising numbers."""
+    starts = np.flatnonzero(np.diff(numbers // binpacking.BUNDLE_ROWS, prepend=-1)).tolist()
+    return [slice(*pair) for pair in itertools.pairwise([*starts, len(numbers)])]
+
+
+def fit(sizes: Integers, rule: Fitting) -> binpacking.Fit:
+    return binpacking.fit(sizes, rule.length, rule.overlong, kernels.best_rows)
+
+
+class _Bundle:
+    """Collects a bundle's documents, which may come in several chunks.
+
+    Each of `rooms` holds one column's eos, and then its tokens.
+    """
+
+    def __init__(self, layout: FittedLayout) -> None:
+        self._itemsizes = [dtype.itemsize for dtype in layout.dtypes]
+        self.rooms = [BlockBuffer(eos_of(c).reshape(1).view(np.uint8), 0) for c in layout.columns]
+        # Pages that are never touched cost nothing, and growing would copy.
+        for room, itemsize in zip(self.rooms, self._itemsizes, strict=True):
+            room.require(_FIRST_TOKENS * itemsize, keep=itemsize)
+        self.begin(-1)
+
+    def begin(self, number: int) -> None:
+        self.number, self._used = number, 1
+        self.own: list[Integers] = []
+        self.ends: list[Integers] = []
+
+    def add(self, own: Integers, ends: Integers, columns: list[Any]) -> None:
+        self.own.append(own)
+        self.ends.append(ends)
+        for room, values, itemsize in zip(self.rooms, columns, self._itemsizes, strict=True):
+            start, stop = self._used * itemsize, (self._used + len(values)) * itemsize
+            room.require(stop, keep=start)[start:stop] = values.view(np.uint8)
+        self._used += len(columns[0])
+
+
+class Fitted(BlockKind):
+    def __init__(self, recipe: Recipe, layout: FittedLayout) -> None:
+        self._layout = layout
+        self.paths = layout.variable
+
+    def count(self, chunk: Chunk) -> int:
+        raise AssertionError("packed rows are counted bundle by bundle")
+
+    def count_by_footer(self, shard: Shard, group: int) -> None:
+        return None
+
+    def locate(self, blocks: Blocks, views: list[WindowView], request: RowRequest) -> "FittedRows":
+        codes = select_rows(request, functools.partial(codes_of, views))
+        return FittedRows(self._layout, blocks, codes)
+
+    def write(
+        self, row_range: RowRange, chunks: Iterable[Chunk], room: BlockBuffer, *, real: bool
+    ) -> int:
+        layout, done = self._layout, 0
+        *places, size = layout.column_offsets(row_range.rows)
+        block, pads = room.require(size), pads_of(layout)
+        marks = block[places[-1] :][: row_range.rows * layout.mark_bytes]
+        marks[:] = 0
+        for bundle in self._bundles(row_range, chunks):
+            own, ends = np.concatenate(bundle.own), np.concatenate(bundle.ends)
+            found = fit(own + ends, layout.fitting)
+            if done + found.row_count > row_range.rows:
+                raise count_changed_error(row_range)
+            starts, runs, lasts = _runs(found, own, layout.fitting.length)
+            for source, pad, place in zip(bundle.rooms, pads, places, strict=False):
+                out = block[place + done * layout.fitting.length * pad.itemsize :]
+                addresses = np.maximum(starts * pad.itemsize, -1)
+                kernels.copy_runs(source.memory, addresses, runs, pad, out)
+            at = (done + found.rows) * layout.mark_bytes + (lasts >> 3)
+            np.bitwise_or.at(marks, at, (128 >> (lasts & 7)).astype(np.uint8))
+            done += found.row_count
+        if done != row_range.rows:
+            raise count_changed_error(row_range)
+        return size
+
+    def _bundles(self, row_range: RowRange, chunks: Iterable[Chunk]) -> Iterator[_Bundle]:
+        """Each is valid until the next."""
+        layout, bundle = self._layout, _Bundle(self._layout)
+        for chunk in chunks:
+            with naming(row_range):
+                own, ends, flats = lengths_of(chunk, layout.tokens)
+            columns = [token_values(row_range, *p) for p in zip(layout.columns, flats, strict=True)]
+            edges = starts_of(own)
+            for rows in bundle_slices(chunk.numbers):
+                if (
+                    number := int(chunk.numbers[rows.start]) // binpacking.BUNDLE_ROWS
+                ) != bundle.number:
+                    if bundle.own:
+                        yield bundle
+                    bundle.begin(number)
+                tokens = slice(edges[rows.start], edges[rows.stop])
+                bundle.add(own[rows], ends[rows], [values[tokens] for values in columns])
+        if bundle.own:
+            yield bundle
+
+
+def _runs(found: binpacking.Fit, own: Integers, length: int) -> tuple[Integers, Integers, Integers]:
+    """Where the runs of a bundle's rows start in it, their lengths, and each segment's last place.
+
+    A segment has three runs, any of which may be empty: its own tokens, an eos, and padding.
+    """
+    documents, skips, lengths, rows = found
+    is_last = np.diff(rows, append=-1) != 0
+    ends = np.cumsum(lengths)
+    ends -= np.append(0, ends[is_last])[rows]
+    taken = np.minimum(own[documents] - skips, lengths)
+    firsts = 1 + starts_of(own)[documents] + skips
+    starts = np.stack([firsts, np.zeros_like(firsts), np.full_like(firsts, -1)], 1)
+    runs = np.stack([taken, lengths - taken, (length - ends) * is_last], 1)
+    return starts.ravel(), runs.ravel(), ends - 1
+
+
+class FittedRows:
+    def __init__(self, layout: FittedLayout, blocks: Blocks, codes: Integers) -> None:
+        self._layout, self._blocks, self._codes = layout, blocks, codes
+        self._pads = pads_of(layout)
+
+    def write(self, batches: slice, layout: BatchLayout, out: Bytes) -> None:
+        width, length = self._codes.shape[1], self._layout.fitting.length
+        codes = self._codes[batches].ravel()
+        blocks, rows = codes >> BLOCK_SHIFT, codes & ROW_MASK
+        offsets = self._layout.column_offsets(self._blocks.rows[blocks])
+        *columns, marks = (
+            (blocks << ADDRESS_SHIFT) + offset + rows * row_bytes
+            for offset, row_bytes in zip(offsets, self._layout.row_bytes, strict=False)
+        )
+        ids, lengths, firsts = self._segments(marks)
+        whole, edges = np.full(len(codes), length), np.arange(0, len(codes) + 1, width)
+        runs = [((each, whole), pad, edges) for each, pad in zip(columns, self._pads, strict=True)]
+        write_batches(self._blocks, runs, (ids, lengths, firsts[edges]), layout, out)
+
+    def host(self, direct: Collection[str]) -> list[Any]:
+        return []
+
+    def origins(self, batch: int) -> Integers:
+        return np.asarray(self._codes[batch] | ROW_MASK)
+
+    def _segments(self, addresses: Integers) -> tuple[Integers, Integers, Integers]:
+        """From these rows' marks: their segments' ids and lengths, and each row's first segment.
+
+        Every row ends with a segment of padding, which may be empty.
+        """
+        size, length, count = self._layout.mark_bytes, self._layout.fitting.length, len(addresses)
+        marks = self._blocks.read(addresses, np.full(count, size))
+        marked = np.flatnonzero(marks != 0)
+        bits = np.flatnonzero(np.unpackbits(marks[marked]).view(bool))
+        rows, lasts = np.divmod(8 * marked[bits >> 3] + (bits & 7), 8 * size)
+        counts = np.bincount(rows, minlength=count) + 1
+        firsts = starts_of(counts)
+        ends = np.repeat(np.arange(1, count + 1) * length, counts)
+        ends[np.arange(len(rows)) + rows] = rows * length + lasts + 1
+        ids = ramps(np.ones_like(counts), counts)
+        ids[firsts[1:] - 1] = 0
+        return ids, np.diff(ends, prepend=0), firsts

@@ -1,1 +1,0 @@
-"""Arrow IPC and Feather."""

@@ -1,1 +1,0 @@
-"""The formats that cannot be read in place, and are converted into Arrow files in the store."""

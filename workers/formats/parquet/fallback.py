@@ -1,0 +1,312 @@
+"""Reads columns with pyarrow, in steps of bounded size, up to the first damaged page."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow._parquet import (  # `pyarrow.parquet` would load every file system.
+    ParquetReader,
+    ParquetSchema,
+    _reconstruct_filemetadata,
+)
+
+from ...schema.arrays import bytes_before, from_numpy, list_parts, null_mask, numbers
+from ...storage.handle import Corruption, Handle
+from ..shard import CHUNK_BYTES, MAX_METADATA_BYTES, OVERFLOW_PREFIX, Columns, is_damage, length
+from .pages import DICTIONARY, Declined, byte_range, stored_pages
+
+# MERGED:
+# Reads some leaves of a row group with pyarrow, up to the first page that is damaged.
+
+
+CHUNK_ROWS = 1 << 16
+
+_THRIFT_ITEMS = 10_000_000
+_NARROWING = 256
+
+
+def open_reader(source: Any, **options: Any) -> Any:
+    reader = ParquetReader()
+    reader.open(
+        source,
+        pre_buffer=False,
+        page_checksum_verification=True,
+        arrow_extensions_enabled=True,
+        thrift_string_size_limit=MAX_METADATA_BYTES,
+        thrift_container_size_limit=_THRIFT_ITEMS,
+        **options,
+    )
+    return reader
+
+
+def parse_metadata(footer: bytes) -> Any:
+    """Unlike a reader, this does not work out the Arrow schema."""
+    return _reconstruct_filemetadata(pa.py_buffer(footer))
+
+
+def schema_of(metadata: Any) -> Any:
+    """`metadata.schema` makes a cycle, which keeps the whole parsed footer until a collection."""
+    return ParquetSchema(metadata)
+
+
+class Selection(NamedTuple):
+    """Leaves of one row group, whose columns are `names`, and a way to open a reader for them.
+
+    `levels` has, for each column whose first leaf is in a list, that leaf's count of values.
+    `checks` starts `pagechecks.sound_rows` for each leaf.
+    """
+
+    open: Callable[..., Any]
+    group: int
+    rows: int
+    leaves: list[int]
+    names: list[str]
+    levels: dict[str, int]
+    checks: Callable[[], list[Iterator[int]]]
+
+    def stream(self, step_rows: int, **options: Any) -> Iterator[Columns]:
+        """pyarrow fails a whole step for one bad value, so such a step is taken again in smaller
+        ones. Where the rows end then does not depend on the size of the steps."""
+        done = 0
+        try:
+            # One step reads every page to its end, so it needs no other check.
+            checked = _CheckedRows(self.checks() if step_rows < self.rows else [])
+            for columns in self._read(checked, step_rows, 0, step_rows, options):
+                done += length(columns)
+                yield columns
+            return
+        except Exception as error:
+            if step_rows == 1 or not is_damage(error):
+                raise
+            # The error itself would keep this generator in a reference cycle.
+            refusal = (type(error), error.args)
+        refused_end, step, sound = min(done + step_rows, self.rows), step_rows, list[Columns]()
+        is_located = False
+        while step > 1:
+            step, is_located = max(1, step // _NARROWING), False
+            try:
+                checked = _CheckedRows(self.checks())
+                for columns in self._read(checked, step_rows, done, step, options):
+                    sound.append(columns)
+                    if (done := done + length(columns)) >= refused_end:
+                        break
+                break
+            except Exception as error:
+                if not is_damage(error):
+                    raise
+                is_located, refusal = True, (type(error), error.args)
+        # If smaller steps pass what a larger one refused, none of their rows can be trusted.
+        if is_located:
+            yield from sound
+        raise refusal[0](*refusal[1])
+
+    def _read(
+        self, checked: "_CheckedRows", skip_step: int, skip: int, step: int, options: dict[str, Any]
+    ) -> Iterator[Columns]:
+        reader, position, levels = self.open(**options), 0, dict(self.levels)
+
+        def next_rows() -> int:
+            most = min(skip_step, skip - position) if position < skip else step
+            return checked.available(position, most)
+
+        for batch in reader.iter_batches(next_rows(), [self.group], self.leaves, use_threads=False):
+            columns = dict(zip(self.names, batch.columns, strict=True))
+            position += batch.num_rows
+            for name in levels:
+                levels[name] -= count_levels(columns[name])
+            # pyarrow stops at the footer's count of rows, whatever the pages still hold.
+            if position == self.rows and any(levels.values()):
+                raise Corruption("it does not hold as many values as its metadata says")
+            if position > skip:
+                yield columns
+            reader.set_batch_size(next_rows())
+
+
+class _CheckedRows:
+    """Runs the checks of some leaves' pages just ahead of the reader."""
+
+    def __init__(self, checks: list[Iterator[int]]) -> None:
+        self._checks, self._ends = checks, [0] * len(checks)
+        self._sound_end, self._cause = sys.maxsize, ""
+
+    def available(self, position: int, most: int) -> int:
+        """How many of the rows from `position` on lie in sound pages. It raises if none does."""
+        for place, check in enumerate(self._checks):
+            try:
+                while self._ends[place] < min(position + most, self._sound_end):
+                    self._ends[place] = next(check)
+            except Exception as error:
+                if not is_damage(error):
+                    raise
+                self._sound_end, self._cause = self._ends[place], str(error)
+        if position >= self._sound_end:
+            raise Corruption(self._cause)
+        return min(most, self._sound_end - position)
+
+
+def joined(stream: Iterator[Columns]) -> Iterator[Columns]:
+    """Small steps, put together up to a chunk's size, since each has a cost further on."""
+    parts: list[Columns] = []
+    size = rows = 0
+
+    def whole() -> Columns:
+        if len(parts) == 1:
+            return parts[0]
+        return {name: pa.concat_arrays([part[name] for part in parts]) for name in parts[0]}
+
+    try:
+        for columns in stream:
+            parts.append(columns)
+            size += sum(array.get_total_buffer_size() for array in columns.values())
+            rows += length(columns)
+            if 2 * size >= CHUNK_BYTES or rows >= CHUNK_ROWS:
+                ready, parts, size, rows = whole(), [], 0, 0
+                yield ready
+    except Exception:
+        if parts:
+            yield whole()  # The rows before the fault are sound.
+        raise
+    if parts:
+        yield whole()
+
+
+def count_levels(array: Any) -> int:
+    """What Parquet counts as the first leaf's values: those, each null and each empty list."""
+    if isinstance(array.type, pa.BaseExtensionType):
+        return count_levels(array.storage)
+    if pa.types.is_struct(array.type):
+        return count_levels(array.flatten()[0])
+    if not array.type.num_fields:
+        return len(array)
+    lengths, values = list_parts(array)
+    return len(array) - int(np.count_nonzero(lengths)) + count_levels(values)
+
+
+# MERGED:
+# How many rows of text may be decoded at once, when the stored size does not tell.
+#
+# A dictionary, or a prefix that values share, lets a few bytes stand for a long value in every row.
+
+
+#: The most that a step may decode to, should each row repeat the longest value.
+_WORST_BYTES = 16 << 20
+_LEAST_BYTES = 1 << 20
+_HEADER_BYTES = 1 << 10
+_PREFIXES = "DELTA_BYTE_ARRAY"
+
+
+def may_grow(chunk: Any) -> bool:
+    return chunk.physical_type == "BYTE_ARRAY" and any(
+        "DICTIONARY" in name or name == _PREFIXES for name in chunk.encodings
+    )
+
+
+def longest_values(
+    handle: Handle,
+    chunks: dict[int, Any],
+    share: float,
+    text_bytes_of: Callable[[list[int]], dict[int, int | None]],
+    select: Callable[[list[int]], Selection],
+) -> dict[int, int]:
+    """By leaf, the most bytes that a repeated value can have, if that makes a step too large.
+
+    A step takes `share` of the rows. The cheapest evidence is tried first.
+    """
+    steps = {leaf: math.ceil(chunk.num_values * share) for leaf, chunk in chunks.items()}
+    sizes = {leaf: chunk.total_uncompressed_size for leaf, chunk in chunks.items()}
+    # Each column may take its part of the whole, but not so little that all need looking into.
+    limit = max(_WORST_BYTES // max(len(chunks), 1), _LEAST_BYTES)
+    doubtful = [leaf for leaf in chunks if sizes[leaf] * steps[leaf] > limit]
+    text_bytes = text_bytes_of(doubtful)
+    longest, entries = dict[int, int](), dict[int, int]()
+    for leaf in doubtful:
+        decoded = text_bytes.get(leaf)
+        # pyarrow leaves shared prefixes out of the decoded size that it writes.
+        if decoded is None or decoded > sizes[leaf] + limit or _PREFIXES in chunks[leaf].encodings:
+            dictionary, longest[leaf] = _largest_pages(handle, chunks[leaf])
+            if dictionary * steps[leaf] > limit:
+                entries[leaf] = dictionary
+    if entries:
+        for leaf, size in zip(entries, _longest_entries(select(list(entries))), strict=True):
+            longest[leaf] = max(longest[leaf], size or entries[leaf])
+    return {leaf: size for leaf, size in longest.items() if size * steps[leaf] > limit}
+
+
+def safe_rows(row_bytes: int, step_rows: int) -> int:
+    return max(1, min(step_rows, _WORST_BYTES // row_bytes))
+
+
+def _largest_pages(handle: Handle, chunk: Any) -> tuple[int, int]:
+    """The size of a dictionary whose entries repeat, and of the largest page with prefixes."""
+    has_prefixes = _PREFIXES in chunk.encodings
+    dictionary = largest = 0
+    # If a page is declined, pyarrow says what is wrong when it comes to that one.
+    with contextlib.suppress(Declined):
+        for header, _ in stored_pages(handle, byte_range(chunk), _HEADER_BYTES, bodies=False):
+            if header.kind == DICTIONARY:
+                dictionary = header.size if header.details[0] < chunk.num_values else 0
+            elif has_prefixes:
+                largest = max(largest, header.size)
+            if not has_prefixes:
+                break
+    return dictionary, largest
+
+
+def _longest_entries(selection: Selection) -> list[int]:
+    """By leaf; 0 where pyarrow does not show the dictionary, as for an extension type."""
+    try:
+        unchecked = selection._replace(levels={}, checks=list)
+        columns = next(unchecked.stream(1, read_dictionary=selection.leaves), {})
+    except Exception as error:
+        if not is_damage(error):
+            raise
+        columns = {}
+    found = [size for array in columns.values() for size in _longest_below(array)]
+    return found if len(found) == len(selection.leaves) else [0] * len(selection.leaves)
+
+
+def _longest_below(array: Any) -> list[int]:
+    kind = array.type
+    if pa.types.is_struct(kind):
+        return [n for index in range(kind.num_fields) for n in _longest_below(array.field(index))]
+    if kind.num_fields:
+        return _longest_below(array.values)
+    if not pa.types.is_dictionary(kind) or not len(array.dictionary):
+        return [0]
+    places = np.arange(len(array.dictionary) + 1)
+    return [int(np.diff(bytes_before(array.dictionary, places)).max())]
+
+
+# MERGED:
+# Finds the INT96 dates that pyarrow wraps around, as nanoseconds reach only from 1677 to 2262.
+
+
+def wrapped_rows(leaves: Selection, step_rows: int) -> Iterator[Columns]:
+    """Flags for each row, from reading the dates again in a unit in which they all fit."""
+    for columns in leaves.stream(step_rows, coerce_int96_timestamp_unit="us"):
+        yield {OVERFLOW_PREFIX + name: from_numpy(_far(array)) for name, array in columns.items()}
+
+
+def _far(array: Any) -> NDArray[np.int8]:
+    if isinstance(array.type, pa.BaseExtensionType):
+        return _far(array.storage)
+    if pa.types.is_struct(array.type):
+        flags: NDArray[np.int8] = np.bitwise_or.reduce([_far(field) for field in array.flatten()])
+        return flags
+    if array.type.num_fields:
+        lengths, values = list_parts(array)
+        before = np.append(0, np.cumsum(_far(values)))[np.append(0, np.cumsum(lengths))]
+        return np.array(np.diff(before) > 0, np.int8)
+    if not pa.types.is_timestamp(array.type):
+        return np.zeros(len(array), np.int8)
+    # These are the microseconds that hold the first and the last nanosecond, which pandas uses.
+    counts = numbers(array.view(pa.int64()))
+    is_far = (counts < -(2**63) // 1000) | (counts > 2**63 // 1000)
+    if (nulls := null_mask(array)) is not None:
+        is_far &= ~nulls
+    return is_far.astype(np.int8)

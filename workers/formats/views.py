@@ -1,0 +1,389 @@
+"""Shards that show another shard's columns under other names or types."""
+
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from shmloader.errors import DataError
+from shmloader.protocol.recipe import FieldPath, Renames
+from shmloader.protocol.tables import TableField, TableMetadata, TableSchema, unpacked
+from shmloader.text import printable, quoted
+
+from ..schema.arrays import conform, decoded, is_blank, is_list, list_parts, null_mask, plain_type
+from ..schema.dense import Targets
+from ..schema.tables import all_fields, repeated, schema_of, type_of
+from ..storage.handle import Handle
+from .shard import OVERFLOW_PREFIX, Bookmark, Columns, FlatSchema, Shard, Streams, length
+
+# MERGED:
+# A table's data file, seen with the table's columns.
+#
+# A file keeps the names and types that its columns had when it was written, and may lack those that
+# came later and the table's partitions. A column that is as the table has it passes untouched.
+
+
+_ID = b"PARQUET:field_id"
+_CONSTANT_ROWS = 1 << 16
+_CONSTANT_BYTES = 4 << 20
+
+_Values = Mapping[int, bytes | None]
+
+
+class _Link(NamedTuple):
+    """A table's field of type `kind`, and where a file has it: at `place` among its siblings.
+
+    `leaves` gives the file's leaf for each of the field's, or None.
+    """
+
+    field: TableField
+    kind: Any
+    place: int | None
+    stored: Any
+    children: list["_Link"]
+    leaves: list[int | None]
+    is_same: bool
+
+
+class MappedShard(Shard):
+    def __init__(self, shard: Shard, table_metadata: TableMetadata) -> None:
+        self._shard, self._overlay, self._values = (
+            shard,
+            table_metadata,
+            dict(table_metadata.values),
+        )
+        shard.reads_microseconds = _table(table_metadata.schema)[2]
+        self.flat_schema, self._links = _linked(table_metadata.schema, shard.flat_schema)
+        self._leaves = [leaf for link in self._links.values() for leaf in link.leaves]
+        self.digest, self.rows, self.lacks_end = shard.digest, shard.rows, shard.lacks_end
+        self.cost_bytes = shard.cost_bytes + 8 * len(self._leaves)
+        self.is_whole, self.needs_validation = shard.is_whole, shard.needs_validation
+
+    def measures(self, handle: Handle) -> list[int]:
+        stored, own = self._shard.measures(handle), self._shard.flat_schema
+        places = {leaf: 2 * place for place, leaf in enumerate(own.measured)}
+        measures: list[int] = []
+        for group, rows in enumerate(self.rows):
+            for leaf in (self._leaves[index] for index in self.flat_schema.measured):
+                if leaf is None:
+                    measures += (rows, 0)
+                elif leaf in places:
+                    start = 2 * len(places) * group + places[leaf]
+                    measures += stored[start : start + 2]
+                else:
+                    count = rows * own.leaves[leaf].repeats
+                    measures += (count, count * own.leaves[leaf].width)
+        return measures
+
+    def streams(self, handle: Handle, group: int, paths: Collection[FieldPath]) -> Streams:
+        return self.streams_towards(handle, group, paths, {})
+
+    def streams_towards(
+        self, handle: Handle, group: int, paths: Collection[FieldPath], targets: Targets
+    ) -> Streams:
+        names = dict.fromkeys(path[0] for path in paths)
+        links = [self._links[name] for name in names if name in self._links]
+        by_name = {self._name(link): link for link in links if link.place is not None}
+        own = {
+            name: targets[link.field.name]
+            for name, link in by_name.items()
+            if link.is_same and link.field.name in targets
+        }
+        streams = self._shard.streams_towards(handle, group, self._stored_paths(paths), own)
+        each = [self._mapped(stream, by_name) for stream in streams.each]
+        if absent := [link for link in links if link.place is None]:
+            each.append(self._constants(absent, self.rows[group]))
+        return streams._replace(each=each)
+
+    def check_counts(self, handle: Handle, group: int, paths: Collection[FieldPath]) -> None:
+        self._shard.check_counts(handle, group, self._stored_paths(paths))
+
+    def bounds(self, group: int, path: FieldPath) -> tuple[Any, Any, bool] | None:
+        if (link := self._links.get(path[0])) is None:
+            return None
+        if link.is_same:
+            return self._shard.bounds(group, (self._name(link), *path[1:]))
+        if link.place is not None or path[1:] or getattr(link.kind, "unit", "") == "ns":
+            return None
+        try:
+            value = _absent(link, self._values, 1)[0].as_py()
+        except (OverflowError, ValueError):
+            return None  # A date that Python has no year for.
+        return None if value is None else (value, value, False)
+
+    def list_values(self, group: int, path: FieldPath) -> int | None:
+        if (link := self._links.get(path[0])) is None or not link.is_same:
+            return None
+        return self._shard.list_values(group, (self._name(link), *path[1:]))
+
+    def bookmark(self) -> Bookmark | None:
+        if (bookmark := self._shard.bookmark()) is None:
+            return None
+        reopen, table_metadata = bookmark.open, self._overlay
+        return bookmark._replace(open=lambda *place: MappedShard(reopen(*place), table_metadata))
+
+    def _name(self, link: _Link) -> str:
+        assert link.place is not None
+        return self._shard.flat_schema.names[link.place]
+
+    def _stored_paths(self, paths: Collection[FieldPath]) -> list[FieldPath]:
+        """Each path in the file's names, as far down as the file has it."""
+        found = []
+        for path in paths:
+            if (link := self._links.get(path[0])) is None or link.place is None:
+                continue
+            stored = [self._name(link)]
+            for name in path[1:]:
+                below = next((child for child in link.children if child.field.name == name), None)
+                if below is None or below.place is None or link.field.kind != "struct":
+                    break
+                stored.append(link.stored.field(below.place).name)
+                link = below
+            found.append(tuple(stored))
+        return found
+
+    def _mapped(self, stream: Iterator[Columns], links: dict[str, _Link]) -> Iterator[Columns]:
+        for columns in stream:
+            mapped = {}
+            for name, array in columns.items():
+                if name.startswith(OVERFLOW_PREFIX):
+                    mapped[
+                        OVERFLOW_PREFIX + links[name.removeprefix(OVERFLOW_PREFIX)].field.name
+                    ] = array
+                else:
+                    link = links[name]
+                    mapped[link.field.name] = (
+                        array if link.is_same else _as(link, array, self._values)
+                    )
+            yield mapped
+
+    def _constants(self, links: list[_Link], rows: int) -> Iterator[Columns]:
+        size = sum(_absent(link, self._values, 1).nbytes + 8 for link in links)
+        step = max(1, min(rows, _CONSTANT_ROWS, _CONSTANT_BYTES // size))
+        columns = {link.field.name: _absent(link, self._values, step) for link in links}
+        for _ in range(0, rows, length(columns)):
+            yield columns
+
+
+@functools.lru_cache(maxsize=8)
+def _table(content: bytes) -> tuple[TableSchema, FlatSchema, bool]:
+    """Also says whether microseconds are fine enough for all its times."""
+    schema = unpacked(content, TableSchema)
+    is_coarse = not any(field.kind.endswith("_ns") for field in all_fields(schema.fields))
+    return schema, FlatSchema(schema_of(schema.fields)), is_coarse
+
+
+@functools.lru_cache(maxsize=8)
+def _linked(content: bytes, own: FlatSchema) -> tuple[FlatSchema, dict[str, _Link]]:
+    schema, flat_schema, _ = _table(content)
+    places = _places(schema.fields, list(own.schema))
+    links = _links(schema.fields, list(own.schema), places, 0)
+    return flat_schema, {link.field.name: link for link in links}
+
+
+def _id(field: Any) -> int | None:
+    number = int((field.metadata or {}).get(_ID, -1))
+    return number if number >= 0 else None
+
+
+def _places(fields: Sequence[TableField], stored: list[Any]) -> list[int | None]:
+    by_id = {number: place for place, f in enumerate(stored) if (number := _id(f)) is not None}
+    if stored and not by_id and all(f.id is not None and not f.names for f in fields):
+        raise DataError(
+            "its columns have no field ids, and its table has no name mapping; set the table's "
+            "property schema.name-mapping.default, or rewrite the file"
+        )
+    by_name = {field.name: place for place, field in enumerate(stored)}
+    folded = {name.casefold(): place for name, place in by_name.items()}
+
+    def place_of(field: TableField) -> int | None:
+        if field.id is not None and by_id:
+            return by_id.get(field.id)
+        found = [by_name[name] for name in field.names if name in by_name]
+        if field.id is None:  # Delta Lake takes no notice of case.
+            found += [folded[name] for name in map(str.casefold, field.names) if name in folded]
+        return found[0] if found else None
+
+    return list(map(place_of, fields))
+
+
+def _links(
+    fields: Sequence[TableField], stored: list[Any], places: Sequence[int | None], first_leaf: int
+) -> list[_Link]:
+    starts = np.cumsum([first_leaf, *(_count_leaves(field.type) for field in stored)]).tolist()
+    links = []
+    for field, place in zip(fields, places, strict=True):
+        kind = type_of(field)
+        if place is None or pa.types.is_null(stored[place].type):
+            links.append(_Link(field, kind, place, None, [], [None] * _count_leaves(kind), False))
+            continue
+        own = stored[place].type
+        below = _children(field, own)
+        inner = _places(field.children, below) if field.kind == "struct" else range(len(below))
+        children = _links(field.children, below, inner, starts[place])
+        leaves = [leaf for child in children for leaf in child.leaves]
+        is_same = plain_type(own) == kind and all(
+            child.is_same and child.place == index for index, child in enumerate(children)
+        )
+        leaves = leaves if children or field.kind == "struct" else [starts[place]]
+        links.append(_Link(field, kind, place, own, children, leaves, is_same))
+    return links
+
+
+def _children(field: TableField, own: Any) -> list[Any]:
+    if field.kind == "map" and pa.types.is_map(own):
+        return [own.key_field, own.item_field]
+    suits = {"struct": pa.types.is_struct(own), "list": is_list(own), "map": False}
+    if not suits.get(field.kind, not own.num_fields):
+        raise DataError(
+            f"{quoted(field.name)} is {printable(str(own))} in it, but {field.kind} in its table; "
+            "rewrite the file"
+        )
+    return [own.field(index) for index in range(own.num_fields)]
+
+
+def _count_leaves(kind: Any) -> int:
+    kind = getattr(kind, "storage_type", kind)
+    below = sum(_count_leaves(kind.field(index).type) for index in range(kind.num_fields))
+    return below if kind.num_fields or pa.types.is_struct(kind) else 1
+
+
+def _absent(link: _Link, values: _Values, count: int) -> Any:
+    return repeated(values.get(link.field.key, link.field.default), link.kind, count)
+
+
+def _as(link: _Link, array: Any, values: _Values) -> Any:
+    """A file's column in the table's type."""
+    if is_blank(array):
+        return pa.nulls(len(array), link.kind)
+    if link.is_same or not link.children:
+        return conform(array, link.kind)
+    nulls = null_mask(array := decoded(array))
+    buffers = [None if nulls is None else pa.py_buffer(np.packbits(~nulls, bitorder="little"))]
+    if link.field.kind == "struct":
+        children = [_field(link, child, array, values) for child in link.children]
+    else:
+        lengths, items = list_parts(array)
+        buffers.append(pa.py_buffer(np.append(0, np.cumsum(lengths)).astype(np.int32)))
+        if link.field.kind == "list":
+            children = [_as(link.children[0], items, values)]
+        else:
+            entry = link.kind.field(0).type
+            pair = [
+                _as(child, items.field(place) if len(items) else items, values)
+                for place, child in enumerate(link.children)
+            ]
+            children = [pa.Array.from_buffers(entry, len(items), [None], children=pair)]
+    return pa.Array.from_buffers(link.kind, len(array), buffers, children=children)
+
+
+def _field(parent: _Link, link: _Link, struct: Any, values: _Values) -> Any:
+    """A struct that was read holds only the fields that were asked for."""
+    if link.place is None:
+        return _absent(link, values, len(struct))
+    index = struct.type.get_field_index(parent.stored.field(link.place).name)
+    return _as(link, struct.field(index) if index >= 0 else pa.nulls(len(struct)), values)
+
+
+# MERGED:
+# A file that spells some columns or fields in another case, seen with the common spelling.
+
+
+def field_paths(flat_schema: FlatSchema) -> list[FieldPath]:
+    """Every column, and every struct field below one. Lists are passed through."""
+
+    def walk(path: FieldPath, kind: Any) -> Iterator[FieldPath]:
+        while is_list(kind):
+            kind = kind.value_type
+        yield path
+        for field in kind if pa.types.is_struct(kind) else ():
+            yield from walk((*path, field.name), field.type)
+
+    columns = zip(flat_schema.names, flat_schema.schema.types, strict=True)
+    return [path for name, kind in columns for path in walk((name,), kind)]
+
+
+class RenamedShard(Shard):
+    def __init__(self, shard: Shard, renames: Renames) -> None:
+        self._shard, self._renames, self._names = shard, renames, dict(renames)
+        self._stored = {self._renamed(path): path[-1] for path in self._names}
+        #: The columns that have a renamed field.
+        self._nested = {path[0] for path in self._names if path[1:]}
+        schema = shard.flat_schema.schema
+        fields = [
+            self._field(field, (name,))
+            for name, field in zip(shard.flat_schema.names, schema, strict=True)
+        ]
+        self.flat_schema = FlatSchema(pa.schema(fields, schema.metadata))
+        self.digest, self.rows, self.cost_bytes = shard.digest, shard.rows, shard.cost_bytes
+        self.is_whole, self.needs_validation = shard.is_whole, shard.needs_validation
+        self.json, self.reasons = shard.json, shard.reasons
+
+    def measures(self, handle: Handle) -> list[int]:
+        return self._shard.measures(handle)
+
+    def streams(self, handle: Handle, group: int, paths: Collection[FieldPath]) -> Streams:
+        return self.streams_towards(handle, group, paths, {})
+
+    def streams_towards(
+        self, handle: Handle, group: int, paths: Collection[FieldPath], targets: Targets
+    ) -> Streams:
+        own = {self._as_stored((name,))[0]: target for name, target in targets.items()}
+        streams = self._shard.streams_towards(handle, group, [*map(self._as_stored, paths)], own)
+        return streams._replace(each=[map(self._columns, stream) for stream in streams.each])
+
+    def check_counts(self, handle: Handle, group: int, paths: Collection[FieldPath]) -> None:
+        self._shard.check_counts(handle, group, [*map(self._as_stored, paths)])
+
+    def bounds(self, group: int, path: FieldPath) -> tuple[Any, Any, bool] | None:
+        return self._shard.bounds(group, self._as_stored(path))
+
+    def list_values(self, group: int, path: FieldPath) -> int | None:
+        return self._shard.list_values(group, self._as_stored(path))
+
+    def bookmark(self) -> Bookmark | None:
+        if (bookmark := self._shard.bookmark()) is None:
+            return None
+        reopen, renames = bookmark.open, self._renames
+        return bookmark._replace(open=lambda *place: RenamedShard(reopen(*place), renames))
+
+    def _renamed(self, path: FieldPath) -> FieldPath:
+        return tuple(self._names.get(path[: n + 1], name) for n, name in enumerate(path))
+
+    def _as_stored(self, path: FieldPath) -> FieldPath:
+        return tuple(self._stored.get(path[: n + 1], name) for n, name in enumerate(path))
+
+    def _field(self, field: Any, path: FieldPath) -> Any:
+        kind = self._type(field.type, path) if path[0] in self._nested else field.type
+        return field.with_name(self._names.get(path, path[-1])).with_type(kind)
+
+    def _type(self, kind: Any, path: FieldPath) -> Any:
+        if pa.types.is_struct(kind):
+            return pa.struct([self._field(field, (*path, field.name)) for field in kind])
+        if not is_list(kind):
+            return kind
+        item = kind.value_field.with_type(self._type(kind.value_type, path))
+        if pa.types.is_fixed_size_list(kind):
+            return pa.list_(item, kind.list_size)
+        return _LIST_TYPES[type(kind)](item)
+
+    def _columns(self, columns: Columns) -> Columns:
+        renamed = {}
+        for key, array in columns.items():
+            prefix = OVERFLOW_PREFIX if key.startswith(OVERFLOW_PREFIX) else ""
+            # A `JsonShard` streams a field under its whole path.
+            name, joint, below = key.removeprefix(prefix).partition("\0")
+            is_nested = name in self._nested and not prefix
+            own = array.view(self._type(array.type, (name,))) if is_nested else array
+            renamed[prefix + self._names.get((name,), name) + joint + below] = own
+        return renamed
+
+
+_LIST_TYPES = {
+    pa.ListType: pa.list_,
+    pa.LargeListType: pa.large_list,
+    pa.ListViewType: pa.list_view,
+    pa.LargeListViewType: pa.large_list_view,
+}

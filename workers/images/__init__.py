@@ -1,1 +1,0 @@
-"""Encoded images into arrays of one size. Only `decode.py` needs Pillow."""

@@ -1,0 +1,341 @@
+"""The records of a listing, and what the names of files say."""
+
+import functools
+import re
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import unquote
+
+from shmloader.errors import DataError, SpecError
+from shmloader.protocol.recipe import File
+from shmloader.text import is_url, quoted, redact, shown
+
+from ..formats.sniff import may_be_converted, may_be_shard
+from ..storage.files import look_up
+from ..storage.service import Outage
+
+# MERGED:
+# The natural order of paths, in which `day_2` comes before `day_10`.
+
+
+_DIGITS = re.compile(r"([0-9]{1,1000})")
+
+
+def natural(path: str) -> tuple[tuple[int | str, ...], ...]:
+    folder, _, name = path.rpartition("/")
+    return (*_natural_folder(folder), _runs(name))
+
+
+@functools.lru_cache(maxsize=1)
+def _natural_folder(folder: str) -> tuple[tuple[int | str, ...], ...]:
+    """A walk gives a folder's files together."""
+    return tuple(map(_runs, folder.split("/")))
+
+
+def _runs(name: str) -> tuple[int | str, ...]:
+    runs: list[Any] = _DIGITS.split(name)
+    runs[1::2] = map(int, runs[1::2])
+    return tuple(runs)
+
+
+# MERGED:
+# The records of a listing, and which files are likely to be data.
+
+
+_NOTE = re.compile(r"(readme|licen[cs]e|notice)([.-].*)?|(state|config|dataset_\w+)\.json", re.I)
+_CODE = {"md", "rst", "py", "ipynb", "sh", "yaml", "yml", "toml", "cfg", "log", "crc", "md5"}
+_CODE |= {"sha1", "sha256", "sha512"}
+_SIDECAR = re.compile(r"(metadata|manifest|index|schema|stats|info)\..*", re.IGNORECASE)
+_REPORT_WORD = re.compile(
+    r"(?<![a-z])(args|config|index|info|manifest|meta(data)?|metrics|results|schema|state"
+    r"|stat(istic)?s|summary|vocab)(?![a-z])",
+    re.IGNORECASE,
+)
+_ANY_NAME = re.compile(r"[*/]*(\*\.[\w.{},*]+)?")
+_FILES_SHOWN = 3
+
+
+def is_web(path: str) -> bool:
+    return path[:8].lower().startswith(("http://", "https://"))
+
+
+class Found(NamedTuple):
+    """A file, and the folder above which no name counts."""
+
+    path: str
+    size: int
+    stamp: str
+    root: str
+    folder: str
+    name: str
+
+    @classmethod
+    def at(cls, path: str, size: int, stamp: str, root: str) -> "Found":
+        unsigned = path.partition("?")[0] if "?" in path and is_web(path) else path
+        folder, _, name = unsigned.rpartition("/")
+        return cls(path, size, stamp, root, sys.intern(folder), name)
+
+    @property
+    def below_root(self) -> str:
+        return self.path[len(self.root) :].lstrip("/")
+
+
+@dataclass(frozen=True)
+class Search:
+    """One source's listing: its settings, and what it has learnt so far.
+
+    Relative paths start at `folder`.
+    """
+
+    folder: str
+    storage: bytes
+    format: str | None = None
+    split: str | None = None
+    version: int | None = None
+    #: A pickle, by which a table's log may rule files out.
+    filter: bytes = b""
+    config: str | None = None
+    #: The columns that any filter reads.
+    filtered: frozenset[str] = frozenset()
+    keeps_strays: bool = False
+    #: For each folder that was walked, the markers in it; whether others exist; and what each
+    #: dataset card says. They save requests.
+    markers: dict[str, set[str]] = field(default_factory=dict)
+    looked_up: dict[str, bool] = field(default_factory=dict)
+    cards: dict[str, list[Any]] = field(default_factory=dict)
+
+    def line(self, label: str, **changes: str) -> str:
+        """The `Source` to type, with those of its settings that choose files."""
+        settings = {"format": self.format, "config": self.config, "split": self.split} | changes
+        given = (f", {name}={quoted(value)}" for name, value in settings.items() if value)
+        return f"Source({label!r}{''.join(given)})"
+
+
+@dataclass(frozen=True)
+class Match:
+    """One of a source's paths, and its files. With `is_named`, the path is that of its one file.
+
+    A table's files are `logged` instead, and `pin` says how to read that version again.
+    """
+
+    given: str
+    files: list[Found]
+    is_named: bool
+    logged: Sequence[File] = ()
+    pin: str = ""
+    #: The part of a glob below its files' root.
+    pattern: str = ""
+    #: The `Source`'s.
+    format: str | None = None
+
+    @property
+    def label(self) -> str:
+        return shown(self.given)
+
+    @property
+    def takes_all(self) -> bool:
+        """Whether it is a folder, or a glob that picks by extension alone."""
+        return bool(_ANY_NAME.fullmatch(self.pattern))
+
+    @cached_property
+    def shards(self) -> list[Found]:
+        """The files that are likely to be data, as far as their names tell."""
+        return self.files if self.is_named else data_files(self.files, self.format)
+
+    def keeping(self, files: list[Found]) -> "Match":
+        return self if len(files) == len(self.files) else replace(self, files=files)
+
+    def below(self, root: str) -> "Match":
+        return replace(self, files=[file._replace(root=root) for file in self.files])
+
+
+def is_note(name: str, format: str | None = None) -> bool:
+    """Documents, code and logs, whose names may speak of a split too. Loose files may be code."""
+    is_code = format != "files" and name.rpartition(".")[2].lower() in _CODE
+    return is_code or bool(_NOTE.fullmatch(name))
+
+
+def data_files(files: list[Found], format: str | None = None) -> list[Found]:
+    """The files whose names are most like those of rows in this format."""
+    tests = [_is_columnar] if format in ("parquet", "arrow") else []
+    if format == "jsonl":
+        tests = [lambda name: _is_json_rows(name) or may_be_converted(name)]
+    elif format == "webdataset":
+        tests = [may_be_converted]
+    elif format is None:
+        if any(_is_columnar(file.name) for file in files):
+            tests = [lambda name: may_be_shard(name) or may_be_converted(name)]
+        else:
+            tests = [lambda name: may_be_converted(name) or _is_json_rows(name)]
+    rest = [file for file in files if not is_note(file.name)]
+    if format == "files":
+        return rest or [file for file in files if not is_note(file.name, format)]
+    rest = [file for file in rest if not _SIDECAR.fullmatch(file.name)] or rest
+    return next((found for test in tests if (found := [f for f in rest if test(f.name)])), rest)
+
+
+def _is_columnar(name: str) -> bool:
+    return may_be_shard(name) and ("." in name or any(map(str.isdigit, name)))
+
+
+def _is_json_rows(name: str) -> bool:
+    return name.lower().endswith(".json") and not _REPORT_WORD.search(name)
+
+
+def some(paths: Sequence[str]) -> str:
+    """Several files in a message."""
+    more = f" and {len(paths) - _FILES_SHOWN:,} more" if len(paths) > _FILES_SHOWN else ""
+    return ", ".join(map(shown, paths[:_FILES_SHOWN])) + more
+
+
+# MERGED:
+# Hive partitions: columns whose values are written in the names of folders.
+
+
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+def partition_of(file: Found) -> dict[str, str | None]:
+    """Every key=value folder below the root, and those that the root itself ends with."""
+    if "=" not in file.path:
+        return {}
+    parts = redact(file.path).split("/")[:-1]
+    first = min(len(file.root.split("/")), len(parts))
+    while first and "=" in parts[first - 1]:
+        first -= 1
+    pairs = [part.split("=", 1) for part in parts[first:] if "=" in part[1:]]
+    return {unquote(key): None if value == _HIVE_NULL else unquote(value) for key, value in pairs}
+
+
+def partition_types(partitions: list[dict[str, str | None]]) -> dict[str, str]:
+    """Integers only if every value is written as one, so that "007" keeps its zeros."""
+    types: dict[str, str] = {}
+    for partition in partitions:
+        for key, value in partition.items():
+            if value is None:
+                types.setdefault(key, "null")
+            elif types.get(key) != "string":
+                types[key] = "int64" if _INTEGER.fullmatch(value) else "string"
+    return types
+
+
+# MERGED:
+# Looks for the marks that writers leave beside their files, at a bounded cost.
+
+
+#: Each look-up in a remote folder that was not listed is a request or three.
+_MOST_REMOTE_FOLDERS = 64
+_THREADS = 32
+_PLAIN_MARKERS = ("metadata", "README.md", "state.json", "dataset_dict.json")
+
+_T = TypeVar("_T")
+
+
+def above_partitions(folder: str) -> str:
+    """The folder that a writer was given, to which it added folders such as `day=3`."""
+    while "=" in (parts := folder.rpartition("/"))[2]:
+        folder = parts[0]
+    return folder
+
+
+def each(action: Callable[[str], _T], paths: Collection[str]) -> list[_T]:
+    """The results for all paths, in order. The waits for remote ones overlap."""
+    if len(paths) < 2 or not any(map(is_url, paths)):
+        return list(map(action, paths))
+    with ThreadPoolExecutor(_THREADS) as threads:
+        return list(threads.map(action, paths))
+
+
+def is_marker(name: str) -> bool:
+    """Whether `marked` may be asked for this name."""
+    return name.startswith(("_", ".")) or name in _PLAIN_MARKERS
+
+
+def marked(folders: Iterable[str], names: Collection[str], search: Search) -> list[tuple[str, str]]:
+    """Each of the folders that holds one of the names, with that name. Shallow ones come first."""
+
+    def exists(path: str) -> bool:
+        folder, _, name = path.rpartition("/")
+        if folder in search.markers:
+            return name in search.markers[folder]
+        if path not in search.looked_up:
+            try:
+                search.looked_up[path] = look_up(path, search.storage) is not None
+            except Outage:
+                raise
+            except (DataError, SpecError):
+                # Permissions, or a repository, may reach no further than the files.
+                search.looked_up[path] = False
+        return search.looked_up[path]
+
+    ordered = sorted(set(folders), key=lambda folder: (folder.count("/"), folder))
+    unlisted = [folder for folder in ordered if is_url(folder) and folder not in search.markers]
+    untried = set(unlisted[_MOST_REMOTE_FOLDERS:])
+    pairs = [(folder, name) for folder in ordered if folder not in untried for name in names]
+    paths = [f"{folder}/{name}" for folder, name in pairs]
+    found = each(exists, paths) if unlisted else map(exists, paths)
+    return [pair for pair, is_there in zip(pairs, found, strict=True) if is_there]
+
+
+def upwards(folder: str) -> Iterator[str]:
+    """The folder, and those above it, up to a bucket or the root of the file system."""
+    while folder and not folder.endswith(("/", ":")):
+        yield folder
+        folder = folder.rpartition("/")[0]
+
+
+# MERGED:
+# The names that tools give to unfinished files, backups and caches. Such files are not data.
+
+
+# `a.jsonl.part1` and `a.jsonl.1` are how `split` and `logrotate` name real rows, so numbers follow
+# only the endings that are never used so.
+_UNFINISHED = re.compile(
+    r"(\.(_copying_|gstmp|part|partial|filepart|(cr|op)?download|incomplete|pending|!qb)"
+    r"|\.(te?mp|inprogress)([._-]?[\da-f][\da-f-]*)?"
+    # The AWS tools add eight hexadecimal digits, and `tempfile` makes up a whole name.
+    r"|\.[a-z]\w+\.(?!\d+$)[\da-f]{8}|^tmp(?![\d_]+$)[a-z\d_]{8})$",
+    re.IGNORECASE,
+)
+_OF_TOOLS = re.compile(
+    r"(~|\.(bak|backup|old|orig|swp|\w+\.lock|aria2)|:zone\.identifier|_\$folder\$)$"
+    r"|^((eh)?thumbs(_vista)?\.db|desktop\.ini|icon\r|~\$.*|cache-[\da-f]+(_\d+_of_\d+)?\.arrow)$",
+    re.IGNORECASE,
+)
+# The patterns above are slow, and most names end in one of these.
+_ORDINARY_ENDINGS = (".parquet", ".jsonl", ".gz", ".zst", ".tar", ".jpg", ".JPEG", ".png")
+_TOOLS_FOLDERS = ("lost+found", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "#recycle")
+
+
+def is_leftover(name: str) -> bool:
+    if name.endswith(_ORDINARY_ENDINGS):
+        return False
+    return bool(_UNFINISHED.search(name) or _OF_TOOLS.search(name))
+
+
+def is_leftover_folder(name: str) -> bool:
+    return name in _TOOLS_FOLDERS or name.endswith((".incomplete", ".tmp"))
+
+
+def without_leftovers(match: Match) -> Match:
+    """A glob that spells out such a name, as `*.tmp` does, means those files."""
+    spelled = match.pattern.rpartition("/")[2].replace("*", "0")
+    if match.is_named or is_leftover(spelled):
+        return match
+    in_leftover_folder = functools.cache(lambda at: any(map(is_leftover_folder, at.split("/"))))
+
+    def is_left_out(file: Found) -> bool:
+        return is_leftover(file.name) or in_leftover_folder(file.folder[len(file.root) :])
+
+    kept = match.keeping([file for file in match.files if not is_left_out(file)])
+    if not kept.shards and (paths := [f.path for f in match.files if _UNFINISHED.search(f.name)]):
+        raise DataError(
+            f"{match.label} holds only unfinished files ({some(paths)}); let what writes them "
+            "finish, or list them in the source"
+        )
+    return kept

@@ -1,1 +1,0 @@
-"""Which files a source means. `listing` is the way in."""

@@ -1,1 +1,0 @@
-"""Loading and running users' code."""
