@@ -111,7 +111,9 @@ class Client:
         """An endless iterator from the present position, epoch after epoch."""
         self._session.guard.check_open()
         if not self._steps:
-            raise SpecError(f"An epoch has no batch to repeat; {why_empty(self._spec)}")
+            raise SpecError(
+                f"An epoch has no batch to repeat; {why_empty(self._spec)}", code="no_batches"
+            )
         return _Iterator(self, endless=True)
 
     def reset(self, epoch: int | None = None, step: int | None = None) -> None:
@@ -217,7 +219,8 @@ class Client:
             if found := self._past.differences(other, states[0], f"on rank {rank}", "on rank 0"):
                 raise SpecError(
                     f"Ranks 0 and {rank} have different streams: {'; '.join(found)}. "
-                    "Give every rank the same files, Spec and state."
+                    "Give every rank the same files, Spec and state.",
+                    code="ranks_differ",
                 )
 
     def stats(self) -> dict[str, Any]:

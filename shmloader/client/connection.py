@@ -15,6 +15,7 @@ import msgspec
 from shmloader.errors import (
     ClosedError,
     DataError,
+    ErrorCode,
     MemoryBudgetError,
     ServiceError,
     SpecError,
@@ -28,7 +29,7 @@ from shmloader.protocol.digests import MISMATCH, RELEASE
 from shmloader.protocol.messages import Progress
 from shmloader.protocol.requests import Tasks
 from shmloader.protocol.storing import PrepareRows
-from shmloader.system.channel import Channel, ProtocolError
+from shmloader.system.channel import Channel, OtherRelease, ProtocolError
 from shmloader.system.limits import PoolSettings
 from shmloader.system.process import python_environment
 from shmloader.system.sockets import dial, peer
@@ -74,14 +75,17 @@ class Connection:
             sock.close()
             raise ServiceError(
                 f"The socket belongs to user {uid}, who would get to run code as you; "
-                "start a daemon of your own"
+                "start a daemon of your own",
+                code="refused",
             )
 
     def put(self, message: messages.ClientMessage) -> None:
         try:
             self._channel.put(message)
         except ProtocolError as error:
-            raise ServiceError(f"A request cannot be sent: {error}; lower shuffle_window") from None
+            raise ServiceError(
+                f"A request cannot be sent: {error}; lower shuffle_window", code="refused"
+            ) from None
 
     def flush(self) -> None:
         """Send what the socket takes now. The rest goes during the next wait."""
@@ -156,7 +160,8 @@ class Connection:
         except OSError as error:
             raise Lost(str(error)) from None
         except ProtocolError as error:
-            raise ServiceError(f"The supervisor cannot be understood: {error}") from None
+            code: ErrorCode = "version_mismatch" if isinstance(error, OtherRelease) else "refused"
+            raise ServiceError(f"The supervisor cannot be understood: {error}", code=code) from None
 
 
 def unreachable(address: str, error: Exception) -> ServiceError:
@@ -249,7 +254,8 @@ class Link:
             raise ServiceError(
                 f"The transform or prepare function comes from {python_environment()}, but the "
                 f"daemon runs {self.welcome.python}; "
-                "start the daemon from the trainer's environment"
+                "start the daemon from the trainer's environment",
+                code="version_mismatch",
             )
 
     def run(self, action: Callable[[Connection], _T], done: Sized = ()) -> _T:
@@ -327,7 +333,9 @@ class Link:
             connection.put(self._hello)
             self._welcome = connection.wait(messages.Welcome)
             if self._welcome.release != RELEASE:
-                raise ServiceError(f"The supervisor is another release; {MISMATCH}")
+                raise ServiceError(
+                    f"The supervisor is another release; {MISMATCH}", code="version_mismatch"
+                )
         except BaseException:
             connection.close()
             raise
@@ -420,7 +428,7 @@ class PoolWorkers:
                 connection.flush()
                 response = connection.wait(messages.Response)
                 in_flight -= 1
-                if response.failure and if_aborted and _is_abort(response.failure.error()):
+                if if_aborted and response.failure and response.failure.code == "worker_aborted":
                     responses[response.ticket] = []
                     aborted.add(response.ticket)
                 elif response.failure is not None:
@@ -445,11 +453,3 @@ class PoolWorkers:
                     request, singly, response_type, remember=remember, if_aborted=if_aborted
                 )
         return [response for ticket in range(len(tasks)) for response in responses[ticket]]
-
-
-def _is_abort(error: Exception) -> bool:
-    """Under a limit that the message names, an abort may be for lack of memory and not the file."""
-    text = str(error)
-    return (
-        isinstance(error, WorkerError) and "killed by SIGABRT" in text and "ulimit -v" not in text
-    )

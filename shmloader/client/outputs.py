@@ -41,17 +41,20 @@ class Split(NamedTuple):
                 raise SpecError(
                     f"The last batch has {counted(rows, 'row')}, which cannot be split evenly "
                     f"among {among} (only multiples of {parts} can); "
-                    'use remainder="drop" or "pad"'
+                    'use remainder="drop" or "pad"',
+                    code="uneven_split",
                 )
             if rows % parts and in_bucket:
                 raise SpecError(
                     f"A bucket's batches of {counted(rows, 'row')} cannot be split evenly among "
-                    f"{among}; make batch_size and Buckets' multiple= multiples of {parts}"
+                    f"{among}; make batch_size and Buckets' multiple= multiples of {parts}",
+                    code="uneven_split",
                 )
             if rows % parts:
                 raise SpecError(
                     f"batch_size={rows} cannot be split evenly among {among}; "
-                    f"use {sizes_that_split(rows, parts)}"
+                    f"use {sizes_that_split(rows, parts)}",
+                    code="uneven_split",
                 )
 
 

@@ -119,7 +119,8 @@ class Position:
             raise StateError(
                 "Two passes have each taken one batch from the loaded position, and another would "
                 f"leave out the rest of epoch {self.epoch}; call reset({self.epoch}) to start at "
-                f"the loaded position, or reset({self.epoch + 1}) to go on"
+                f"the loaded position, or reset({self.epoch + 1}) to go on",
+                code="position_lost",
             )
         elif self.is_loaded:
             self._move(self.index, self.since)
@@ -135,14 +136,16 @@ class Position:
                 raise StateError(
                     f"reset({epoch}) would repeat the {loaded_step} batches before the loaded "
                     "position, since several batches have been taken from there; load the state "
-                    f"again, or start the epoch over with reset({epoch}, 0)"
+                    f"again, or start the epoch over with reset({epoch}, 0)",
+                    code="position_lost",
                 )
         if self.since is Since.LOAD_RECOUNTED:
             if epoch != self.epoch:
                 raise StateError(
                     f"reset({epoch}) would throw away the loaded position. The state was saved "
                     f"with another steps_per_epoch, and is now at epoch {self.epoch}, step "
-                    f"{self.step}; start the loop at client.epoch, or move with reset({epoch}, 0)"
+                    f"{self.step}; start the loop at client.epoch, or move with reset({epoch}, 0)",
+                    code="position_lost",
                 )
             self._move(self.index, self.since)
         elif not self.is_loaded or epoch > self.epoch:
@@ -155,7 +158,8 @@ class Position:
         else:
             raise StateError(
                 f"reset({epoch}) would throw away the loaded position, epoch {self.epoch}, step "
-                f"{self.step}; start the loop at client.epoch, or go back with reset({epoch}, 0)"
+                f"{self.step}; start the loop at client.epoch, or go back with reset({epoch}, 0)",
+                code="position_lost",
             )
 
     def _move(self, index: int, since: Since) -> None:

@@ -239,7 +239,7 @@ class Prefetcher:
         if need <= ring.geometry.slot_bytes:
             self.batch_bytes = max(self.batch_bytes, need)
         # A lost entry is made again, and so is no batch's fault.
-        if loan.count > 1 and (failure is None or failure.kind != LostEntryError.__name__):
+        if loan.count > 1 and (failure is None or not failure.is_a(LostEntryError)):
             # The fault may be a later batch's, and the error belongs to that one.
             self._singly_until = loan.start + loan.count
         elif need > ring.geometry.slot_bytes:
@@ -251,7 +251,7 @@ class Prefetcher:
             )
             raise replace(written.failure, message=f"{written.failure.message}\n{rows}").error()
         elif failure is not None:
-            if failure.kind != TransformError.__name__:
+            if not failure.is_a(TransformError):
                 # So that another try reads the files again.
                 self._forget(connection, list(self._windows))
             connection.flush()

@@ -80,7 +80,9 @@ def detect(rank: int | None, world_size: int | None) -> tuple[int, int]:
         ):
             found = _data_parallel(*found)
         if rank is None and world_size not in (None, 1, found[1]):
-            raise SpecError(f"world_size={world_size} needs a rank too; give rank=...")
+            raise SpecError(
+                f"world_size={world_size} needs a rank too; give rank=...", code="unknown_rank"
+            )
         world_size = found[1] if world_size is None else world_size
         rank = found[0] * (world_size > 1) if rank is None else rank
     if checks.integer("rank", rank, 0) >= checks.integer("world_size", world_size, 1):
@@ -102,7 +104,8 @@ def check_known(world_size: int | None) -> None:
                 f"{name}={value} says that this process is one of several tasks, but no process "
                 "group has started. To split the rows among the tasks, give rank and world_size, "
                 "or start torch.distributed or jax.distributed before the first batch. For each "
-                "task to read all rows, give rank=0, world_size=1."
+                "task to read all rows, give rank=0, world_size=1.",
+                code="unknown_rank",
             )
 
 
@@ -164,7 +167,8 @@ def _data_parallel(process: int, processes: int) -> tuple[int, int]:
     if len(places) > 1:
         raise SpecError(
             "This process's DeviceMeshes split the model in different ways, so they do not say "
-            "which rows are its own; give rank and world_size, counting data-parallel ranks only"
+            "which rows are its own; give rank and world_size, counting data-parallel ranks only",
+            code="unknown_rank",
         )
     return places.pop() if places else (process, processes)
 

@@ -49,7 +49,8 @@ class Guard:
             if self._busy:
                 raise ShmloaderError(
                     "The client was used from a signal handler in the middle of another call; "
-                    "there, use only state_dict() and close()"
+                    "there, use only state_dict() and close()",
+                    code="reentered",
                 )
             try:
                 self._busy = True

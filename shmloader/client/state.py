@@ -138,13 +138,15 @@ def position(state: Any) -> tuple[int, int, int, int | None]:
     """A state's lanes, epoch, step and `steps_per_epoch`."""
     if not isinstance(state, Mapping):
         raise StateError(
-            f"A state is the dict that state_dict() returned, not a {type(state).__name__}"
+            f"A state is the dict that state_dict() returned, not a {type(state).__name__}",
+            code="malformed_state",
         )
     version = _number(state, "version", 1)
     if version > VERSION:
         raise StateError(
             f"The state has format version {version}, and this shmloader reads up to {VERSION}; "
-            "upgrade shmloader"
+            "upgrade shmloader",
+            code="newer_state",
         )
     lanes, epoch = _number(state, "lanes", 1), _number(state, "epoch", 0, _LAST_EPOCH)
     steps = None if state.get("steps_per_epoch") is None else _number(state, "steps_per_epoch", 1)
@@ -176,7 +178,8 @@ def check(
             "added keys to those objects or changed their numbers; no Spec gives such rows any "
             "more. Leave them out of columns, which loads it unless shuffle windows then end at "
             "other rows; or go on from its place, with the values as they are written, by "
-            f"client.reset({plain(state['epoch'])}, {plain(state['step'])})"
+            f"client.reset({plain(state['epoch'])}, {plain(state['step'])})",
+            code="old_rows",
         )
     lanes = _number(state, "lanes", 1)
     if own["batch_size"] % lanes or (own.keys() & _LATER_KEYS and lanes > 1):
@@ -230,4 +233,7 @@ def _number(state: Mapping[str, Any], key: str, least: int, most: int = checks.M
 
 
 def _malformed(reason: str) -> StateError:
-    return StateError(f"The state is malformed: {reason}; pass what state_dict() returned, whole")
+    return StateError(
+        f"The state is malformed: {reason}; pass what state_dict() returned, whole",
+        code="malformed_state",
+    )

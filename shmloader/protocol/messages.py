@@ -32,19 +32,29 @@ class Message(Record, frozen=True, tag=True):
 
 
 class Failure(Record, frozen=True):
-    """An error on its way to the trainer."""
+    """An error on its way to the trainer. `kind` names its class in `shmloader.errors`."""
 
     kind: str
     message: str
+    code: errors.ErrorCode | None = None
+    #: That of a `LostEntryError`.
+    entry: str = ""
 
     @classmethod
     def of(cls, error: errors.ShmloaderError) -> "Failure":
         kind = next(k for k in type(error).__mro__ if k.__module__ == errors.__name__)
-        return cls(kind.__name__, str(error).encode(errors="backslashreplace").decode())
+        message = str(error).encode(errors="backslashreplace").decode()
+        entry = error.entry if isinstance(error, errors.LostEntryError) else ""
+        return cls(kind.__name__, message, error.code, entry)
+
+    def is_a(self, *kinds: type[errors.ShmloaderError]) -> bool:
+        return isinstance(self.error(), kinds)
 
     def error(self) -> errors.ShmloaderError:
         kind: type[errors.ShmloaderError] = getattr(errors, self.kind, errors.ServiceError)
-        return kind(self.message)
+        if kind is errors.LostEntryError:
+            return errors.LostEntryError(self.message, entry=self.entry)
+        return kind(self.message, code=self.code)
 
 
 class Progress(Record, frozen=True):

@@ -136,9 +136,9 @@ class Connections:
 
     def refuse(self, connection: Connection, reason: str) -> None:
         log.info("Refused process %d: %s", connection.pid, printable(reason))
-        failure = messages.Failure.of(ServiceError(f"The supervisor refused this client: {reason}"))
+        error = ServiceError(f"The supervisor refused this client: {reason}", code="refused")
         with contextlib.suppress(OSError):
-            connection.channel.put(messages.Refused(failure))
+            connection.channel.put(messages.Refused(messages.Failure.of(error)))
             connection.channel.flush()
         self.close(connection)
 

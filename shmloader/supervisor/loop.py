@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import msgspec
+from msgspec.structs import replace
 
 from shmloader.errors import MemoryBudgetError, WorkerError
 from shmloader.names import PAGE_BYTES, SPAN_A_BUDGET
@@ -33,9 +33,6 @@ from .processes import Child, Pool
 # Tells clients where the pool's limits or its sandbox may be the cause of a fault.
 
 
-_KINDS = (MemoryBudgetError.__name__, WorkerError.__name__)
-
-
 class Confinement:
     def __init__(self, memory_bytes: int) -> None:
         self._memory_bytes = memory_bytes
@@ -45,10 +42,16 @@ class Confinement:
     def explained(self, reply: messages.Reply) -> messages.Reply:
         """A remedy such as raising `memory` works only together with raising the limits."""
         failure = getattr(reply, "failure", None) if self._note else None
-        if failure is None or not (failure.kind in _KINDS or "MemoryError" in failure.message):
+        if failure is None:
             return reply
-        message = failure.message + "\n" * ("\n" in failure.message) + self._note
-        return msgspec.structs.replace(reply, failure=messages.Failure(failure.kind, message))
+        if failure.code != "out_of_memory" and not failure.is_a(MemoryBudgetError, WorkerError):
+            return reply
+        if failure.code == "worker_aborted" and limits.has_address_limit():
+            # Libraries abort for lack of address space too, so the file may not be to blame.
+            failure = replace(failure, code="worker_died")
+        separator = "\n" if "\n" in failure.message else ""
+        message = failure.message + separator + self._note
+        return replace(reply, failure=replace(failure, message=message))
 
     def kept(self, end: int, ring_bytes: int) -> messages.Notice | None:
         """The system has refused to free pages of the arena that end at this offset.

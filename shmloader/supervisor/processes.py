@@ -81,7 +81,7 @@ class Pool:
         cause = f"exit status {code}"
         with contextlib.suppress(ValueError):
             cause = f"killed by {signal.Signals(-code).name}"
-        return WorkerDied(child.id, cause, child.unread)
+        return WorkerDied(child.id, cause, child.unread, aborted=code == -signal.SIGABRT)
 
     def close(self) -> None:
         for child in self.children.values():

@@ -28,6 +28,10 @@ class ProtocolError(Exception):
     """The peer sent something that is no valid message here."""
 
 
+class OtherRelease(ProtocolError):
+    """The peer runs another version of shmloader."""
+
+
 @functools.cache
 def _decoder(kinds: Any) -> msgspec.msgpack.Decoder[Any]:
     return msgspec.msgpack.Decoder(kinds)
@@ -59,7 +63,7 @@ class Parser(Generic[_M]):
         if magic != _MAGIC:
             raise ProtocolError("the peer is not shmloader")
         if version != PROTOCOL:
-            raise ProtocolError(f"the peer is another release; {MISMATCH}")
+            raise OtherRelease(f"the peer is another release; {MISMATCH}")
         if size > self.limit_bytes:
             raise ProtocolError(f"a message of {size} bytes is over the limit, {self.limit_bytes}")
         end = _HEADER.size + size

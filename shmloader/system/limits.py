@@ -80,6 +80,10 @@ def ulimits_note() -> str:
     return note + "; if the job needs more than that allows, raise the limit too."
 
 
+def has_address_limit() -> bool:
+    return "-v" in _ulimits()
+
+
 def _ulimits() -> dict[str, int]:
     limits = {flag: resource.getrlimit(kind)[0] for flag, kind in _ULIMITS.items()}
     return {flag: limit for flag, limit in limits.items() if limit != resource.RLIM_INFINITY}

@@ -131,8 +131,8 @@ class Scheduler:
                     self._warn(work.client, warning, once=True)
             case WorkerSpoke(worker):
                 self.worker_table.ready(self.worker_table.workers[worker], now)
-            case WorkerDied(worker, cause, unread):
-                self._died(self.worker_table.workers[worker], cause, unread)
+            case WorkerDied(worker):
+                self._died(self.worker_table.workers[worker], event)
             case ClientJoined(number, pid, hello):
                 clients[number] = ClientRecord(number, pid, hello, now)
             case ClientLeft(number) if number in clients:
@@ -248,7 +248,7 @@ class Scheduler:
     def _decoded(self, client: ClientRecord, block: Block, result: messages.BlockResult) -> bool:
         """Take one block's outcome, and say whether it has just got more room."""
         if result.failure is not None:
-            if result.failure.kind == DataError.__name__:
+            if result.failure.is_a(DataError):
                 self._responses.clear()  # A file may have changed in a way that its listing hid.
             self._undo(block)
             self.client_table.fail_block(client, block, result.failure)
@@ -283,18 +283,20 @@ class Scheduler:
             if message.remember and fresh:
                 self._responses.remember(ask.request.content, message.items, results)
             if sum(map(len, results)) > MAX_MESSAGE_BYTES:
-                error = ServiceError("An answer is too large to send; use fewer files")
+                error = ServiceError(
+                    "An answer is too large to send; use fewer files", code="refused"
+                )
                 results, failure = [], messages.Failure.of(error)
-        elif failure.kind == DataError.__name__:
+        elif failure.is_a(DataError):
             self._responses.clear()
         if not ask.client.gone:
             self._out.append(
                 Tell(ask.client.id, messages.Response(message.ticket, results, failure))
             )
 
-    def _died(self, worker: Worker, cause: str, unread: bool) -> None:
+    def _died(self, worker: Worker, death: WorkerDied) -> None:
         planned = worker.state is WorkerState.DYING and not worker.verdict
-        cause = worker.verdict or cause
+        cause, unread = worker.verdict or death.cause, death.unread
         worker.state = WorkerState.DYING
         if self.worker_table.remove(worker):
             self._give_up(cause)
@@ -315,7 +317,8 @@ class Scheduler:
             WorkerError(
                 f"Three workers in a row died ({cause}) during {label}. If they ran out of memory "
                 "or time, lower batch_size or raise timeout; otherwise the file or the transform "
-                "crashes them."
+                "crashes them.",
+                code="worker_aborted" if death.aborted and not worker.verdict else None,
             )
         )
         if isinstance(work, Decoding):
@@ -339,7 +342,8 @@ class Scheduler:
         failure = messages.Failure.of(
             WorkerError(
                 f"Workers cannot start ({cause}). Their error is on the supervisor's standard "
-                "error; check that this Python can import shmloader.workers, numpy and pyarrow."
+                "error; check that this Python can import shmloader.workers, numpy and pyarrow.",
+                code="worker_start",
             )
         )
         for client in self.client_table.clients.values():

@@ -84,7 +84,7 @@ class Block:
 class Window:
     """While `allocated`, all its blocks have memory, and `missing` are those that are not ready.
 
-    `pending_slots` counts the loans that name it, and `secured` those of them that are past waiting.
+    `pending_slots` counts the slots that read it, and `secured` those that are past WAITING.
     """
 
     client: "ClientRecord"
@@ -254,6 +254,8 @@ class WorkerDied:
     worker: int
     cause: str
     unread: bool = False
+    #: Whether SIGABRT ended it, as when a library gives up on a damaged file.
+    aborted: bool = False
 
 
 @dataclass(frozen=True, slots=True)
