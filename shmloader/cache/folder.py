@@ -102,6 +102,11 @@ class Folder:
         return mode
 
 
+def address_of(settings: StoreSettings, key: bytes) -> bytes:
+    """What `File.entry` holds for the entry with this key."""
+    return os.fsencode(Folder(settings).entry(key))
+
+
 def remove(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
@@ -367,6 +372,20 @@ def reserve(folder: Folder, fd: int, size: int, pulse: Pulse) -> None:
                 raise too_small(folder, used + need, limit)
         _write(total, used + need)
         os.ftruncate(fd, size)
+
+
+def discard(folder: Folder, keys: list[bytes]) -> None:
+    """Delete entries. A store that cannot be written to keeps them."""
+    freed = 0
+    for path in map(folder.entry, keys):
+        with contextlib.suppress(OSError):
+            size = os.stat(path).st_size
+            os.unlink(path)
+            freed += on_disk(size)
+    if freed:
+        with contextlib.suppress(OSError), _total(folder, lambda: None) as total:
+            if (used := _parse(os.pread(total, _TOTAL_BYTES, 0))) is not None:
+                _write(total, max(0, used - freed))
 
 
 def prune(folder: Folder, size: int) -> None:

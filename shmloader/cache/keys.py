@@ -12,6 +12,17 @@ from shmloader.protocol.messages import encode
 from shmloader.protocol.recipe import File, Recipe, RowRange
 from shmloader.protocol.tables import Deletes
 
+#: Raise a step's version whenever its output changes for any input, a fix in C included.
+VERSIONS = {
+    "footers": 1,
+    "describe": 1,
+    "resolve": 1,
+    "count": 1,
+    "probe": 1,
+    "convert": 1,
+    "block": 1,
+    "permutation": 1,
+}
 KEY_BYTES = 16
 #: A hold on a name keeps every entry whose name starts with so many of its bytes.
 HELD_BYTES = 10
@@ -30,8 +41,14 @@ def names_in_release(context: Any, items: Sequence[Any]) -> list[bytes]:
     return [key_of(prefix, portable(item)) for item in items]
 
 
+def step_keys(step: str, context: Any, items: Sequence[Any]) -> list[bytes]:
+    """The keys of what this version of `step` makes of each item, given `context`."""
+    prefix = key_of(step, VERSIONS[step], portable(context))
+    return [key_of(prefix, portable(item)) for item in items]
+
+
 def block_keys(recipe: Recipe, ranges: Sequence[RowRange]) -> list[bytes]:
-    return names_in_release(recipe, ranges)
+    return step_keys("block", recipe, ranges)
 
 
 def digest_key(name: bytes) -> bytes:

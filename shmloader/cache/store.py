@@ -87,6 +87,14 @@ class Store:
             "written_bytes": written_bytes,
         }
 
+    def discard(self, keys: list[bytes]) -> None:
+        """Delete these entries from this host's folder, if they are there."""
+        space.discard(self.folder, keys)
+
+    def room_bytes(self) -> int:
+        """How large the store may grow before it evicts."""
+        return space.limit_bytes(self.folder, space.used_bytes(self.folder))
+
     def fits(self, size: int) -> bool:
         return size <= space.limit_bytes(self.folder, space.used_bytes(self.folder))
 

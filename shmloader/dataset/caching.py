@@ -7,20 +7,20 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from shmloader.cache.keys import key_of, names_in_release
+from shmloader.cache.keys import key_of, step_keys
 from shmloader.cache.store import Store
 from shmloader.protocol import messages, requests, storing
 from shmloader.protocol.requests import Tasks, Workers
 from shmloader.protocol.steps import Convert
 
 #: Their answers follow from the request and the versions of the files alone.
-_LASTING = (
-    requests.ReadFooters,
-    requests.Describe,
-    requests.Resolve,
-    requests.Count,
-    requests.Probe,
-)
+_STEPS = {
+    requests.ReadFooters: "footers",
+    requests.Describe: "describe",
+    requests.Resolve: "resolve",
+    requests.Count: "count",
+    requests.Probe: "probe",
+}
 
 
 def ask_cached(
@@ -86,7 +86,7 @@ class CachingWorkers:
         remember: bool = True,
         if_aborted: Callable[[Any], Any] | None = None,
     ) -> list[Any]:
-        if not self._store.is_open or not isinstance(request, _LASTING):
+        if not self._store.is_open or type(request) not in _STEPS:
             return self._workers.ask(
                 request,
                 tasks,
@@ -96,7 +96,7 @@ class CachingWorkers:
                 if_aborted=if_aborted,
             )
         items = [item for _, part in tasks for item in part]
-        names = names_in_release((request, _pyarrow_version()), items)
+        names = step_keys(_STEPS[type(request)], (request, _pyarrow_version()), items)
         self._store.hold(key_of(names).hex(), names)
         by_name = dict(zip(names, items, strict=True))
         named = iter(map(storing.Named, names, map(messages.encode, items)))

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmloader.cache.folder import Folder
-from shmloader.cache.keys import block_keys, names_in_release
+from shmloader.cache.keys import block_keys, step_keys
 from shmloader.errors import DataError, LostEntryError, StoreError
 from shmloader.names import PAGE_BYTES
 from shmloader.order.indices import Integers
@@ -118,8 +118,8 @@ class BlockCache:
 # MERGED:
 # Rows gathered straight from the store's blocks, which are mapped as they are needed.
 #
-# All are mapped into one range of addresses, and their checksums into a second range a sixteenth its
-# size, at a sixteenth of the address. So the loops that copy a row find its checksums with no table.
+# All are mapped into one range of addresses, and their checksums into a second range a sixteenth
+# its size, at a sixteenth of the address. So the loops find a row's checksums with no table.
 # When either the range or the kernel's allowance of mappings is used up, all are dropped.
 
 
@@ -188,7 +188,7 @@ class StoredBlocks(Blocks):
     def shared_permutation(self, window: WindowRows, allocations: bytes) -> Permutation | None:
         if window.count <= SHARED_PERMUTATION_ROWS:
             return None
-        folder, names = self._keeper.folder, names_in_release("permutation", [window])
+        folder, names = self._keeper.folder, step_keys("permutation", None, [window])
         path = folder.entry(names[0])
 
         def make(claims: dict[int, Claim]) -> None:

@@ -3,15 +3,16 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from shmloader.cache.folder import Folder
-from shmloader.errors import StoreError, TransformError
-from shmloader.protocol.recipe import File
+from shmloader.errors import LostEntryError, StoreError, TransformError
+from shmloader.protocol.recipe import File, StoreSettings
 
 from .. import monitor
-from .entries import Claim, Entry
+from ..native.kernels import Bytes
+from .entries import Claim, Entry, lost
 from .handle import Handle, name_of
 
 # MERGED:
@@ -20,6 +21,62 @@ from .handle import Handle, name_of
 
 _PAUSE_SECONDS = 0.01
 _LONGEST_WAIT_SECONDS = 120.0
+
+
+_T = TypeVar("_T")
+
+
+class Made(NamedTuple):
+    content: bytes | Bytes | list[Bytes] | None
+    note: bytes = b""
+    value: Any = None
+
+
+class Cache:
+    def __init__(self, settings: StoreSettings, *, is_local: bool = False) -> None:
+        self._folder = Folder(settings)
+
+    def get(self, key: bytes, read: Callable[[Entry], Any] = Entry.content) -> Any:
+        with contextlib.suppress(LostEntryError), Entry(self._folder.entry(key)) as entry:
+            return read(entry)
+        return None
+
+    def put(self, key: bytes, made: Made) -> None:
+        claim = Claim.take(self._folder, key, insists=True)
+        if claim and made.content is not None:
+            with claim:
+                claim.write(made.content, made.note)
+
+    def get_or_make(
+        self, key: bytes, make: Callable[[], Made], read: Callable[[Entry], Any] = Entry.content
+    ) -> Any:
+        return self.get_or_make_all([key], lambda _: [make()], lambda _, entry: read(entry))[0]
+
+    def get_or_make_all(
+        self,
+        keys: Sequence[bytes],
+        make: Callable[[list[int]], Iterable[Made]],
+        read: Callable[[int, Entry], _T | None],
+        *,
+        at_once: int = 1,
+        waits: bool = True,
+    ) -> list[_T | None]:
+        values: list[_T | None] = [None] * len(keys)
+
+        def is_done(index: int) -> bool:
+            values[index] = self.get(keys[index], lambda entry: read(index, entry))
+            return values[index] is not None
+
+        def make_all(claims: dict[int, Claim]) -> None:
+            for index, made in zip(claims, make(list(claims)), strict=True):
+                if made.content is not None:
+                    claims[index].write(made.content, made.note)
+                values[index] = made.value
+                if made.value is None and not is_done(index):
+                    raise lost(self._folder.entry(keys[index]))
+
+        share(self._folder, keys, is_done, make_all, at_once=at_once, waits=waits)
+        return values
 
 
 def share(

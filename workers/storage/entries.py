@@ -84,6 +84,9 @@ class Entry(contextlib.AbstractContextManager["Entry"]):
         traffic["read"] += size
         return content[skew : skew + size]
 
+    def content(self) -> bytes:
+        return self.read(0, self.size).tobytes()
+
     def close(self) -> None:
         os.close(self.fd)
 
