@@ -35,7 +35,7 @@ def with_labels(spec: Spec, sources: Sequence[Source], listings: Sequence[Listin
     classes = given or _found_classes(listings, mix_of(spec).begun_counts)
     labelled, advice = [], ""
     for source, listing in zip(sources, listings, strict=True):
-        if source.format != "files":
+        if not source.is_loose:
             labelled.append(listing)
             continue
         tops = [path.partition("/")[0] if "/" in path else "" for path in paths_below(listing)]
@@ -70,7 +70,7 @@ def with_labels(spec: Spec, sources: Sequence[Source], listings: Sequence[Listin
                 f"Source(..., classes={_shown(own)})."
             )
         labelled.append(replace(listing, labels=labels))
-    if decodes_files(spec) and any(source.format == "files" for source in sources):
+    if decodes_files(spec) and any(source.is_loose for source in sources):
         advice += (
             " Before 0.3.0, files that are no images were rows too; a state of that time needs "
             "them all listed by name, as its client.files had them."
@@ -89,7 +89,7 @@ def paths_below(listing: Listing) -> list[str]:
 def _given_classes(sources: Sequence[Source]) -> tuple[str, ...]:
     lists = {tuple(source.classes): source for source in sources if source.classes}
     for source in sources:
-        if source.classes and source.format != "files":
+        if source.classes and not source.is_loose:
             raise SpecError(
                 f"classes names the class folders of loose files, but {shown(source.paths[0])} is "
                 'not read as those; add format="files", or leave classes out'

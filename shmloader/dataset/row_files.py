@@ -1,4 +1,11 @@
-"""Which of a source's files hold its rows, in which format, and the checks that compare them."""
+"""Which of a source's files hold its rows, and in which format, as their content shows.
+
+No file of rows is passed over unless `format` names another format, or its name says that it is a
+sidecar, which only describes the rows. Files that the source lists by name are always kept.
+
+Two checks need all the files too: that none is a copy of another, and that the members of tar
+archives were grouped into the samples that were meant.
+"""
 
 import itertools
 import os
@@ -11,20 +18,15 @@ from shmloader.protocol import requests
 from shmloader.protocol.recipe import File
 from shmloader.protocol.requests import Footer, FooterResponse, Listing, NotData, Workers
 from shmloader.protocol.steps import Likelihood, SampleGroup, are_halves
+from shmloader.spec.formats import FORMATS, Kind, format_named, formats_of
 from shmloader.text import quoted, redact, shown
 
-# MERGED:
-# Which format a source's rows are in, and which of its files are only sidecars.
-#
-# No file of rows is passed over unless `format` names another format, or its name says that it is
-# metadata. Files that the source lists by name are always kept.
-
-
-CONVERTED = {"jsonl": "JSON Lines", "webdataset": "tar archives", "files": "loose files"}
-_IN_PLACE = {"parquet": "Parquet", "arrow": "Arrow"}
-#: CSV, ORC, zip archives and so on.
+CONVERTED = {name: each.title for name, each in FORMATS.items() if each.is_converted}
+#: Stands for ORC, zip archives and all other formats that are not read.
 _UNREAD = "other"
-_TITLES = {**_IN_PLACE, **CONVERTED, _UNREAD: "a format that is not read"}
+_IN_PLACE = [format.name for format in formats_of(Kind.IN_PLACE)]
+_TITLES = {name: each.title for name, each in FORMATS.items()}
+_TITLES[_UNREAD] = "a format that is not read"
 
 #: A sidecar even beside files of its own format.
 _METADATA = re.compile(r"metadata|manifest|index|stats", re.IGNORECASE)
@@ -41,7 +43,14 @@ _SIDECAR = re.compile(
 _ORDINARY_WORDS = ("index", "stats")
 _SIDECAR_FOLDERS = ("meta", "metadata")
 _SUFFIXES = re.compile(r"\.[^.]*(\.(gz|zst|bz2|xz|lz4))?$")
-_ARROW_SUFFIX = re.compile(r"\.(arrow\w*|stream|ipc|fea(ther)?)\b", re.IGNORECASE)
+
+#: Small files can be equal by chance, as when each holds one day's few counts. That is assumed
+#: of those with very few rows, and of all if more than two are alike: copying makes pairs.
+_SMALL_BYTES = 64 << 10
+_FEW_ROWS = 8
+#: An extension's field name, if any, and its file type: `seg.png`, `png`, `t1.nii.gz`.
+_FIELD_AND_TYPE = re.compile(r"(?:(.*?)\.)??([^.]*(?:\.(?:gz|zst|bz2|xz|lz4))?)", re.DOTALL)
+_WORD = re.compile(r"[^\W\d][\w-]*")
 
 
 class _Files:
@@ -83,7 +92,7 @@ class _Files:
             return response.format
         if not isinstance(response, NotData) or response.is_named_columnar:
             name = self.paths[place].rpartition("/")[2]
-            return "arrow" if _ARROW_SUFFIX.search(name) else "parquet"
+            return (format_named(name, Kind.IN_PLACE) or FORMATS[_IN_PLACE[0]]).name
         if place in self.named:
             return response.format or _UNREAD
         if response.format:
@@ -104,7 +113,7 @@ def row_files(
         if found := files.format_of(place):
             by_format[found].append(place)
     format = format or _only_format(label, files, by_format)
-    if format in CONVERTED:
+    if format in FORMATS and FORMATS[format].is_converted:
         return format, _to_convert(label, format, files)
     if format == _UNREAD:
         return None, by_format[format]
@@ -121,7 +130,8 @@ def _only_format(label: str, files: _Files, by_format: dict[str, list[int]]) -> 
     # An object such as `0007.json` describes the shard of that name.
     shards = {
         files.stem(place)
-        for format in by_format.keys() - {"jsonl", _UNREAD}
+        for format in by_format.keys() - {_UNREAD}
+        if not FORMATS[format].has_json_values
         for place in by_format[format]
     }
 
@@ -137,7 +147,8 @@ def _only_format(label: str, files: _Files, by_format: dict[str, list[int]]) -> 
 
     rows = {name: own for name, places in by_format.items() if (own := [*filter(has_rows, places)])}
     rows = rows or by_format
-    if rows.keys() == _IN_PLACE.keys() and any(map(files.named.issuperset, rows.values())):
+    is_listed = sum(not files.named.issuperset(places) for places in rows.values()) < 2
+    if len(rows) > 1 and rows.keys() <= set(_IN_PLACE) and is_listed:
         return None  # They can be read side by side, and were listed to be.
     if len(rows) < 2:
         return next(iter(rows), None)
@@ -209,18 +220,8 @@ def _to_convert(label: str, format: str, files: _Files) -> list[int]:
         )
     ]
     if not (places := sorted({*files.named, *sure, *(unknown if sure else ())})):
-        raise SpecError(f"{label} has no {CONVERTED[format]}; check the path, or list the files")
+        raise SpecError(f"{label} has no {_TITLES[format]}; check the path, or list the files")
     return places
-
-
-# MERGED:
-# Refuses files of a folder or glob that are copies of each other, whatever their names.
-
-
-#: Small files can be equal by chance, as when each holds one day's few counts. That is assumed
-#: of those with very few rows, and of all if more than two are alike: copying makes pairs.
-_SMALL_BYTES = 64 << 10
-_FEW_ROWS = 8
 
 
 def refuse_copies(
@@ -230,7 +231,10 @@ def refuse_copies(
     footers: Sequence[requests.Footer],
     storage: bytes,
 ) -> None:
-    """`files` are the listed ones, or the entries that they were converted to."""
+    """Refuses files of a folder or glob that are equal, whatever their names.
+
+    `files` are the listed ones, or the entries that they were converted to.
+    """
     named = {listing.files[place].path for place in listing.named}
     sizes = {file.path: file.size for file in listing.files}
     small, large = [], []
@@ -285,21 +289,13 @@ def _with_equal_samples(workers: Workers, alike: list[File], storage: bytes) -> 
     return next((equal for equal in by_digest.values() if len(equal) > 1), [])
 
 
-# MERGED:
-# Checks that a source's tar members were grouped into the samples that were meant.
-#
-# A sample's key ends at the first dot of a member's name. So `talk 1.0.mp3` and `talk 1.5.mp3` would
-# be one sample, just as `7.left.png` and `7.right.png` are. What tells them apart is that a field's
-# name comes back from sample to sample, and a part of a file's name does not.
-
-
-#: An extension's field name, if any, and its file type: `seg.png`, `png`, `t1.nii.gz`.
-_FIELD_AND_TYPE = re.compile(r"(?:(.*?)\.)??([^.]*(?:\.(?:gz|zst|bz2|xz|lz4))?)", re.DOTALL)
-_WORD = re.compile(r"[^\W\d][\w-]*")
-
-
 def check_samples(groups: Sequence[tuple[str, SampleGroup]]) -> None:
-    """Each group comes with the name of its archive."""
+    """Each group of tar samples comes with the name of its archive.
+
+    A sample's key ends at the first dot of a member's name. So `talk 1.0.mp3` and `talk 1.5.mp3`
+    would be one sample, just as `7.left.png` and `7.right.png` are. What tells them apart is that a
+    field's name comes back from sample to sample, and a part of a file's name does not.
+    """
     _check_halves(groups)
     total, counts = 0, Counter[str]()
     undotted = set[str]()

@@ -176,7 +176,7 @@ def list_source(
             source.config,
             later_filter,
             only_images=only_images,
-            keeps_strays=keeps_strays and source.format == "files",
+            keeps_strays=keeps_strays and source.is_loose,
             finds_classes=not source.classes,
         ),
         [(f"the listing of {label}", [[os.fsencode(os.path.expanduser(p)) for p in paths]])],
@@ -205,7 +205,7 @@ def metadata(
     masks: bool,
 ) -> FileMetadata:
     label = label_of(source.paths)
-    if source.format == "files":
+    if source.is_loose:
         if not listing.files:
             raise SpecError(f"{label} has no file; check the path")
         return convert(label, source.format, listing, [])

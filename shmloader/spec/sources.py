@@ -9,10 +9,10 @@ from typing import Any
 from shmloader import checks
 from shmloader.errors import SpecError
 
+from .formats import FORMATS, Kind, kind_of
 from .values import Paths, Prepare, Value, checked_filter, checked_prepare, is_list
 
-FORMATS = ("parquet", "arrow", "delta", "iceberg", "jsonl", "webdataset", "files")
-_OTHER_NAMES = {"json": "jsonl", "ndjson": "jsonl", "tar": "webdataset", "feather": "arrow"}
+_ALIASES = {alias: format.name for format in FORMATS.values() for alias in format.aliases}
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,7 +21,7 @@ class Source(Value):
 
     Args:
         path: A file, folder, glob or URL, or a list of them.
-        format: One of `FORMATS`. Default: told from the files.
+        format: Such as "parquet" or "jsonl". Default: told from the files.
         split: Reads only this split's files, such as "train". "all" reads every split.
         config: One of the `configs` of a dataset card. Default: the card's default.
         classes: The class folders of loose files, in the order of their labels. Default: those
@@ -44,8 +44,8 @@ class Source(Value):
     def __post_init__(self) -> None:
         self._keep("path", _checked_paths(self.path))
         if self.format is not None:
-            name = _OTHER_NAMES.get(str(self.format), self.format)
-            self._keep("format", checks.choice("format", name, FORMATS))
+            name = _ALIASES.get(str(self.format), self.format)
+            self._keep("format", checks.choice("format", name, tuple(FORMATS)))
         if self.split is not None and (not isinstance(self.split, str) or not self.split):
             raise SpecError(f'split must be a name, such as "train", not {self.split!r}')
         if self.config is not None and (not isinstance(self.config, str) or not self.config):
@@ -61,6 +61,11 @@ class Source(Value):
     def paths(self) -> list[str]:
         is_one = isinstance(self.path, str | os.PathLike)
         return list(map(os.fspath, [self.path] if is_one else self.path))  # type: ignore[arg-type]
+
+    @property
+    def is_loose(self) -> bool:
+        """Whether each file is a row."""
+        return kind_of(self.format) is Kind.LOOSE
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Source):

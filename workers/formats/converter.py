@@ -1,4 +1,9 @@
-"""What a converted format is made of: a file's decompressed content, and the tables that it becomes."""
+"""What a converted format is made of: a `Converter`, and the content that it reads.
+
+A format with no index cannot be read in place. The convert step hands each input range of its files
+to the `Converter`, which gives `Part`s: the table of one shard, or a `Fault` for a bad row. It
+reads the file through `Unpacked`, from start to end, decompressed on the way and in bounded memory.
+"""
 
 import bz2
 import contextlib
@@ -22,10 +27,6 @@ from .. import monitor
 from ..storage.files import open_file
 from ..storage.handle import Corruption, Handle
 
-# MERGED:
-# A file's content from start to end, decompressed on the way, in bounded memory.
-
-
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
@@ -36,6 +37,9 @@ _MOST_STEP_BYTES = 16 << 20
 _GZIP_BITS = 16 + zlib.MAX_WBITS
 #: What `zstd --long=31` writes. Memory is taken only as the window fills.
 _ZSTD_WINDOW_BITS = 31
+
+#: Of a tar's member, of a sample's members together, and of a loose file.
+MOST_ROW_BYTES = 256 << 20
 
 
 class Cut(Exception):
@@ -241,14 +245,6 @@ def unpacked(file: File, storage: bytes, part: range | None = None) -> Iterator[
             handle.verify()
 
 
-# MERGED:
-# What a converted format must do: tell its files from others, and turn a stretch into tables.
-
-
-#: Of a tar's member, of a sample's members together, and of a loose file.
-MOST_ROW_BYTES = 256 << 20
-
-
 @dataclass
 class Part:
     """One shard's rows, if any, and what was passed over on the way.
@@ -275,10 +271,16 @@ class Likeness(NamedTuple):
 
 
 class Converter(NamedTuple):
-    """`parts` takes a stretch and its request; `recognise` a file's name and content."""
+    """A format that is converted.
+
+    Attributes:
+        parts: Gives the rows of an input range, in order.
+        recognise: Takes a file's name and content, and gives None for a file of another format.
+            By default, the extensions in the table of formats tell.
+    """
 
     parts: Callable[[InputRange, Convert], Parts]
-    recognise: Callable[[str, Unpacked], Likeness | None] = lambda name, content: None
+    recognise: Callable[[str, Unpacked], Likeness | None] | None = None
 
 
 def too_large(size: int) -> str:

@@ -1,134 +1,128 @@
-"""Opens a file as what its content says it is, and reads its footer."""
+"""Opens a file as what its content says it is, by the table in `shmloader.spec.formats`.
+
+A format that is read in place gives a `Shard`, which the client learns of as a `Footer`. Any other
+file gives a `NotData`, which says what it is, and in which format it can be converted, if any.
+"""
 
 import contextlib
+import functools
 import os
-import re
+import pkgutil
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from msgspec.structs import replace
 
-from shmloader.protocol import requests
 from shmloader.protocol.recipe import File
-from shmloader.protocol.requests import NotData
+from shmloader.protocol.requests import Corrupt, Footer, FooterResponse, NotData
 from shmloader.protocol.steps import Likelihood
+from shmloader.spec.formats import FORMATS, Format, Kind, format_named, formats_of
 from shmloader.text import is_url, redact
 
 from ..storage.files import open_file
 from ..storage.handle import Corruption, Handle
-from .arrow import ArrowShard, FeatherV1Shard, open_arrow, open_feather
-from .converter import Converter, Unpacked
-from .jsonlines import JSON_LINES
+from . import arrow
+from .converter import Converter, Likeness, Unpacked
 from .jsonshard import with_header
-from .loose import LOOSE_FILES
-from .parquet.shard import open_parquet
-from .shard import FileEnds, Format, Shard, digest, reading
-from .sniff import describe
+from .shard import FileEnds, Shard, digest, reading
+from .sniff import describe, first_keys
 from .views import MappedShard, RenamedShard
-from .webdataset import WEBDATASET
-
-# MERGED:
-# The converted formats, by the names that `Source(format=...)` takes.
-
-
-_STRING = re.compile(rb'"((?:[^"\\]|\\.)*)("\s*:|"|$)')
-_HEAD_BYTES = 256
-
-#: Tried in this order.
-CONVERTERS: dict[str, Converter] = {
-    "webdataset": WEBDATASET,
-    "jsonl": JSON_LINES,
-    "files": LOOSE_FILES,
-}
-
-
-def recognised(found: NotData, handle: Handle, path: str, head: bytes) -> NotData:
-    """With the format in which the file can be converted, if there is one."""
-    name, content = redact(path).rpartition("/")[2], Unpacked(handle, head)
-    if not content.is_packed:
-        # For most sidecars this settles it, without another request to remote storage.
-        content = Unpacked(handle, b"", len(head))
-        content.put_back(head)
-    for format, converter in CONVERTERS.items():
-        if (likeness := converter.recognise(name, content)) is not None:
-            message = found.message
-            if likeness.likelihood >= Likelihood.LISTING:
-                remedy = f"to read it, give it a source of its own, or set format={format!r}"
-                message = f"{message.rpartition('; ')[0]}; {remedy}"
-            keys = _first_keys(content) if format == "jsonl" else ()
-            return replace(
-                found, message=message, format=format, first_keys=keys, **likeness._asdict()
-            )
-    return found
-
-
-def _first_keys(content: Unpacked) -> tuple[bytes, ...]:
-    """The first two keys of JSON text, which tell a file of rows from a description."""
-    line = content.peek(_HEAD_BYTES).lstrip().partition(b"\n")[0]
-    return tuple(text for text, end in _STRING.findall(line) if end.endswith(b":"))[:2]
-
-
-# MERGED:
-# Opens a file as what its content says it is, or says what else it is.
-
-
-#: Tried in this order.
-FORMATS: tuple[Format, ...] = (open_parquet, open_feather, open_arrow)
-
-
-def identify(handle: Handle, file: File) -> Shard | NotData:
-    with reading(handle):
-        ends = FileEnds(handle)
-        for attempt in FORMATS:
-            if (shard := attempt(handle, ends)) is not None:
-                shard = with_header(shard) if file.entry else shard
-                if file.table_metadata and file.table_metadata.schema:
-                    shard = MappedShard(shard, file.table_metadata)
-                return RenamedShard(shard, file.renames) if file.renames else shard
-        head = ends.head
-
-    path = os.fsdecode(file.path)
-    return recognised(describe(handle.name, path, head), handle, path, head)
-
-
-# MERGED:
-# Reads what each file's metadata says of its row groups.
-
 
 _REMOTE_THREADS = 16
 _SAMPLES = 16
 _SAMPLE_BYTES = 256 << 10
+_FIRST_KEYS_BYTES = 256
 
 
-def read_footers(files: list[File], storage: bytes) -> list[requests.FooterResponse]:
-    def footer(file: File) -> requests.FooterResponse:
-        handle = open_file(file, storage)
-        try:
-            shard = identify(handle, file)
-            if isinstance(shard, requests.NotData):
-                return shard
-            with reading(handle):
-                measures = shard.measures(handle)
-                if not all(0 <= number < 2**48 for number in (*shard.rows, *measures)):
-                    raise Corruption("its metadata has impossible sizes")
-            return requests.Footer(
-                shard.flat_schema.digest,
-                shard.digest,
-                handle.etag,
-                list(shard.rows),
-                measures,
-                shard.lacks_end,
-                json=shard.json,
-                format="arrow" if isinstance(shard, ArrowShard | FeatherV1Shard) else "parquet",
-            )
-        except Corruption as error:
-            return requests.Corrupt(str(error))
-        finally:
-            handle.close()
+@functools.cache
+def reader_of(format: str) -> Any:
+    """What the format's line in the table names."""
+    return pkgutil.resolve_name(f"shmloader.workers.{FORMATS[format].reader}")
+
+
+def converter_of(format: str) -> Converter:
+    converter: Converter = reader_of(format)
+    return converter
+
+
+def open_arrow(handle: Handle, ends: FileEnds) -> Shard | None:
+    return arrow.open_feather(handle, ends) or arrow.open_arrow(handle, ends)
+
+
+def identify(handle: Handle, file: File) -> Shard | NotData:
+    found = _identify(handle, file)
+    return found if isinstance(found, NotData) else found[1]
+
+
+def _identify(handle: Handle, file: File) -> tuple[Format, Shard] | NotData:
+    with reading(handle):
+        ends = FileEnds(handle)
+        for format in formats_of(Kind.IN_PLACE):
+            if (shard := reader_of(format.name)(handle, ends)) is not None:
+                return format, _as_listed(shard, file)
+        head = ends.head
+    return _not_in_place(handle, os.fsdecode(file.path), head)
+
+
+def _as_listed(shard: Shard, file: File) -> Shard:
+    """With the columns that the store, a table's log or the source's other files give it."""
+    shard = with_header(shard) if file.entry else shard
+    if file.table_metadata and file.table_metadata.schema:
+        shard = MappedShard(shard, file.table_metadata)
+    return RenamedShard(shard, file.renames) if file.renames else shard
+
+
+def _not_in_place(handle: Handle, path: str, head: bytes) -> NotData:
+    found, name = describe(handle.name, path, head), redact(path).rpartition("/")[2]
+    if not (content := Unpacked(handle, head)).is_packed:
+        # For most sidecars the head settles it, without another request to remote storage.
+        content = Unpacked(handle, b"", len(head))
+        content.put_back(head)
+    for format in formats_of(Kind.CONVERTED):
+        if recognise := converter_of(format.name).recognise:
+            likeness = recognise(name, content)
+        else:
+            likeness = Likeness() if format_named(name, Kind.CONVERTED) is format else None
+        if likeness is None:
+            continue
+        if likeness.likelihood >= Likelihood.LISTING:
+            remedy = f"to read it, give it a source of its own, or set format={format.name!r}"
+            found = replace(found, message=f"{found.message.rpartition('; ')[0]}; {remedy}")
+        keys = first_keys(content.peek(_FIRST_KEYS_BYTES)) if format.has_json_values else ()
+        return replace(found, format=format.name, first_keys=keys, **likeness._asdict())
+    return found
+
+
+def read_footers(files: list[File], storage: bytes) -> list[FooterResponse]:
+    def response(file: File) -> FooterResponse:
+        with contextlib.closing(open_file(file, storage)) as handle:
+            try:
+                found = _identify(handle, file)
+                return found if isinstance(found, NotData) else _footer(handle, *found)
+            except Corruption as error:
+                return Corrupt(str(error))
 
     if not any(is_url(os.fsdecode(file.path)) for file in (files[0], files[-1])):
-        return list(map(footer, files))
+        return list(map(response, files))
     with ThreadPoolExecutor(_REMOTE_THREADS) as threads:
-        return list(threads.map(footer, files))
+        return list(threads.map(response, files))
+
+
+def _footer(handle: Handle, format: Format, shard: Shard) -> Footer:
+    with reading(handle):
+        measures = shard.measures(handle)
+        if not all(0 <= number < 2**48 for number in (*shard.rows, *measures)):
+            raise Corruption("its metadata has impossible sizes")
+    return Footer(
+        shard.flat_schema.digest,
+        shard.digest,
+        handle.etag,
+        list(shard.rows),
+        measures,
+        shard.lacks_end,
+        json=shard.json,
+        format=format.name,
+    )
 
 
 def sample_digest(file: File, storage: bytes) -> bytes:
@@ -136,3 +130,6 @@ def sample_digest(file: File, storage: bytes) -> bytes:
     starts = range(0, file.size, max(_SAMPLE_BYTES, file.size // _SAMPLES))
     with contextlib.closing(open_file(file, storage)) as handle:
         return digest(*(handle.read(at, min(_SAMPLE_BYTES, file.size - at)) for at in starts))
+
+
+CONVERTERS = {name: converter_of(name) for name, each in FORMATS.items() if each.is_converted}

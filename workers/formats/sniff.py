@@ -1,4 +1,8 @@
-"""Says what a file is that is neither Parquet nor Arrow, and whether it holds rows."""
+"""Guesses from a file's name and first bytes: what it is, and whether it holds rows.
+
+A *sidecar* is a file that lies beside the rows and describes them. A *stray* holds rows in a format
+that is not read, and so must not be passed over in silence.
+"""
 
 import json
 import os
@@ -6,11 +10,12 @@ import re
 import shlex
 
 from shmloader.protocol.requests import NotData
+from shmloader.spec.formats import COMPRESSED_SUFFIX, Kind, extensions_of, format_named
 from shmloader.text import is_url, printable, redact
 
-_DATA_SUFFIX = r"\.(parquet|parq|pq|pqt|arrow|arrows|arrow_file|stream|ipc|feather|fea)"
+_DATA_SUFFIX = rf"\.({extensions_of(Kind.IN_PLACE)})"
 _DATA_NAME = re.compile(rf".*{_DATA_SUFFIX}|\d+_\d+[^.]*|(part|data)[-_][^.]*", re.IGNORECASE)
-PACKED_SUFFIX = r"\.(gz|gzip|zstd?|bz2|xz|lzma|lz4|lzo|snappy|sz|br|brotli|deflate|z|zip|7z)"
+PACKED_SUFFIX = COMPRESSED_SUFFIX
 _PACKED_DATA_NAME = re.compile(rf".*{_DATA_SUFFIX}{PACKED_SUFFIX}", re.IGNORECASE)
 _ROWS_NAME = re.compile(
     rf".*({PACKED_SUFFIX}|\.(csv|tsv|psv|jsonl|ndjson|jsonlines|tar|tgz|orc|avro|xlsx?|lance|mds"
@@ -23,6 +28,11 @@ _NUMBERED_ROWS_NAME = re.compile(
     r"\.(json|txt|bin|pkl|pickle|msgpack|safetensors)",
     re.IGNORECASE,
 )
+_CONVERTED_NAME = re.compile(
+    rf".*\.(({extensions_of(Kind.CONVERTED)})(\..*)?|json{PACKED_SUFFIX})|part-\d+.*\.json",
+    re.IGNORECASE,
+)
+_JSON_STRING = re.compile(rb'"((?:[^"\\]|\\.)*)("\s*:|"|$)')
 _SHARD_NAME = re.compile(r"part-\d+")
 _SIDECAR_WORD = re.compile(
     r"(?<![a-z])(schema|manifest|meta|metadata|info|config|stat|state(?!s)|statistic|index"
@@ -60,16 +70,15 @@ _MARKS_WITHIN = ((257, b"ustar", "a tar archive"), (8, b"DUCK", "a DuckDB databa
 
 
 def may_be_shard(name: str) -> bool:
-    """A guess from the name alone, which serves only to choose what to warn of."""
+    """Whether the name is like that of a file that is read in place."""
     if "." not in name:
         return not name[:1].isupper() and not name.endswith("$")
     return bool(_DATA_NAME.fullmatch(name) or _PACKED_DATA_NAME.fullmatch(name))
 
 
 def may_be_converted(name: str) -> bool:
-    """The same guess, for a source that has no file like Parquet or Arrow."""
-    rows = rf".*\.((jsonl|ndjson|tar|tgz)(\..*)?|json{PACKED_SUFFIX})|part-\d+.*\.json"
-    return bool(re.fullmatch(rows, name, re.IGNORECASE))
+    """Whether the name is like that of a file that is converted."""
+    return bool(_CONVERTED_NAME.fullmatch(name))
 
 
 def is_named_like_rows(name: str) -> bool:
@@ -79,6 +88,12 @@ def is_named_like_rows(name: str) -> bool:
 
 def is_named_like_sidecar(name: str) -> bool:
     return bool(_SIDECAR_WORD.search(name))
+
+
+def first_keys(text: bytes) -> tuple[bytes, ...]:
+    """The first two keys of JSON text, which tell a file of rows from a description."""
+    line = text.lstrip().partition(b"\n")[0]
+    return tuple(key for key, end in _JSON_STRING.findall(line) if end.endswith(b":"))[:2]
 
 
 def describe(shown_name: str, path: str, head: bytes, wanted: str = "Parquet or Arrow") -> NotData:
@@ -127,7 +142,7 @@ def describe(shown_name: str, path: str, head: bytes, wanted: str = "Parquet or 
     else:
         kind, remedy = "of no known format", "replace it, or remove it"
     message = f"{shown_name} is {kind}, not {wanted}; {remedy}"
-    is_columnar = bool(re.fullmatch(rf".*{_DATA_SUFFIX}({PACKED_SUFFIX})?", name, re.IGNORECASE))
+    is_columnar = format_named(name, Kind.IN_PLACE) is not None
     return NotData(message, is_columnar or bool(_DATA_NAME.fullmatch(name)), stray, is_columnar)
 
 
