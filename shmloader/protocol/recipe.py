@@ -336,6 +336,29 @@ class Recipe(Record, frozen=True):
     def images(self) -> dict[str, Pixels]:
         return {h.name: h.form for h in self.host if isinstance(h.form, Pixels)}
 
+    def collated_arrays(self, rows: int, bucket_length: int = 0) -> Outputs:
+        """The outputs that collators make of so many rows. A size may be `VARIES`."""
+        outputs: Outputs = []
+        for host in self.host:
+            if bucket_length and isinstance(host.form, Padded) and host.form.to_bucket:
+                outputs += host.form.outputs(host.name, rows, bucket_length)
+            elif host.form:
+                outputs += host.form.outputs(host.name, rows)
+        return outputs
+
+    @property
+    def varies(self) -> bool:
+        """Whether two batches of as many rows may differ in bytes."""
+        return len(self.host) > len(self.images)
+
+    @property
+    def is_slow(self) -> bool:
+        return bool(self.images)
+
+    @property
+    def needs_global_batch(self) -> bool:
+        return any(isinstance(h.form, Padded) and not h.form.to_bucket for h in self.host)
+
     @property
     def roles(self) -> dict[str, str]:
         """The `Field.role` of each output that has one."""
