@@ -1,7 +1,7 @@
 """Every message between a client, the supervisor and a worker.
 
 The supervisor validates each field here and nothing else: a `bytes` field is a payload that it
-passes between client and worker unread (see `queries`, `recipe` and `batches`).
+passes between client and worker unread. The other modules of this folder describe those.
 """
 
 from typing import Annotated, TypeAlias
@@ -75,7 +75,7 @@ class Hello(Message, frozen=True):
 
 
 class Ask(Message, frozen=True):
-    """Have a worker answer `request` for each item. With `remember`, answers may be reused.
+    """Have a worker run `request` on each item. With `remember`, responses may be reused.
 
     `code` names the users' code that the request runs, if it runs any. A request may hold a whole
     tokenizer, so None stands for that of the `Ask` before.
@@ -104,7 +104,7 @@ class Open(Message, frozen=True):
 
 
 class Attach(Message, frozen=True):
-    """Ask for a ring, in place of any earlier one. No loan may be outstanding."""
+    """Ask for a ring, in place of any earlier one. No slot may be pending."""
 
     slots: Annotated[int, msgspec.Meta(ge=1, le=MAX_SLOTS)]
     slot_bytes: Positive
@@ -121,7 +121,7 @@ class BlockRequest(Record, frozen=True):
 
 
 class Declare(Message, frozen=True):
-    """A window that loans will need soon. Its blocks are decoded ahead where memory allows."""
+    """A window that runs will need soon. Its blocks are decoded ahead where memory allows."""
 
     window: Count
     payload: bytes
@@ -133,7 +133,7 @@ class Forget(Message, frozen=True):
 
 
 class FillSlot(Message, frozen=True):
-    """Lend a slot, to be written with a run of batches. Answered by exactly one `Returned`."""
+    """Have a slot filled with a run of batches. Answered by exactly one `Returned`."""
 
     slot: Count
     windows: Windows
@@ -143,7 +143,7 @@ class FillSlot(Message, frozen=True):
 
 
 class Cancel(Message, frozen=True):
-    """Have every loan that has not started answered at once, empty."""
+    """Have every slot whose task has not started returned at once, empty."""
 
 
 class Leave(Message, frozen=True):
@@ -338,7 +338,7 @@ class Working(Message, frozen=True):
 
 
 class BlockResult(Record, frozen=True):
-    """A block's true size. If that is more than its extent, nothing usable was written."""
+    """A block's true size. If that is more than its allocation, nothing usable was written."""
 
     size: int
     failure: Failure | None = None

@@ -24,7 +24,7 @@ log = logging.getLogger("shmloader.supervisor")
 
 _GREETING_BYTES = 1 << 16
 _GREETING_SECONDS = 10.0
-_STRANGERS = 16
+_MOST_UNGREETED = 16
 _CROWDED_GREETING_SECONDS = 1.0
 _RETRY_SECONDS = 0.5
 _BACKLOG_BYTES = 1 << 20
@@ -32,7 +32,7 @@ _BACKLOG_BYTES = 1 << 20
 
 @dataclass(eq=False)
 class Connection:
-    """A connection. It is a client once it has said hello; before, it may ask for the status."""
+    """It is a client once it has said hello; before, it may ask for the status."""
 
     id: int
     pid: int
@@ -43,7 +43,7 @@ class Connection:
 
 
 class Connections:
-    """A caller that stops reading is not read from either, so its backlog has a bound."""
+    """A peer that stops reading is not read from either, so its backlog has a bound."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class Connections:
         self._status = status
         self._ids = itertools.count(1)
         self._unsent: set[Connection] = set()
-        self._strangers: dict[Connection, None] = {}
+        self._ungreeted: dict[Connection, None] = {}
         self._is_open = False
         self._retry_at = 0.0
 
@@ -80,7 +80,7 @@ class Connections:
         connection = Connection(next(self._ids), pid, Channel(sock, messages.ClientMessage), now)
         connection.channel.parser.limit_bytes = _GREETING_BYTES
         self.by_id[connection.id] = self.by_fd[sock.fileno()] = connection
-        self._strangers[connection] = None
+        self._ungreeted[connection] = None
         self._poll.register(sock, connection.awaited)
         if uid != os.geteuid():
             self.refuse(
@@ -90,10 +90,8 @@ class Connections:
     def read(self, connection: Connection) -> None:
         try:
             connection.channel.read()
-            while (
-                connection.id in self.by_id
-                and (message := connection.channel.parser.next()) is not None
-            ):
+            parser = connection.channel.parser
+            while connection.id in self.by_id and (message := parser.next()) is not None:
                 self._take(connection, message)
         except ProtocolError as error:
             self.refuse(connection, str(error))
@@ -107,14 +105,14 @@ class Connections:
         backlog = connection.channel.backlog_bytes
         if isinstance(reply, messages.Notice) and backlog > _BACKLOG_BYTES:
             return
-        # A few bytes of request can ask for a large answer or a descriptor, so each has a bound.
+        # A few bytes of request can ask for a large reply or a descriptor, so each has a bound.
         if backlog > MAX_MESSAGE_BYTES or (fd is not None and connection.channel.has_unsent_fd):
             self.refuse(connection, "it asks faster than it reads")
             return
         try:
             connection.channel.put(reply, fd)
         except (ProtocolError, OSError) as error:
-            self.refuse(connection, f"its answer cannot be sent: {error}")
+            self.refuse(connection, f"its reply cannot be sent: {error}")
         else:
             self._unsent.add(connection)
 
@@ -129,7 +127,8 @@ class Connections:
                 self.close(connection)
                 continue
             backlog = connection.channel.backlog_bytes
-            awaited = select.POLLIN * (backlog <= _BACKLOG_BYTES) | select.POLLOUT * (backlog > 0)
+            reading = select.POLLIN if backlog <= _BACKLOG_BYTES else 0
+            awaited = reading | (select.POLLOUT if backlog else 0)
             if awaited != connection.awaited:
                 connection.awaited = awaited
                 self._poll.modify(connection.channel.socket, awaited)
@@ -148,7 +147,7 @@ class Connections:
         del self.by_fd[connection.channel.socket.fileno()]
         self._poll.unregister(connection.channel.socket)
         self._unsent.discard(connection)
-        self._strangers.pop(connection, None)
+        self._ungreeted.pop(connection, None)
         connection.channel.close()
         if connection.joined:
             log.info("Client %d (process %d) left", connection.id, connection.pid)
@@ -160,16 +159,16 @@ class Connections:
         While it is not accepting, newcomers wait in the kernel's queue and cost no descriptor.
         """
         due = None
-        while self._strangers and due is None:
-            oldest, crowded = next(iter(self._strangers)), len(self._strangers) >= _STRANGERS
+        while self._ungreeted and due is None:
+            oldest, crowded = next(iter(self._ungreeted)), len(self._ungreeted) >= _MOST_UNGREETED
             due = oldest.since + (_CROWDED_GREETING_SECONDS if crowded else _GREETING_SECONDS)
             if now >= due:
                 self.close(oldest)
                 due = None
-        is_open = len(self._strangers) < _STRANGERS and now >= self._retry_at
+        is_open = len(self._ungreeted) < _MOST_UNGREETED and now >= self._retry_at
         if is_open != self._is_open:
             self._is_open = is_open
-            self._poll.register(self._listener, select.POLLIN * is_open)
+            self._poll.register(self._listener, select.POLLIN if is_open else 0)
         return self._retry_at if now < self._retry_at else due
 
     def _take(self, connection: Connection, message: messages.ClientMessage) -> None:
@@ -181,10 +180,10 @@ class Connections:
             self._emit(ClientSpoke(connection.id, message))
         elif not isinstance(message, messages.Hello):
             raise ProtocolError("a request before the greeting")
-        elif len(self.by_id) - len(self._strangers) >= self._max_clients:
+        elif len(self.by_id) - len(self._ungreeted) >= self._max_clients:
             raise ProtocolError(f"it has its limit of {self._max_clients} clients; close one")
         else:
-            del self._strangers[connection]
+            del self._ungreeted[connection]
             connection.joined, connection.channel.parser.limit_bytes = True, MAX_MESSAGE_BYTES
             log.info("Client %d (process %d) joined", connection.id, connection.pid)
             self._emit(ClientJoined(connection.id, connection.pid, message))

@@ -1,4 +1,8 @@
-"""The supervisor's one event loop: sockets, processes and segments around the scheduler."""
+"""The supervisor's one event loop: sockets, processes and segments around the scheduler.
+
+`shmloader serve` runs a `Supervisor` itself, and an embedded one starts in `main`. `pool_status`
+reports on either.
+"""
 
 import logging
 import os
@@ -17,9 +21,9 @@ from shmloader.names import PAGE_BYTES, SPAN_A_BUDGET
 from shmloader.protocol import messages
 from shmloader.protocol.digests import RELEASE
 from shmloader.system import limits
-from shmloader.system import memory as segments
 from shmloader.system.channel import ProtocolError
 from shmloader.system.limits import PoolSettings, ulimits_note
+from shmloader.system.memory import create_segment, punch
 from shmloader.system.process import python_environment
 from shmloader.text import shown, size_text
 
@@ -29,11 +33,263 @@ from .core.scheduler import Scheduler
 from .core.state import ClientRecord, Decoding, PendingSlot, Worker
 from .processes import Child, Pool
 
-# MERGED:
-# Tells clients where the pool's limits or its sandbox may be the cause of a fault.
+_RATE_SECONDS = 4.0
+_WAITING_SHARE = 0.1
+log = logging.getLogger("shmloader.supervisor")
+MAX_CLIENTS = 256
+LINGER_SECONDS = 5.0
+_OWNER_CHECK_SECONDS = 0.2
+_LATE_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class _Ring:
+    fd: int
+    load: messages.Load
+
+
+class Supervisor:
+    """Serves `listener` until SIGTERM or SIGINT; with an `owner`, until that dies or stays away."""
+
+    def __init__(self, listener: socket.socket, settings: PoolSettings, owner: int | None) -> None:
+        memory = settings.memory_bytes // PAGE_BYTES * PAGE_BYTES
+        span = SPAN_A_BUDGET * max(memory, PAGE_BYTES)
+        self._owner = owner
+        self._listener = listener
+        self._arena_fd = create_segment("arena", span)
+        self._scheduler = Scheduler(settings.workers, memory, span, settings.worker_bytes)
+        self._pool = Pool(self._arena_fd, span, settings.worker_bytes)
+        self._confinement = Confinement(memory)
+        self._poll = select.poll()
+        self._children: dict[int, Child] = {}
+        self._rings: dict[int, _Ring] = {}
+        # Seconds awake: time that the process spent suspended makes no task look hung.
+        self._now = 0.0
+        self._last_client_at = 0.0
+        self._has_events = True
+        self._stopping = False
+        self._connections = Connections(
+            listener,
+            self._poll,
+            _client_limit(settings.workers),
+            messages.Welcome(settings.workers, memory, python_environment(), release=RELEASE),
+            self._emit,
+            self._status,
+        )
+
+    def run(self) -> None:
+        wake, waker = socket.socketpair()
+        for sock in (wake, waker, self._listener):
+            sock.setblocking(False)
+        signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._stop)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        self._poll.register(wake, select.POLLIN)
+        try:
+            clock = time.monotonic()
+            while not self._stopping and not self._is_abandoned():
+                self._settle()
+                timeout = self._timeout_seconds()
+                ready = self._poll.poll(None if timeout is None else timeout * 1000 + 1)
+                before, clock = clock, time.monotonic()
+                elapsed = clock - before
+                self._now += elapsed if timeout is None else min(elapsed, timeout + _LATE_SECONDS)
+                self._has_events = True
+                self._read(ready, wake)
+        finally:
+            signal.set_wakeup_fd(-1)
+            wake.close()
+            waker.close()
+            self._listener.close()
+            self._pool.close()
+
+    def _stop(self, *_: object) -> None:
+        self._stopping = True
+
+    def _is_abandoned(self) -> bool:
+        if self._owner is None:
+            return False
+        if self._connections.by_id:
+            self._last_client_at = self._now
+        return os.getppid() != self._owner or self._now - self._last_client_at >= LINGER_SECONDS
+
+    def _timeout_seconds(self) -> float | None:
+        due = [at for at in (self._scheduler.wake_at, self._connections.review(self._now)) if at]
+        if self._owner is not None:
+            due.append(self._now + _OWNER_CHECK_SECONDS)
+        return max(0.0, min(due) - self._now) if due else None
+
+    def _read(self, ready: list[tuple[int, int]], wake: socket.socket) -> None:
+        for fd, mask in ready:
+            if child := self._children.get(fd):
+                self._flush(child)
+                self._read_worker(child)
+            elif connection := self._connections.by_fd.get(fd):
+                if mask & select.POLLOUT:
+                    self._connections.flush(connection)
+                if mask & ~select.POLLOUT and connection.id in self._connections.by_id:
+                    self._connections.read(connection)
+        # Last, since these open and close descriptors whose numbers `ready` may hold.
+        fds = [fd for fd, _ in ready]
+        if wake.fileno() in fds:
+            wake.recv(4096)
+            for child in self._pool.ended():
+                while self._read_worker(child):
+                    pass
+                self._disconnect(child)
+                self._emit(self._pool.reap(child))
+        if self._listener.fileno() in fds:
+            self._connections.accept(self._now)
+
+    def _read_worker(self, child: Child) -> bool:
+        if not child.connected:
+            return False
+        try:
+            heard = child.channel.read()
+            while (report := child.channel.parser.next()) is not None:
+                self._emit(state.WorkerSpoke(child.id, report))
+        except (OSError, ProtocolError) as error:
+            # A reset, unlike a plain end of stream, means that it left our last message unread.
+            child.unread |= isinstance(error, ConnectionResetError)
+            self._disconnect(child)
+            return False
+        return heard
+
+    def _flush(self, child: Child) -> None:
+        if not child.connected or not child.channel.backlog_bytes:
+            return
+        try:
+            child.channel.flush()
+        except OSError:
+            child.unread = True
+            self._disconnect(child)
+        else:
+            writing = select.POLLOUT if child.channel.backlog_bytes else 0
+            self._poll.modify(child.channel.socket, select.POLLIN | writing)
+
+    def _disconnect(self, child: Child) -> None:
+        if child.connected:
+            child.connected = False
+            del self._children[child.channel.socket.fileno()]
+            self._poll.unregister(child.channel.socket)
+            child.process.kill()
+            # `kill` may itself have reaped the child, so make sure that the loop looks.
+            signal.raise_signal(signal.SIGCHLD)
+
+    def _emit(self, event: state.Event) -> None:
+        if isinstance(event, state.WorkerDied):
+            log.info("Worker %d ended: %s", event.worker, event.cause)
+        self._scheduler.handle(event, self._now)
+        self._has_events = True
+
+    def _settle(self) -> None:
+        while self._has_events:
+            self._has_events = False
+            for instruction in self._scheduler.advance(self._now):
+                self._carry_out(instruction)
+            for child in list(self._children.values()):
+                self._flush(child)
+            self._connections.flush()
+
+    def _carry_out(self, instruction: state.Instruction) -> None:
+        match instruction:
+            case state.Tell(client, reply):
+                self._connections.tell(client, self._confinement.explained(reply))
+            case state.Start(worker, task) if worker in self._pool.children:
+                self._start(self._pool.children[worker], task)
+            case state.Punch(offset, size):
+                if not punch(self._arena_fd, offset, size):
+                    self._warn_of_kept_pages(offset + size)
+            case state.MakeRing(client, job, size):
+                self._make_ring(messages.Load(client, job, size))
+            case state.DropRing(client, abandoned_slots) if client in self._rings:
+                fd = self._rings.pop(client).fd
+                for offset, size in abandoned_slots:
+                    punch(fd, offset, size)
+                os.close(fd)
+                for child in self._children.values():
+                    if client in child.clients:
+                        child.clients.remove(client)
+                        child.channel.put(messages.Drop(client))
+            case state.Spawn(worker):
+                self._spawn(worker)
+            case state.Kill(worker) if worker in self._pool.children:
+                self._disconnect(self._pool.children[worker])
+            case state.Expel(client, reason) if client in self._connections.by_id:
+                self._connections.refuse(self._connections.by_id[client], reason)
+
+    def _warn_of_kept_pages(self, end: int) -> None:
+        if notice := self._confinement.kept(end, self._scheduler.arena.ring_bytes):
+            for client in list(self._rings):
+                self._connections.tell(client, notice)
+
+    def _start(self, child: Child, task: messages.Task) -> None:
+        if not child.connected:
+            child.unread = True
+            return
+        try:
+            if not isinstance(task, messages.Query) and task.client not in child.clients:
+                ring = self._rings[task.client]
+                child.channel.put(ring.load, ring.fd)
+                child.clients.add(task.client)
+            child.channel.put(task)
+        except (KeyError, OSError, ProtocolError) as error:
+            # The scheduler takes a task back only from a worker that has died.
+            log.warning("Cannot send a task to a worker: %r", error)
+            self._disconnect(child)
+
+    def _make_ring(self, load: messages.Load) -> None:
+        try:
+            fd = create_segment("ring", load.ring_bytes)
+        except OSError as error:
+            failure = MemoryBudgetError(
+                f"The system refused a ring of {load.ring_bytes} bytes ({error.strerror}); "
+                "raise the supervisor's limits (ulimit -n, ulimit -f) or close a client"
+            )
+            self._connections.tell(load.client, messages.Attached(messages.Failure.of(failure)))
+            self._emit(state.RingRefused(load.client))
+        else:
+            self._rings[load.client] = _Ring(fd, load)
+            self._connections.tell(load.client, messages.Attached(), fd)
+
+    def _spawn(self, worker: int) -> None:
+        try:
+            child = self._pool.spawn(worker)
+        except OSError as error:
+            self._emit(state.WorkerDied(worker, str(error)))
+        else:
+            self._children[child.channel.socket.fileno()] = child
+            self._poll.register(child.channel.socket, select.POLLIN)
+
+    def _status(self) -> messages.PoolStatus:
+        pids = {c.id: c.process.pid for c in self._children.values()}
+        return pool_status(self._scheduler, pids, self._now)
+
+
+def _client_limit(workers: int) -> int:
+    """`MAX_CLIENTS`, or as many as the descriptors allow, beside those for the workers."""
+    limits.allow_all_descriptors()
+    return max(4, min(MAX_CLIENTS, (limits.allowed_descriptors() - 40 - 6 * workers) // 2))
+
+
+def main() -> None:
+    """An embedded supervisor's program. It inherits its socket, and watches its owner."""
+    report_fd, listener_fd, owner, *settings = map(int, sys.argv[1:])
+    listener = socket.socket(fileno=listener_fd)
+    listener.set_inheritable(False)
+    supervisor = Supervisor(listener, PoolSettings(*settings), owner)
+    # It has started, so from here on a traceback goes to the standard error and not to the owner.
+    sys.excepthook = sys.__excepthook__
+    os.close(report_fd)
+    supervisor.run()
+    os._exit(0)
 
 
 class Confinement:
+    """Tells clients where the pool's limits or its sandbox may be the cause of a fault."""
+
     def __init__(self, memory_bytes: int) -> None:
         self._memory_bytes = memory_bytes
         self._note = ulimits_note()
@@ -69,15 +325,8 @@ class Confinement:
         )
 
 
-# MERGED:
-# The pool as `shmloader status`, the metrics and `Client.stats` show it.
-
-
-_RATE_SECONDS = 4.0
-_WAITING_SHARE = 0.1
-
-
 def pool_status(scheduler: Scheduler, pids: Mapping[int, int], now: float) -> messages.PoolStatus:
+    """The pool as `shmloader status`, the metrics and `Client.stats` show it."""
     workers = [worker for worker in scheduler.worker_table.workers.values() if worker.id in pids]
     return messages.PoolStatus(
         supervisor_pid=os.getpid(),
@@ -138,262 +387,3 @@ def _limiting_stage(client: ClientRecord, workers: list[Worker], now: float) -> 
                 stage = "read"
             seconds[stage] += now - worker.since
     return max(seconds, key=seconds.__getitem__)
-
-
-# MERGED:
-# The supervisor's one event loop: sockets, processes and segments around the scheduler.
-
-
-log = logging.getLogger("shmloader.supervisor")
-
-MAX_CLIENTS = 256
-LINGER_SECONDS = 5.0
-_OWNER_CHECK_SECONDS = 0.2
-_LATE_SECONDS = 0.5
-
-
-@dataclass(frozen=True)
-class _Ring:
-    fd: int
-    load: messages.Load
-
-
-class Supervisor:
-    """Serves `listener` until SIGTERM or SIGINT; with an `owner`, until that dies or stays away."""
-
-    def __init__(self, listener: socket.socket, settings: PoolSettings, owner: int | None) -> None:
-        memory = settings.memory_bytes // PAGE_BYTES * PAGE_BYTES
-        span = SPAN_A_BUDGET * max(memory, PAGE_BYTES)
-        self._owner = owner
-        self._listener = listener
-        self._arena_fd = segments.create_segment("arena", span)
-        self._scheduler = Scheduler(settings.workers, memory, span, settings.worker_bytes)
-        self._pool = Pool(self._arena_fd, span, settings.worker_bytes)
-        self._confinement = Confinement(memory)
-        self._poll = select.poll()
-        self._children: dict[int, Child] = {}
-        self._rings: dict[int, _Ring] = {}
-        # Seconds awake: time that the process spent suspended makes no task look hung.
-        self._now = 0.0
-        self._last_client_at = 0.0
-        self._has_news = True
-        self._stopping = False
-        self._connections = Connections(
-            listener,
-            self._poll,
-            _client_limit(settings.workers),
-            messages.Welcome(settings.workers, memory, python_environment(), release=RELEASE),
-            self._emit,
-            self._status,
-        )
-
-    def run(self) -> None:
-        wake, waker = socket.socketpair()
-        for sock in (wake, waker, self._listener):
-            sock.setblocking(False)
-        signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, self._stop)
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        self._poll.register(wake, select.POLLIN)
-        try:
-            clock = time.monotonic()
-            while not self._stopping and not self._is_abandoned():
-                self._settle()
-                timeout = self._timeout_seconds()
-                ready = self._poll.poll(None if timeout is None else timeout * 1000 + 1)
-                elapsed = -clock + (clock := time.monotonic())
-                self._now += elapsed if timeout is None else min(elapsed, timeout + _LATE_SECONDS)
-                self._has_news = True
-                self._read(ready, wake)
-        finally:
-            signal.set_wakeup_fd(-1)
-            wake.close()
-            waker.close()
-            self._listener.close()
-            self._pool.close()
-
-    def _stop(self, *_: object) -> None:
-        self._stopping = True
-
-    def _is_abandoned(self) -> bool:
-        if self._owner is None:
-            return False
-        if self._connections.by_id:
-            self._last_client_at = self._now
-        return os.getppid() != self._owner or self._now - self._last_client_at >= LINGER_SECONDS
-
-    def _timeout_seconds(self) -> float | None:
-        due = [at for at in (self._scheduler.wake_at, self._connections.review(self._now)) if at]
-        if self._owner is not None:
-            due.append(self._now + _OWNER_CHECK_SECONDS)
-        return max(0.0, min(due) - self._now) if due else None
-
-    def _read(self, ready: list[tuple[int, int]], wake: socket.socket) -> None:
-        for fd, mask in ready:
-            if child := self._children.get(fd):
-                self._flush(child)
-                self._hear(child)
-            elif connection := self._connections.by_fd.get(fd):
-                if mask & select.POLLOUT:
-                    self._connections.flush(connection)
-                if mask & ~select.POLLOUT and connection.id in self._connections.by_id:
-                    self._connections.read(connection)
-        # Last, since these open and close descriptors whose numbers `ready` may hold.
-        fds = [fd for fd, _ in ready]
-        if wake.fileno() in fds:
-            wake.recv(4096)
-            for child in self._pool.ended():
-                while self._hear(child):
-                    pass
-                self._disconnect(child)
-                self._emit(self._pool.reap(child))
-        if self._listener.fileno() in fds:
-            self._connections.accept(self._now)
-
-    def _hear(self, child: Child) -> bool:
-        if not child.connected:
-            return False
-        try:
-            heard = child.channel.read()
-            while (report := child.channel.parser.next()) is not None:
-                self._emit(state.WorkerSpoke(child.id, report))
-        except (OSError, ProtocolError) as error:
-            # A reset, unlike a plain end of stream, means that it left our last message unread.
-            child.unread |= isinstance(error, ConnectionResetError)
-            self._disconnect(child)
-            return False
-        return heard
-
-    def _flush(self, child: Child) -> None:
-        if not child.connected or not child.channel.backlog_bytes:
-            return
-        try:
-            child.channel.flush()
-        except OSError:
-            child.unread = True
-            self._disconnect(child)
-        else:
-            writing = select.POLLOUT * (child.channel.backlog_bytes > 0)
-            self._poll.modify(child.channel.socket, select.POLLIN | writing)
-
-    def _disconnect(self, child: Child) -> None:
-        if child.connected:
-            child.connected = False
-            del self._children[child.channel.socket.fileno()]
-            self._poll.unregister(child.channel.socket)
-            child.process.kill()
-            # `kill` may itself have reaped the child, so make sure that the loop looks.
-            signal.raise_signal(signal.SIGCHLD)
-
-    def _emit(self, event: state.Event) -> None:
-        if isinstance(event, state.WorkerDied):
-            log.info("Worker %d ended: %s", event.worker, event.cause)
-        self._scheduler.handle(event, self._now)
-        self._has_news = True
-
-    def _settle(self) -> None:
-        while self._has_news:
-            self._has_news = False
-            for instruction in self._scheduler.advance(self._now):
-                self._carry_out(instruction)
-            for child in list(self._children.values()):
-                self._flush(child)
-            self._connections.flush()
-
-    def _carry_out(self, instruction: state.Instruction) -> None:
-        match instruction:
-            case state.Tell(client, reply):
-                self._connections.tell(client, self._confinement.explained(reply))
-            case state.Start(worker, task) if worker in self._pool.children:
-                self._start(self._pool.children[worker], task)
-            case state.Punch(offset, size):
-                if not segments.punch(self._arena_fd, offset, size):
-                    self._warn_of_kept_pages(offset + size)
-            case state.MakeRing(client, job, size):
-                self._make_ring(messages.Load(client, job, size))
-            case state.DropRing(client, spoiled) if client in self._rings:
-                fd = self._rings.pop(client).fd
-                for offset, size in spoiled:
-                    segments.punch(fd, offset, size)
-                os.close(fd)
-                for child in self._children.values():
-                    if client in child.clients:
-                        child.clients.remove(client)
-                        child.channel.put(messages.Drop(client))
-            case state.Spawn(worker):
-                self._spawn(worker)
-            case state.Kill(worker) if worker in self._pool.children:
-                self._disconnect(self._pool.children[worker])
-            case state.Expel(client, reason) if client in self._connections.by_id:
-                self._connections.refuse(self._connections.by_id[client], reason)
-
-    def _warn_of_kept_pages(self, end: int) -> None:
-        if notice := self._confinement.kept(end, self._scheduler.arena.ring_bytes):
-            for client in list(self._rings):
-                self._connections.tell(client, notice)
-
-    def _start(self, child: Child, task: messages.Task) -> None:
-        if not child.connected:
-            child.unread = True
-            return
-        try:
-            if not isinstance(task, messages.Query) and task.client not in child.clients:
-                ring = self._rings[task.client]
-                child.channel.put(ring.load, ring.fd)
-                child.clients.add(task.client)
-            child.channel.put(task)
-        except (KeyError, OSError, ProtocolError) as error:
-            # The scheduler takes a task back only from a worker that has died.
-            log.warning("Cannot send a task to a worker: %r", error)
-            self._disconnect(child)
-
-    def _make_ring(self, load: messages.Load) -> None:
-        try:
-            fd = segments.create_segment("ring", load.ring_bytes)
-        except OSError as error:
-            failure = MemoryBudgetError(
-                f"The system refused a ring of {load.ring_bytes} bytes ({error.strerror}); "
-                "raise the supervisor's limits (ulimit -n, ulimit -f) or close a client"
-            )
-            self._connections.tell(load.client, messages.Attached(messages.Failure.of(failure)))
-            self._emit(state.RingRefused(load.client))
-        else:
-            self._rings[load.client] = _Ring(fd, load)
-            self._connections.tell(load.client, messages.Attached(), fd)
-
-    def _spawn(self, worker: int) -> None:
-        try:
-            child = self._pool.spawn(worker)
-        except OSError as error:
-            self._emit(state.WorkerDied(worker, str(error)))
-        else:
-            self._children[child.channel.socket.fileno()] = child
-            self._poll.register(child.channel.socket, select.POLLIN)
-
-    def _status(self) -> messages.PoolStatus:
-        pids = {c.id: c.process.pid for c in self._children.values()}
-        return pool_status(self._scheduler, pids, self._now)
-
-
-def _client_limit(workers: int) -> int:
-    """`MAX_CLIENTS`, or as many as the descriptors allow, beside those for the workers."""
-    limits.allow_all_descriptors()
-    return max(4, min(MAX_CLIENTS, (limits.allowed_descriptors() - 40 - 6 * workers) // 2))
-
-
-# MERGED:
-# An embedded supervisor's program: `serve`, on an inherited socket, with an owner to watch.
-
-
-def main() -> None:
-    report_fd, listener_fd, owner, *settings = map(int, sys.argv[1:])
-    listener = socket.socket(fileno=listener_fd)
-    listener.set_inheritable(False)
-    supervisor = Supervisor(listener, PoolSettings(*settings), owner)
-    # It has started, so from here on a traceback goes to the standard error and not to the owner.
-    sys.excepthook = sys.__excepthook__
-    os.close(report_fd)
-    supervisor.run()
-    os._exit(0)

@@ -9,9 +9,15 @@ import sys
 from dataclasses import dataclass, field
 
 from shmloader.protocol import messages
-from shmloader.system import process as descendants
 from shmloader.system.channel import Channel
-from shmloader.system.process import adopt_orphans, import_path
+from shmloader.system.process import (
+    MARK,
+    adopt_orphans,
+    import_path,
+    kill_marked,
+    reap_adopted,
+    tie,
+)
 
 from .core.state import WorkerDied
 
@@ -45,12 +51,12 @@ class Pool:
         adopt_orphans()
 
     def spawn(self, number: int) -> Child:
-        with contextlib.ExitStack() as lent, contextlib.ExitStack() as kept:
-            ours, theirs = _pair(kept, lent)
-            lifeline, their_lifeline = _pair(kept, lent)
+        with contextlib.ExitStack() as for_child, contextlib.ExitStack() as kept:
+            ours, theirs = _pair(kept, for_child)
+            lifeline, their_lifeline = _pair(kept, for_child)
             # The child inherits the mask, so Ctrl-C on the daemon's terminal cannot reach it.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-            lent.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            for_child.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             socket.send_fds(ours, [b"\0"], [self._arena_fd])
             fds = (theirs.fileno(), their_lifeline.fileno())
             arguments = map(str, (*fds, *self._arguments))
@@ -61,7 +67,7 @@ class Pool:
                 pass_fds=fds,
                 env=_environment(number),
             )
-            descendants.tie(process.pid, lifeline, their_lifeline)
+            tie(process.pid, lifeline, their_lifeline)
             kept.pop_all()
         ours.setblocking(False)
         child = Child(number, process, Channel(ours, messages.Report), lifeline)
@@ -70,7 +76,7 @@ class Pool:
 
     def ended(self) -> list[Child]:
         ended = [child for child in self.children.values() if child.process.poll() is not None]
-        descendants.reap_adopted({child.process.pid for child in self.children.values()})
+        reap_adopted({child.process.pid for child in self.children.values()})
         return ended
 
     def reap(self, child: Child) -> WorkerDied:
@@ -105,11 +111,11 @@ def _mark(worker: int) -> str:
 def _end_descendants(ended: list[Child]) -> None:
     for child in ended:
         child.lifeline.close()
-    descendants.kill_marked({_mark(child.id) for child in ended})
+    kill_marked({_mark(child.id) for child in ended})
 
 
 def _environment(worker: int) -> dict[str, str]:
-    environment = {**os.environ, descendants.MARK: _mark(worker)}
+    environment = {**os.environ, MARK: _mark(worker)}
     if sys.flags.ignore_environment:
         # Workers cannot be given -E, since they must heed the seed.
         environment = {k: v for k, v in environment.items() if not k.startswith("PYTHON")}

@@ -1,4 +1,14 @@
-"""Which blocks have memory: grants, eviction and the cache."""
+"""Which blocks have memory: allocation, eviction and the cache.
+
+`Arena` counts the pool's shared memory, and finds places for blocks. The arena is sparse and
+several times the budget, so gaps between blocks cost nothing. Freed memory stays *warm* (resident,
+and counted) while the budget allows, because writing to reused pages is many times faster than
+faulting in new ones.
+
+`BlockTable` allocates a window's blocks all at once or not at all. It may take back the memory of a
+window that no slot relies on, so memory cannot deadlock. A *spare* block is a decoded one that no
+window holds; it stays until its memory is needed.
+"""
 
 import array
 import bisect
@@ -9,14 +19,6 @@ from shmloader.names import whole_pages
 from shmloader.protocol import messages
 
 from .state import Block, BlockKey, BlockState, ClientRecord, Instruction, Punch, Window
-
-# MERGED:
-# Accounts for the pool's shared memory: the rings, and the extents of the block arena.
-#
-# The arena is sparse and several times the budget, so gaps between blocks cost nothing. A freed
-# extent stays *warm* (resident, and counted) while the budget allows, because writing to reused
-# pages is many times faster than faulting in new ones.
-
 
 _WARM_FLOOR_BYTES = 64 << 20
 #: Use swings between one window and three, and the pages of the other two are soon needed again.
@@ -80,7 +82,7 @@ class Arena:
         return self.ring_bytes + self.block_bytes + self._warm.total
 
     def take(self, size: int) -> int | None:
-        """The offset of a new extent, or None if the budget or the gaps are too small."""
+        """The offset of a new allocation, or None if the budget or the gaps are too small."""
         offset = next((start for start, stop in self._free.pairs if stop - start >= size), None)
         if offset is None or size > self.room_bytes:
             return None
@@ -107,13 +109,6 @@ class Arena:
             start = max(start, stop - (self._warm.total - keep_bytes))
             self._warm.remove(start, stop)
             self._out.append(Punch(start, stop - start))
-
-
-# MERGED:
-# Which blocks have memory: grants, eviction and the cache.
-#
-# A window is granted whole or not at all, and a grant that no loan relies on can be taken back, so
-# memory cannot deadlock.
 
 
 class BlockTable:
@@ -158,7 +153,7 @@ class BlockTable:
         self._used_at[dataset] = now
 
     def allocate(self, windows: Sequence[Window], *, insist: bool) -> bool:
-        """Give memory to all of `windows`, or none. With `insist`, take back idle grants for it."""
+        """Give memory to all of `windows`, or none. With `insist`, take it from idle windows."""
         new = [window for window in windows if not window.allocated]
         if not new:
             return True
@@ -180,7 +175,7 @@ class BlockTable:
             if insist:
                 # The budget has room but no gap is large enough: empty all that can be emptied.
                 for window in windows:
-                    if not window.secured:
+                    if not window.relying_slots:
                         self._unpin(window)
                 self.make_room(self.arena.budget_bytes + 1, keep=())
                 return self.arena.block_bytes == 0 and self.allocate(windows, insist=False)
@@ -195,7 +190,7 @@ class BlockTable:
             self.changes += 1
 
     def make_room(self, size: int, keep: Sequence[Window] | None) -> bool:
-        """Evict until `size` bytes are free. With a `keep`, revoke other idle grants too."""
+        """Evict until `size` bytes are free. With a `keep`, revoke other idle windows too."""
         idle: Iterator[Window] | None = None
         while self.arena.room_bytes < size:
             if self._spare:
@@ -223,7 +218,7 @@ class BlockTable:
         self.settle(block)
 
     def grow(self, block: Block, size: int) -> bool:
-        """Move a block that is decoding to a larger extent. If there is none, it becomes absent."""
+        """Give a block that is decoding more memory. If there is none, it becomes absent."""
         self._release(block)
         block.size = whole_pages(size)
         if block.holders and self.make_room(block.size, keep=None) and self._place([block]):
@@ -248,11 +243,9 @@ class BlockTable:
 
     def placement(self, window: Window) -> messages.Placement:
         if window.placement is None:
-            allocations = array.array(
-                "q", [n for b in window.blocks for n in (b.offset, b.exact_size)]
-            )
+            pairs = array.array("q", [n for b in window.blocks for n in (b.offset, b.exact_size)])
             serial = next(self._serials)
-            window.placement = messages.Placement(serial, window.payload, allocations.tobytes())
+            window.placement = messages.Placement(serial, window.payload, pairs.tobytes())
         return window.placement
 
     def expire(self, now: float, age_seconds: float) -> float | None:
@@ -282,7 +275,7 @@ class BlockTable:
     def _idle_windows(self, keep: Sequence[Window]) -> Iterator[Window]:
         """Idle clients' first, and of each client the one needed last."""
         kept = set(keep)
-        idle = [w for w in reversed(self.allocated) if not w.secured and w not in kept]
+        idle = [w for w in reversed(self.allocated) if not w.relying_slots and w not in kept]
         return iter(sorted(idle, key=lambda window: window.client.active_at))
 
     def _place(self, blocks: list[Block]) -> bool:
@@ -324,7 +317,7 @@ class BlockTable:
             window.client.decoding[window] = None
 
     def _unpin(self, window: Window) -> None:
-        assert not window.secured
+        assert not window.relying_slots
         window.allocated, window.placement, window.missing = False, None, {}
         self.allocated.pop(window, None)
         window.client.decoding.pop(window, None)

@@ -1,6 +1,6 @@
-"""Each client's ring, windows and loans, from request to answer, and the queue for memory.
+"""Each client's ring, windows and pending slots, and the queue for memory.
 
-Memory goes to the oldest request first: rings, then loans. Decoding ahead gets what is left.
+Memory goes to the oldest request first: rings, then slots. Decoding ahead gets what is left.
 """
 
 import hashlib
@@ -68,7 +68,7 @@ class ClientTable:
         admitted = [c for c in self.clients.values() if c.ring and c.job]
         blocks = max(c.job.need_bytes for c in admitted if c.job)
         if self._promised_bytes() + blocks > self._table.arena.budget_bytes:
-            failure = self._too_little(client, blocks)
+            failure = self._budget_failure(client, blocks)
             client.ring = None
             self._out.append(Tell(client.id, messages.Attached(failure)))
         else:
@@ -81,10 +81,7 @@ class ClientTable:
         blocks = client.block_count + len(message.blocks)
         require(blocks <= MAX_BLOCKS, f"over {MAX_BLOCKS} blocks at once; lower shuffle_window")
         size = len(message.payload)
-        size += sum(
-            len(declared.payload) + len(declared.after) + len(declared.label)
-            for declared in message.blocks
-        )
+        size += sum(len(b.payload) + len(b.after) + len(b.label) for b in message.blocks)
         require_room(client.request_bytes + size)
         window = client.windows[message.window] = self._table.declare(client, message, size)
         client.ahead[window] = None
@@ -99,12 +96,12 @@ class ClientTable:
                 self._table.forget(window)
         client.ahead_tried = -1
 
-    def lend(self, client: ClientRecord, message: messages.FillSlot) -> None:
-        """Take a slot on loan. `allocate` secures it, and `hand_back` hands it back."""
+    def add_slot(self, client: ClientRecord, message: messages.FillSlot) -> None:
+        """Queue a slot to be filled. `allocate` finds memory, and `return_slot` ends it."""
         slots = client.ring.slots if client.ring and client.ring_bytes else 0
-        require(message.slot < slots, "a loan of a slot that is not this client's")
-        require(message.slot not in client.pending_slots, "a loan of a slot that it does not hold")
-        require(all(n in client.windows for n in message.windows), "a loan from an unknown window")
+        require(message.slot < slots, "a slot that is not this client's")
+        require(message.slot not in client.pending_slots, "a slot that is pending already")
+        require(all(n in client.windows for n in message.windows), "a run from an unknown window")
         require(len(set(message.windows)) == len(message.windows), "a window named twice")
         client.request_bytes += _message_bytes(message)
         require_room(client.request_bytes)
@@ -116,30 +113,30 @@ class ClientTable:
         for window in windows:
             window.pending_slots += 1
         if failure := next((w.failure for w in windows if w.failure), None):
-            self.hand_back(pending, failure=failure)
+            self.return_slot(pending, failure=failure)
 
     def cancel(self, client: ClientRecord, failure: messages.Failure | None = None) -> None:
         for pending in list(client.pending_slots.values()):
             if pending.state is not SlotState.RUNNING:
-                self.hand_back(pending, failure=failure)
+                self.return_slot(pending, failure=failure)
             elif failure is None:
                 pending.cancelled = True
 
-    def hand_back(
+    def return_slot(
         self, pending: PendingSlot, result: bytes = b"", failure: messages.Failure | None = None
     ) -> None:
-        """Hand the slot back. Its task, if it had one, has answered or been reaped."""
+        """Hand the slot back. Its task, if it had one, is done, or its worker is reaped."""
         client, slot = pending.client, pending.message.slot
         if not client.gone:
             self._out.append(Tell(client.id, messages.Returned(slot, result, failure)))
         elif client.ring:
-            client.spoiled.append((slot * client.ring.slot_bytes, client.ring.slot_bytes))
+            client.abandoned_slots.append((slot * client.ring.slot_bytes, client.ring.slot_bytes))
         del client.pending_slots[slot]
         client.request_bytes -= _message_bytes(pending.message)
         self._waiting.pop(pending, None)
         for window in pending.windows:
             window.pending_slots -= 1
-            window.secured -= pending.state is not SlotState.WAITING
+            window.relying_slots -= pending.state is not SlotState.WAITING
             if window.forgotten and not window.pending_slots:
                 self._table.forget(window)
 
@@ -150,35 +147,34 @@ class ClientTable:
 
     def fail_window(self, window: Window, failure: messages.Failure) -> None:
         window.failure = failure
-        for pending in [
-            each for each in window.client.pending_slots.values() if window in each.windows
-        ]:
-            self.hand_back(pending, failure=failure)
+        for pending in list(window.client.pending_slots.values()):
+            if window in pending.windows:
+                self.return_slot(pending, failure=failure)
         self._table.revoke(window)
 
     def requeue(self, block: Block) -> None:
         """`block` lost its memory, so all that relied on it waits again, in its old place."""
         for window in list(block.holders):
             for pending in window.client.pending_slots.values():
-                if pending.state is SlotState.SECURED and window in pending.windows:
+                if pending.state is SlotState.ALLOCATED and window in pending.windows:
                     pending.state = SlotState.WAITING
                     self._waiting[pending] = None
                     for other in pending.windows:
-                        other.secured -= 1
+                        other.relying_slots -= 1
             self._table.revoke(window)
         self._waiting = dict.fromkeys(sorted(self._waiting, key=lambda pending: pending.serial))
 
     def leave(self, client: ClientRecord) -> None:
         del self.clients[client.id]
         client.gone = True
-        client.asks.clear()
+        client.pending_requests.clear()
         if client in self._rings:
             self._rings.remove(client)
         self.cancel(client)
         self.forget(client, list(client.windows))
-        self.bury(client)
+        self.release_if_gone(client)
 
-    def bury(self, client: ClientRecord) -> None:
+    def release_if_gone(self, client: ClientRecord) -> None:
         """Free what a client that has left still holds, once no task of its own is running."""
         if client.gone and not client.running:
             self.drop_ring(client)
@@ -187,7 +183,7 @@ class ClientTable:
                 self._out.append(Tell(client.id, messages.Left()))
 
     def allocate(self) -> None:
-        """Give memory to waiting rings, then to loans' windows, then to windows declared ahead."""
+        """Give memory to waiting rings, then to slots' windows, then to windows declared ahead."""
         table = self._table
         while self._rings:
             client = self._rings[0]
@@ -204,16 +200,17 @@ class ClientTable:
                 blocks = {block for window in pending.windows for block in window.blocks}
                 need = sum(block.size for block in blocks)
                 if need + self._promised_bytes() > table.arena.budget_bytes:
-                    self.hand_back(
-                        pending, failure=self._too_little(pending.client, need, _outgrown(blocks))
+                    self.return_slot(
+                        pending,
+                        failure=self._budget_failure(pending.client, need, _outgrown(blocks)),
                     )
                     continue
                 if not table.allocate(pending.windows, insist=True):
                     return
             del self._waiting[pending]
-            pending.state = SlotState.SECURED
+            pending.state = SlotState.ALLOCATED
             for window in pending.windows:
-                window.secured += 1
+                window.relying_slots += 1
         for client in self.clients.values():
             if client.ahead and client.ring_bytes and client.ahead_tried != table.changes:
                 while client.ahead and table.allocate([next(iter(client.ahead))], insist=False):
@@ -224,13 +221,13 @@ class ClientTable:
         if client.ring_bytes:
             self._table.arena.ring_bytes -= client.ring_bytes
             self._table.changes += 1
-            self._out.append(DropRing(client.id, client.spoiled))
-        client.ring, client.ring_bytes, client.spoiled = None, 0, []
+            self._out.append(DropRing(client.id, client.abandoned_slots))
+        client.ring, client.ring_bytes, client.abandoned_slots = None, 0, []
 
     def _promised_bytes(self) -> int:
         return sum(c.ring.slots * c.ring.slot_bytes for c in self.clients.values() if c.ring)
 
-    def _too_little(
+    def _budget_failure(
         self, client: ClientRecord, block_bytes: int, cause: str = ""
     ) -> messages.Failure:
         assert client.ring is not None
@@ -253,10 +250,11 @@ class ClientTable:
 def _outgrown(blocks: set[Block]) -> str:
     """A sentence on the block that most outgrew its estimate, if one did."""
     block = max(blocks, key=lambda block: block.size - block.declared.size)
-    if block.size <= 2 * block.declared.size + PAGE_BYTES:
+    estimate, label = block.declared.size, block.declared.label
+    if block.size <= 2 * estimate + PAGE_BYTES:
         return ""
     return (
-        f"The metadata suggests {size_text(block.declared.size)} for {block.declared.label}, which gave "
+        f"The metadata suggests {size_text(estimate)} for {label}, which gave "
         f"{size_text(block.size)}; `shmloader inspect` suggests a shuffle_window for such data. "
     )
 

@@ -1,4 +1,8 @@
-"""Which task runs next, and on which worker."""
+"""Which task runs next, and on which worker.
+
+The client that has had the least worker time goes first. Within a client: requests, then slots
+whose blocks are ready, then decodes in the order in which they are needed.
+"""
 
 import itertools
 from collections import OrderedDict
@@ -26,14 +30,6 @@ from .state import (
     live_codes,
 )
 
-# MERGED:
-# The workers: how many there are, which may run what, and when one is replaced.
-#
-# At most `size` run at once, or one more while they are all stuck. A worker that has loaded a
-# transform serves no other version of users' code, so trainers with different code get processes of
-# their own beyond that number.
-
-
 START_SECONDS = 60.0
 ORPHAN_SECONDS = 3.0
 STUCK_SECONDS = 5.0
@@ -41,7 +37,27 @@ _SURPLUS_SECONDS = 30.0
 _FAILED_STARTS_A_WORKER = 3
 
 
+#: With those of its running task. A worker keeps no more row groups open than this at first.
+_BLOCKS_A_WORKER = 16
+_BYTES_A_WORKER = 136 << 20
+_SLOW_SECONDS = 0.05
+_ACTIVE_SECONDS = 5.0
+_CREDIT_SECONDS = 0.5
+#: A worker that has rested for less than this still has its last request.
+_KNOWN_SECONDS = 0.25
+_BLOCKS_A_TASK = 16
+_TASK_BYTES = 32 << 20
+_READERS_KEPT = 256
+
+
 class WorkerTable:
+    """How many workers there are, which may run what, and when one is replaced.
+
+    At most `size` run at once, or one more while they are all stuck. A worker that has loaded a
+    transform serves no other version of user code, so trainers with different code get processes
+    of their own beyond that number.
+    """
+
     def __init__(self, size: int, out: list[Instruction]) -> None:
         self.size = size
         self.workers: dict[int, Worker] = {}
@@ -57,18 +73,18 @@ class WorkerTable:
             worker.state, worker.since, worker.was_ready = WorkerState.IDLE, now, True
             self._failed_starts = 0
 
-    def engage(self, worker: Worker, work: Work, now: float) -> None:
+    def mark_busy(self, worker: Worker, work: Work, now: float) -> None:
         assert worker.state is WorkerState.IDLE
         worker.state, worker.work, worker.since = WorkerState.BUSY, work, now
         self.running += 1
 
-    def free(self, worker: Worker, now: float) -> None:
+    def mark_idle(self, worker: Worker, now: float) -> None:
         worker.state, worker.work, worker.slow, worker.since = WorkerState.IDLE, None, False, now
         self.running -= 1
 
-    def kill(self, worker: Worker, verdict: str = "") -> None:
+    def kill(self, worker: Worker, kill_reason: str = "") -> None:
         if worker.state is not WorkerState.DYING:
-            worker.state, worker.verdict = WorkerState.DYING, verdict
+            worker.state, worker.kill_reason = WorkerState.DYING, kill_reason
             self._out.append(Kill(worker.id))
 
     def remove(self, worker: Worker) -> bool:
@@ -88,7 +104,7 @@ class WorkerTable:
         # The one that has just finished still has its core and its caches.
         return max(fit, key=lambda w: (w.code == code, w.since), default=None)
 
-    def recruit(self, code: str, live_codes: Collection[str], now: float) -> None:
+    def spawn_for(self, code: str, live_codes: Collection[str], now: float) -> None:
         """A task for `code` found no worker, though fewer than `size` are running."""
         self._resting = False
         if not code:
@@ -152,22 +168,16 @@ def _is_orphan(work: Work) -> bool:
     )
 
 
-# MERGED:
-# Blocks that are promised to one worker, so that it can fetch their remote bytes ahead.
-#
-# A worker does one task at a time, and would otherwise sit out a round trip before each block.
-
-
-#: With those of its running task. A worker keeps no more row groups open than this at first.
-_BLOCKS_A_WORKER = 16
-_BYTES_A_WORKER = 136 << 20
-
-
 class PrefetchAssignments:
+    """Remote blocks that are assigned to one worker early, so that it can fetch their bytes ahead.
+
+    A worker does one task at a time, and would otherwise sit out a round trip before each block.
+    """
+
     def __init__(self) -> None:
         self._workers: dict[Block, Worker] = {}
         # Blocks that a worker has passed over, and the last that did.
-        self._left: dict[Block, Worker] = {}
+        self._passed_over: dict[Block, Worker] = {}
 
     def worker_for(self, block: Block) -> Worker | None:
         return self._workers.get(block)
@@ -175,16 +185,18 @@ class PrefetchAssignments:
     def add(
         self, worker: Worker, client: ClientRecord, task: list[Block], workers: int
     ) -> list[Block]:
-        """Promise the worker its share of the blocks that are needed next. Gives the new ones."""
+        """Assign the worker its share of the blocks that are needed next. Gives the new ones."""
         self._workers = {
             block: other
             for block, other in self._workers.items()
             if block.state is BlockState.RESERVED and other.state is not WorkerState.DYING
         }
         # If it has come to a block that it left to the others, some are too busy to take turns.
-        if any(self._left.get(block) is worker for block in task):
+        if any(self._passed_over.get(block) is worker for block in task):
             workers = max(1, workers // 2)
-        self._left = {b: w for b, w in self._left.items() if b.state is BlockState.RESERVED}
+        self._passed_over = {
+            b: w for b, w in self._passed_over.items() if b.state is BlockState.RESERVED
+        }
         if client.job is None or not client.job.is_remote:
             return []
         held = [*task, *(block for block, other in self._workers.items() if other is worker)]
@@ -198,7 +210,7 @@ class PrefetchAssignments:
                 break
             if block in held:
                 own += 1
-            elif block not in self._workers and block not in new and _may_be_promised(block):
+            elif block not in self._workers and block not in new and _may_be_assigned(block):
                 if block.size > room:
                     break
                 # Workers take turns, so that the window that is needed first is ready first.
@@ -210,39 +222,22 @@ class PrefetchAssignments:
         if len(new) < 2:
             return []  # A worker opens row groups ahead only if it is given several.
         self._workers |= new
-        self._left = {block: w for block, w in self._left.items() if block not in new} | left
+        self._passed_over = {
+            block: w for block, w in self._passed_over.items() if block not in new
+        } | left
         return list(new)
 
 
-def _may_be_promised(block: Block) -> bool:
+def _may_be_assigned(block: Block) -> bool:
     return block.state is BlockState.RESERVED and not (
         block.declared.after or block.declared.is_permutation or block.deaths.weight
     )
 
 
-# MERGED:
-# Which task runs next, and on which worker.
-#
-# The client that has had the least worker time goes first. Within a client: requests, then loans
-# whose blocks are ready, then decodes in the order in which they are needed.
-
-
-_SLOW_SECONDS = 0.05
-_ACTIVE_SECONDS = 5.0
-_CREDIT_SECONDS = 0.5
-#: A worker that has rested for less than this still has its last request.
-_KNOWN_SECONDS = 0.25
-_BLOCKS_A_TASK = 16
-_TASK_BYTES = 32 << 20
-_READERS_KEPT = 256
-
-
 class Dispatcher:
-    def __init__(
-        self, table: BlockTable, worker_table: WorkerTable, out: list[Instruction]
-    ) -> None:
+    def __init__(self, table: BlockTable, pool: WorkerTable, out: list[Instruction]) -> None:
         self._table = table
-        self._worker_table = worker_table
+        self._pool = pool
         self._out = out
         self._most_used_seconds = 0.0
         # Which worker has a reader that stands at the end of a block.
@@ -250,8 +245,8 @@ class Dispatcher:
         self._assignments = PrefetchAssignments()
 
     def run(self, clients: Collection[ClientRecord], now: float) -> None:
-        waiting = [c for c in clients if c.asks or c.pending_slots or c.decoding]
-        while waiting and self._worker_table.running < self._worker_table.size:
+        waiting = [c for c in clients if c.pending_requests or c.pending_slots or c.decoding]
+        while waiting and self._pool.running < self._pool.size:
             client = min(waiting, key=lambda c: c.used_seconds + c.running * _SLOW_SECONDS)
             if self._start_one(client, clients, now):
                 # An idle client saves up little, or it would shut the others out on its return.
@@ -262,9 +257,9 @@ class Dispatcher:
             else:
                 waiting.remove(client)
         shut_out = [client for client in waiting if not client.running]
-        if shut_out and self._worker_table.is_stuck(now):
+        if shut_out and self._pool.is_stuck(now):
             # Or one trainer's hung transform would hold all others up until its timeout.
-            self._worker_table.add_extra(now)
+            self._pool.add_extra(now)
             for client in sorted(shut_out, key=lambda c: c.used_seconds):
                 if self._start_one(client, clients, now):
                     break
@@ -289,7 +284,7 @@ class Dispatcher:
                 self._readers[block.key] = worker
             while len(self._readers) > _READERS_KEPT:
                 self._readers.popitem(last=False)
-            ahead = self._assignments.add(worker, client, work.blocks, self._worker_table.size)
+            ahead = self._assignments.add(worker, client, work.blocks, self._pool.size)
             allocations = list(map(_allocation, work.blocks))
             task = messages.Decode(client.id, allocations, timeout, tuple(map(_allocation, ahead)))
         else:
@@ -310,31 +305,31 @@ class Dispatcher:
             )
         worker.request = work.request.name if isinstance(work, PendingRequest) else None
         client.running += 1
-        self._worker_table.engage(worker, work, now)
+        self._pool.mark_busy(worker, work, now)
         self._out.append(Start(worker.id, task))
 
     def _start_one(
         self, client: ClientRecord, clients: Collection[ClientRecord], now: float
     ) -> bool:
-        worker_table = self._worker_table
-        anyone = worker_table.idle_for("")
+        pool = self._pool
+        anyone = pool.idle_for("")
         if anyone is None:
-            worker_table.recruit("", (), now)
-        elif client.asks:
-            if worker := worker_table.idle_for(code := client.asks[0].message.code):
-                self.start(worker, client.asks.popleft(), now)
+            pool.spawn_for("", (), now)
+        elif client.pending_requests:
+            if worker := pool.idle_for(code := client.pending_requests[0].message.code):
+                self.start(worker, client.pending_requests.popleft(), now)
                 return True
-            worker_table.recruit(code, live_codes(clients), now)
+            pool.spawn_for(code, live_codes(clients), now)
             return False
         if not client.ring_bytes:
             return False
         pending = next(filter(_can_run, client.pending_slots.values()), None)
         if pending is not None and not self._must_give_way(client, clients, now):
-            if worker := worker_table.idle_for(client.code):
+            if worker := pool.idle_for(client.code):
                 self.start(worker, pending, now)
                 return True
-            worker_table.recruit(client.code, live_codes(clients), now)
-            anyone = worker_table.idle_for("")  # The recruit may have taken that worker's place.
+            pool.spawn_for(client.code, live_codes(clients), now)
+            anyone = pool.idle_for("")  # A new worker may have replaced that one.
         if anyone is not None and (found := self._next_decode(client, anyone)):
             self.start(found[0], Decoding(client, found[1]), now)
             return True
@@ -346,8 +341,8 @@ class Dispatcher:
         """Slow jobs leave one worker free while a quick client is at work."""
         if not _is_slow(client):
             return False
-        slow = sum(worker.slow for worker in self._worker_table.workers.values())
-        return slow >= max(1, self._worker_table.size - 1) and any(
+        slow = sum(worker.slow for worker in self._pool.workers.values())
+        return slow >= max(1, self._pool.size - 1) and any(
             not _is_slow(other) and now - other.active_at < _ACTIVE_SECONDS for other in clients
         )
 
@@ -365,10 +360,8 @@ class Dispatcher:
                     continue
                 if not blocks:
                     missing_count = max(len(window.missing), len(client.decoding))
-                    worker, most = (
-                        choice,
-                        min(_BLOCKS_A_TASK, missing_count // (2 * self._worker_table.size)),
-                    )
+                    worker = choice
+                    most = min(_BLOCKS_A_TASK, missing_count // (2 * self._pool.size))
                 elif choice is not worker or block.deaths.weight or block.size > room:
                     return worker, blocks
                 blocks.append(block)
@@ -384,7 +377,7 @@ class Dispatcher:
         if block.declared.after:
             key = (block.key[0], block.declared.after)
             before = self._table.blocks.get(key)
-            # Waiting only for older blocks keeps a client's wishes from forming a circle.
+            # Waiting only for older blocks keeps blocks from waiting for each other in a circle.
             if before is not None and before.serial < block.serial and _is_coming(before):
                 return None
             reader = self._readers.get(key)
@@ -394,7 +387,7 @@ class Dispatcher:
 
 
 def _can_run(pending: PendingSlot) -> bool:
-    return pending.state is SlotState.SECURED and not any(w.missing for w in pending.windows)
+    return pending.state is SlotState.ALLOCATED and not any(w.missing for w in pending.windows)
 
 
 def _is_coming(block: Block) -> bool:
@@ -410,6 +403,5 @@ def _is_slow(client: ClientRecord) -> bool:
 
 
 def _allocation(block: Block) -> messages.Allocation:
-    return messages.Allocation(
-        block.declared.payload, block.declared.is_permutation, block.offset, block.size
-    )
+    declared = block.declared
+    return messages.Allocation(declared.payload, declared.is_permutation, block.offset, block.size)

@@ -1,4 +1,10 @@
-"""The supervisor's mind: events in, instructions out, no I/O and no clock."""
+"""All that the supervisor decides: events in, instructions out, with no I/O and no clock.
+
+    client --Declare---> window --allocate--> blocks --Decode--> worker
+    client --FillSlot--> pending slot --(blocks ready)--Assemble--> worker --Done--> Returned
+
+Every task is idempotent, so a dead worker's task is simply started again.
+"""
 
 import hashlib
 from collections import OrderedDict
@@ -37,56 +43,11 @@ from .state import (
     live_codes,
 )
 
-# MERGED:
-# Remembers workers' answers about unchanged files, so that each footer is read once.
+_CACHE_BYTES = 64 << 20
+_CACHE_ENTRY_BYTES = 200
 
 
-_LIMIT_BYTES = 64 << 20
-_ENTRY_BYTES = 200
-
-
-class ResponseCache:
-    """A request includes the client's credentials, so no answer crosses between them."""
-
-    def __init__(self) -> None:
-        self._responses: OrderedDict[bytes, bytes] = OrderedDict()
-        self._size = 0
-
-    def recall(self, request: bytes, items: list[bytes]) -> list[bytes | None]:
-        keys = _keys(request, items)
-        for key in keys:
-            if key in self._responses:
-                self._responses.move_to_end(key)
-        return [self._responses.get(key) for key in keys]
-
-    def remember(self, request: bytes, items: list[bytes], responses: list[bytes]) -> None:
-        for key, response in zip(_keys(request, items), responses, strict=True):
-            if key not in self._responses:
-                self._responses[key] = response
-                self._size += len(response) + _ENTRY_BYTES
-        while self._size > _LIMIT_BYTES:
-            self._size -= len(self._responses.popitem(last=False)[1]) + _ENTRY_BYTES
-
-    def clear(self) -> None:
-        self._responses.clear()
-        self._size = 0
-
-
-def _keys(request: bytes, items: list[bytes]) -> list[bytes]:
-    salt = hashlib.blake2b(request, digest_size=16).digest()
-    return [hashlib.blake2b(item, digest_size=16, salt=salt).digest() for item in items]
-
-
-# MERGED:
-# The supervisor's mind: events in, instructions out, no I/O and no clock.
-#
-#     client --Declare--> window --grant--> blocks --Decode--> worker
-#     client --Lend-----> loan --secure--> (blocks ready) --Assemble--> worker --Done--> Returned
-#
-# Every task is idempotent, so a dead worker's task is simply started again.
-
-
-MAX_ASKS = 256
+MAX_PENDING_REQUESTS = 256
 REVIEW_SECONDS = 0.25
 UNUSED_SECONDS = 300.0
 _SAMPLE_SECONDS = 0.5
@@ -157,7 +118,7 @@ class Scheduler:
         match message:
             case messages.FillSlot():
                 self._note(client, message.progress)
-                self.client_table.lend(client, message)
+                self.client_table.add_slot(client, message)
             case messages.Declare():
                 self.client_table.declare(client, message)
             case messages.Forget():
@@ -180,22 +141,25 @@ class Scheduler:
                 raise Violation("a second greeting")
 
     def _ask(self, client: ClientRecord, message: messages.Ask) -> None:
-        require(len(client.asks) < MAX_ASKS, f"over {MAX_ASKS} questions at once")
+        require(
+            len(client.pending_requests) < MAX_PENDING_REQUESTS,
+            f"over {MAX_PENDING_REQUESTS} requests at once",
+        )
         size = len(message.request or b"") + sum(map(len, message.items)) + 64 * len(message.items)
-        require_room(size + sum(ask.request_bytes for ask in client.asks))
+        require_room(size + sum(pending.request_bytes for pending in client.pending_requests))
         if message.request is not None:
             number = client.request.name[1] + 1 if client.request else 0
             client.request = Request((client.id, number), message.request)
         if client.request is None:
-            raise Violation("the question before the first")
-        client.active_at, client.asked_code = self._now, message.code or client.asked_code
-        ask = PendingRequest(client, message, client.request, [None] * len(message.items), size)
+            raise Violation("a repeated request with none before it")
+        client.active_at, client.request_code = self._now, message.code or client.request_code
+        pending = PendingRequest(client, message, client.request, [None] * len(message.items), size)
         if message.remember:
-            ask.results = self._responses.recall(ask.request.content, message.items)
-        if None in ask.results:
-            client.asks.append(ask)
+            pending.results = self._responses.recall(pending.request.content, message.items)
+        if None in pending.results:
+            client.pending_requests.append(pending)
         else:
-            self._respond(ask, [])
+            self._respond(pending, [])
 
     def _note(self, client: ClientRecord, progress: messages.Progress) -> None:
         client.active_at, client.progress = self._now, progress
@@ -205,14 +169,14 @@ class Scheduler:
             self.table.touch(client.job.dataset, self._now)
 
     def _done(self, worker: Worker, done: messages.Done) -> None:
-        """A worker has finished a decode, a request, or the assembling of a loan's run."""
+        """A worker has finished a decode, a request, or the assembling of a run."""
         if worker.state is not WorkerState.BUSY or (work := worker.work) is None:
             return  # It is being killed; its task is dealt with when it has been reaped.
         if not _is_complete(work, done):
-            self.worker_table.kill(worker, "its answer did not match its task")
+            self.worker_table.kill(worker, "its response did not match its task")
             return
         client, seconds = work.client, self._now - worker.since
-        self.worker_table.free(worker, self._now)
+        self.worker_table.mark_idle(worker, self._now)
         self._charge(client, seconds, done.stage_seconds)
         worker.private_bytes = done.private_bytes
         client.store_read_bytes += done.store_read_bytes
@@ -223,7 +187,7 @@ class Scheduler:
             grown = [block for block, result in pairs if self._decoded(client, block, result)]
         elif done.outdated:
             if isinstance(work, PendingRequest):
-                client.asks.appendleft(work)
+                client.pending_requests.appendleft(work)
             else:
                 self._retry(work)
             self.worker_table.kill(worker)
@@ -232,7 +196,7 @@ class Scheduler:
         else:
             client.assemble_seconds = seconds
             self._warn_of_blocks(work)
-            self.client_table.hand_back(work, b"".join(done.results), done.failure)
+            self.client_table.return_slot(work, b"".join(done.results), done.failure)
         if grown := [block for block in grown if block.state is BlockState.RESERVED]:
             if client.ring_bytes and not client.gone:
                 # This worker still has them, decoded.
@@ -243,7 +207,7 @@ class Scheduler:
             limit = size_text(self._worker_bytes)
             text = f"Workers that pass worker_memory ({limit}) are being replaced."
             self._warn(client, text, once=True)
-        self.client_table.bury(client)
+        self.client_table.release_if_gone(client)
 
     def _decoded(self, client: ClientRecord, block: Block, result: messages.BlockResult) -> bool:
         """Take one block's outcome, and say whether it has just got more room."""
@@ -274,32 +238,32 @@ class Scheduler:
                     self._warn(pending.client, text, once=True)
 
     def _respond(
-        self, ask: PendingRequest, fresh: list[bytes], failure: messages.Failure | None = None
+        self, pending: PendingRequest, fresh: list[bytes], failure: messages.Failure | None = None
     ) -> None:
-        message, results = ask.message, []
+        message, results = pending.message, []
         if failure is None:
             supply = iter(fresh)
-            results = [next(supply) if result is None else result for result in ask.results]
+            results = [next(supply) if result is None else result for result in pending.results]
             if message.remember and fresh:
-                self._responses.remember(ask.request.content, message.items, results)
+                self._responses.remember(pending.request.content, message.items, results)
             if sum(map(len, results)) > MAX_MESSAGE_BYTES:
                 error = ServiceError(
-                    "An answer is too large to send; use fewer files", code="refused"
+                    "A response is too large to send; use fewer files", code="refused"
                 )
                 results, failure = [], messages.Failure.of(error)
         elif failure.is_a(DataError):
             self._responses.clear()
-        if not ask.client.gone:
+        if not pending.client.gone:
             self._out.append(
-                Tell(ask.client.id, messages.Response(message.ticket, results, failure))
+                Tell(pending.client.id, messages.Response(message.ticket, results, failure))
             )
 
     def _died(self, worker: Worker, death: WorkerDied) -> None:
-        planned = worker.state is WorkerState.DYING and not worker.verdict
-        cause, unread = worker.verdict or death.cause, death.unread
+        planned = worker.state is WorkerState.DYING and not worker.kill_reason
+        cause, unread = worker.kill_reason or death.cause, death.unread
         worker.state = WorkerState.DYING
         if self.worker_table.remove(worker):
-            self._give_up(cause)
+            self._fail_all(cause)
         if planned:
             return
         self.worker_table.restarts += 1
@@ -318,7 +282,7 @@ class Scheduler:
                 f"Three workers in a row died ({cause}) during {label}. If they ran out of memory "
                 "or time, lower batch_size or raise timeout; otherwise the file or the transform "
                 "crashes them.",
-                code="worker_aborted" if death.aborted and not worker.verdict else None,
+                code="worker_aborted" if death.aborted and not worker.kill_reason else None,
             )
         )
         if isinstance(work, Decoding):
@@ -331,14 +295,14 @@ class Scheduler:
             if work.deaths.add(unread) or client.gone:
                 self._respond(work, [], failure)
             else:
-                client.asks.appendleft(work)
+                client.pending_requests.appendleft(work)
         elif work.deaths.add(unread):
-            self.client_table.hand_back(work, failure=failure)
+            self.client_table.return_slot(work, failure=failure)
         else:
             self._retry(work)
-        self.client_table.bury(client)
+        self.client_table.release_if_gone(client)
 
-    def _give_up(self, cause: str) -> None:
+    def _fail_all(self, cause: str) -> None:
         failure = messages.Failure.of(
             WorkerError(
                 f"Workers cannot start ({cause}). Their error is on the supervisor's standard "
@@ -347,16 +311,16 @@ class Scheduler:
             )
         )
         for client in self.client_table.clients.values():
-            while client.asks:
-                self._respond(client.asks.popleft(), [], failure)
+            while client.pending_requests:
+                self._respond(client.pending_requests.popleft(), [], failure)
             self.client_table.cancel(client, failure)
             for window in list(client.decoding):
                 self.table.revoke(window)
 
     def _retry(self, pending: PendingSlot) -> None:
-        pending.state = SlotState.SECURED
+        pending.state = SlotState.ALLOCATED
         if pending.cancelled:
-            self.client_table.hand_back(pending)
+            self.client_table.return_slot(pending)
 
     def _undo(self, block: Block) -> None:
         block.state = BlockState.RESERVED
@@ -383,11 +347,10 @@ class Scheduler:
         """Look at what depends on time alone, and work out when to look again."""
         now, clients = self._now, self.client_table.clients.values()
         due = []
-        if self.worker_table.review(live_codes(clients), now) or any(
-            client.pending_slots for client in clients
-        ):
+        is_busy = self.worker_table.review(live_codes(clients), now)
+        if is_busy or any(client.pending_slots for client in clients):
             due.append(now + REVIEW_SECONDS)
-        for window in [w for w in self.table.allocated if not w.secured]:
+        for window in [w for w in self.table.allocated if not w.relying_slots]:
             if now - window.client.active_at >= UNUSED_SECONDS:
                 self.table.revoke(window)
             else:
@@ -408,3 +371,38 @@ def _is_complete(work: Work, done: messages.Done) -> bool:
     if isinstance(work, Decoding):
         return len(done.blocks) == len(work.blocks)
     return done.failure is not None or len(done.results) == work.results.count(None)
+
+
+class ResponseCache:
+    """Workers' responses about unchanged files, so that each footer is read once.
+
+    A request includes its client's credentials, so no response crosses between credentials.
+    """
+
+    def __init__(self) -> None:
+        self._responses: OrderedDict[bytes, bytes] = OrderedDict()
+        self._size = 0
+
+    def recall(self, request: bytes, items: list[bytes]) -> list[bytes | None]:
+        keys = _keys(request, items)
+        for key in keys:
+            if key in self._responses:
+                self._responses.move_to_end(key)
+        return [self._responses.get(key) for key in keys]
+
+    def remember(self, request: bytes, items: list[bytes], responses: list[bytes]) -> None:
+        for key, response in zip(_keys(request, items), responses, strict=True):
+            if key not in self._responses:
+                self._responses[key] = response
+                self._size += len(response) + _CACHE_ENTRY_BYTES
+        while self._size > _CACHE_BYTES:
+            self._size -= len(self._responses.popitem(last=False)[1]) + _CACHE_ENTRY_BYTES
+
+    def clear(self) -> None:
+        self._responses.clear()
+        self._size = 0
+
+
+def _keys(request: bytes, items: list[bytes]) -> list[bytes]:
+    salt = hashlib.blake2b(request, digest_size=16).digest()
+    return [hashlib.blake2b(item, digest_size=16, salt=salt).digest() for item in items]

@@ -1,4 +1,4 @@
-"""The things that the scheduler keeps track of, and the states that each goes through."""
+"""The scheduler's records and their states, the events that it takes, and its instructions."""
 
 import enum
 from collections import deque
@@ -8,16 +8,12 @@ from typing import NamedTuple, TypeAlias
 
 from shmloader.protocol import messages
 
-# MERGED:
-# The things that the scheduler keeps track of, and the states that each goes through.
-
-
 #: The hash of a recipe, and a block's payload. Clients with equal keys share the block.
 BlockKey: TypeAlias = tuple[bytes, bytes]
 
 
 class BlockState(enum.Enum):
-    """ABSENT -grant-> RESERVED -start-> DECODING -done-> READY -evict-> ABSENT.
+    """ABSENT -allocate-> RESERVED -start-> DECODING -done-> READY -evict-> ABSENT.
 
     A decode that dies or fails goes back to RESERVED; one that needs more room, to ABSENT.
     """
@@ -29,14 +25,14 @@ class BlockState(enum.Enum):
 
 
 class SlotState(enum.Enum):
-    """A slot with no loan is the client's. Otherwise: WAITING -> SECURED -> RUNNING -> answered.
+    """A pending slot goes WAITING -> ALLOCATED -> RUNNING, and is then returned to its client.
 
-    SECURED means that all its windows are granted, and stay so. A loan whose worker died goes
-    back to SECURED; one whose block outgrew the room, to WAITING.
+    ALLOCATED means that all its windows have memory, and keep it. If its worker dies, the slot
+    goes back to ALLOCATED; if one of its blocks outgrows the free memory, to WAITING.
     """
 
     WAITING = enum.auto()
-    SECURED = enum.auto()
+    ALLOCATED = enum.auto()
     RUNNING = enum.auto()
 
 
@@ -63,7 +59,7 @@ class Deaths:
 
 @dataclass(eq=False, slots=True)
 class Block:
-    """`holders` are the granted windows that pin it; `wanted` counts declared windows."""
+    """`holders` are the allocated windows that pin it; `wanted` counts declared windows."""
 
     key: BlockKey
     serial: int
@@ -84,7 +80,7 @@ class Block:
 class Window:
     """While `allocated`, all its blocks have memory, and `missing` are those that are not ready.
 
-    `pending_slots` counts the slots that read it, and `secured` those that are past WAITING.
+    `pending_slots` counts the slots that read it, and `relying_slots` those that are past WAITING.
     """
 
     client: "ClientRecord"
@@ -96,14 +92,14 @@ class Window:
     announced: bool = False
     missing: dict[Block, None] = field(default_factory=dict)
     pending_slots: int = 0
-    secured: int = 0
+    relying_slots: int = 0
     failure: messages.Failure | None = None
     placement: messages.Placement | None = None
 
 
 @dataclass(eq=False, slots=True)
 class PendingSlot:
-    """A lent slot. It is also the work of assembling a run into that slot."""
+    """A slot that its client wants filled. It is also the work of assembling a run into it."""
 
     client: "ClientRecord"
     serial: int
@@ -123,7 +119,7 @@ class Request(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class PendingRequest:
-    """`results` has None for each item that the memo did not hold."""
+    """`results` has None for each item whose response was not cached."""
 
     client: "ClientRecord"
     message: messages.Ask
@@ -148,13 +144,13 @@ class ClientRecord:
 
     Attributes:
         ring: The ring that it has or waits for; `ring_bytes` is what it holds.
-        spoiled: Slots, as offset and size, that were handed back after it had left.
-        request_bytes: What its windows and loans keep of the supervisor's own memory.
-        ahead: Declared windows that were never granted, soonest first.
-        decoding: Granted windows with blocks missing, soonest first.
+        abandoned_slots: Slots, as offset and size, that were handed back after it had left.
+        request_bytes: What its windows and slots keep of the supervisor's own memory.
+        ahead: Declared windows that were never allocated, soonest first.
+        decoding: Allocated windows with blocks missing, soonest first.
         used_seconds: Worker time; the client with the least goes first.
-        loan_seconds: How long its last loan took; None before the first.
-        asked_code: The users' code that its last such request ran.
+        assemble_seconds: How long its last slot took to fill; None before the first.
+        request_code: The users' code that its last such request ran.
         samples: Recent (time, progress) pairs, for rates.
     """
 
@@ -168,9 +164,9 @@ class ClientRecord:
     recipe_hash: bytes = b""
     ring: messages.Attach | None = None
     ring_bytes: int = 0
-    spoiled: list[tuple[int, int]] = field(default_factory=list)
+    abandoned_slots: list[tuple[int, int]] = field(default_factory=list)
     request: Request | None = None
-    asks: deque[PendingRequest] = field(default_factory=deque)
+    pending_requests: deque[PendingRequest] = field(default_factory=deque)
     windows: dict[int, Window] = field(default_factory=dict)
     block_count: int = 0
     request_bytes: int = 0
@@ -179,7 +175,7 @@ class ClientRecord:
     decoding: dict[Window, None] = field(default_factory=dict)
     pending_slots: dict[int, PendingSlot] = field(default_factory=dict)
     running: int = 0
-    asked_code: str = ""
+    request_code: str = ""
     store_read_bytes: int = 0
     store_written_bytes: int = 0
     used_seconds: float = 0.0
@@ -196,15 +192,12 @@ class ClientRecord:
 
 def live_codes(clients: Iterable[ClientRecord]) -> set[str]:
     """The versions of users' code that workers may yet be asked to run."""
-    return {code for client in clients for code in (client.code, client.asked_code) if code}
+    return {code for client in clients for code in (client.code, client.request_code) if code}
 
 
 @dataclass(eq=False, slots=True)
 class Worker:
-    """`code` names the users' code that it has loaded, and `request` what its last task asked.
-
-    `verdict` says why it is being killed.
-    """
+    """`code` names the user code that it has loaded, and `request` what its last task asked."""
 
     id: int
     since: float
@@ -213,14 +206,13 @@ class Worker:
     request: tuple[int, int] | None = None
     work: Work | None = None
     slow: bool = False
-    verdict: str = ""
+    kill_reason: str = ""
     was_ready: bool = False
     heard_at: float = 0.0
     private_bytes: int = 0
 
 
-# MERGED:
-# What the scheduler is told (nouns), and what it answers (verbs).
+# Events: what the scheduler is told.
 
 
 @dataclass(frozen=True, slots=True)
@@ -268,6 +260,9 @@ class RingRefused:
 Event: TypeAlias = ClientJoined | ClientSpoke | ClientLeft | WorkerSpoke | WorkerDied | RingRefused
 
 
+# Instructions: what the scheduler wants done.
+
+
 @dataclass(frozen=True, slots=True)
 class Tell:
     client: int
@@ -293,10 +288,10 @@ class MakeRing:
 
 @dataclass(frozen=True, slots=True)
 class DropRing:
-    """Let go of a ring that no worker writes to. `spoiled` slots were filled for nobody."""
+    """Let go of a ring that no worker writes to. `abandoned_slots` were filled for nobody."""
 
     client: int
-    spoiled: list[tuple[int, int]]
+    abandoned_slots: list[tuple[int, int]]
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,8 +9,8 @@ BLOCKS = 14
 
 
 @dataclass(eq=False)
-class Loan:
-    """A slot that a trainer has lent. Every other slot counts as leased."""
+class PendingRun:
+    """A slot that a trainer wants filled. Every other slot counts as leased."""
 
     run: bytes
     windows: list
@@ -51,12 +51,12 @@ def pages(offset, size):
 
 
 def some_window(rng, number, guesses):
-    """Blocks come in row groups of four pieces, and the first is a shuffle."""
-    wishes = [
+    """Blocks come in row groups of four ranges, and the first is a shuffle."""
+    requested = [
         m.BlockRequest(bytes([n]), guesses[n], "", bytes([n - 1]) if n % 4 else b"", n == 0)
         for n in sorted(rng.sample(range(BLOCKS), rng.choice([1, 1, 2, 3, 5])))
     ]
-    return m.Declare(number, b"%d" % number, wishes)
+    return m.Declare(number, b"%d" % number, requested)
 
 
 def senseless_request(rng, trainer, unique, budget):

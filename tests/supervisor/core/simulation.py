@@ -11,7 +11,7 @@ from collections import Counter
 
 from supervisor.core.actors import (
     BLOCKS,
-    Loan,
+    PendingRun,
     Process,
     Trainer,
     pages,
@@ -200,9 +200,9 @@ class World:
                 for number in message.windows:
                     del trainer.windows[number]
             case m.FillSlot():
-                check(message.slot not in trainer.pending_slots, "a slot is lent once")
+                check(message.slot not in trainer.pending_slots, "a slot is pending once")
                 windows = [trainer.windows[number] for number in message.windows]
-                trainer.pending_slots[message.slot] = Loan(message.run, windows)
+                trainer.pending_slots[message.slot] = PendingRun(message.run, windows)
             case m.Cancel():
                 for pending in trainer.pending_slots.values():
                     pending.cancelled = True
@@ -214,7 +214,7 @@ class World:
                 trainer.declared = None
                 self.seen["refused ring"] += 1
             case m.Response(ticket, results, failure):
-                check(ticket in trainer.asks, "a question is answered once")
+                check(ticket in trainer.asks, "a request is answered once")
                 items = trainer.asks.pop(ticket).items
                 check(failure or results == [item + b"!" for item in items], "answers are right")
             case m.Returned(slot, result, failure):
@@ -300,16 +300,16 @@ class World:
         process.task, process.slot, process.writes, process.reads = None, None, set(), set()
         self.scheduler.handle(e.WorkerSpoke(process.id, m.Done(**done)), self.now)
 
-    def decode(self, trainer, extent):
-        size = self.true_bytes[extent.payload[0]]
+    def decode(self, trainer, allocation):
+        size = self.true_bytes[allocation.payload[0]]
         if self.chance(0.02):
             trainer.read_corrupt_data = True
             return m.BlockResult(0, m.Failure("DataError", ""))
-        if size > extent.size:
+        if size > allocation.size:
             self.seen["outgrown"] += 1
         else:
-            contents = self.contents(trainer, extent)
-            self.resident.update(zip(pages(extent.offset, size), contents, strict=True))
+            contents = self.contents(trainer, allocation)
+            self.resident.update(zip(pages(allocation.offset, size), contents, strict=True))
         return m.BlockResult(size)
 
     def contents(self, trainer, block):
@@ -337,16 +337,16 @@ class World:
                 check(client not in self.rings, "a client has one ring")
                 self.rings[client] = size
                 trainer.ring, trainer.declared = trainer.declared, None
-            case e.DropRing(client, spoiled):
+            case e.DropRing(client, abandoned_slots):
                 trainer = self.trainers[client]
                 busy = any(p.slot and p.slot[0] == client for p in self.processes.values())
                 check(not busy, "a ring outlives the tasks that write to it")
-                for offset, _ in spoiled:
+                for offset, _ in abandoned_slots:
                     check(offset // PAGE in trainer.pending_slots, "no leased slot is punched")
                 del self.rings[client]
             case e.Punch(offset, size):
                 check(offset % PAGE == size % PAGE == 0, "whole pages are punched")
-                self.claim(pages(offset, size), "no extent is punched while in use")
+                self.claim(pages(offset, size), "no allocation is punched while in use")
                 for page in pages(offset, size):
                     self.resident.pop(page, None)
             case e.Spawn(worker):
@@ -372,10 +372,16 @@ class World:
         trainer = self.trainers[task.client]
         check(task.client in self.rings, "a task's client has a ring")
         if isinstance(task, m.Decode):
-            for extent in task.allocations:
-                check(0 <= extent.offset <= self.span - extent.size, "extents lie in the arena")
-                self.claim(pages(extent.offset, extent.size), "no extent is reused while in use")
-                process.writes.update(pages(extent.offset, extent.size))
+            for allocation in task.allocations:
+                check(
+                    0 <= allocation.offset <= self.span - allocation.size,
+                    "allocations lie in the arena",
+                )
+                self.claim(
+                    pages(allocation.offset, allocation.size),
+                    "no allocation is reused while in use",
+                )
+                process.writes.update(pages(allocation.offset, allocation.size))
             self.resident.update(dict.fromkeys(process.writes))
             return
         if code := trainer.job.code:

@@ -11,7 +11,7 @@ FIRST, SECOND = Worker(0, 0.0), Worker(1, 0.0)
 
 def starter(workers=2):
     """For two windows of six blocks: starts a worker on one, and gives those it is promised."""
-    declared, earmarks = BlockRequest(b"", 1, ""), PrefetchAssignments()
+    declared, assignments = BlockRequest(b"", 1, ""), PrefetchAssignments()
     blocks = [Block((b"", b""), n, declared, 1, "", BlockState.RESERVED) for n in range(12)]
     windows = [SimpleNamespace(missing=dict.fromkeys(blocks[n : n + 6])) for n in (0, 6)]
     client = SimpleNamespace(job=SimpleNamespace(is_remote=True), decoding=windows)
@@ -21,7 +21,9 @@ def starter(workers=2):
             blocks[each].state = BlockState.READY
             del windows[0].missing[blocks[each]]
         blocks[number].state = BlockState.DECODING
-        return [block.serial for block in earmarks.add(worker, client, [blocks[number]], workers)]
+        return [
+            block.serial for block in assignments.add(worker, client, [blocks[number]], workers)
+        ]
 
     return start
 

@@ -56,9 +56,9 @@ class Bench:
     def fill(self, client, slot, *blocks):
         """Fill a slot from a window that is forgotten afterwards."""
         window = next(self.numbers)
-        wishes = [m.BlockRequest(b"%d" % block, PAGE, "a block") for block in blocks]
+        requested = [m.BlockRequest(b"%d" % block, PAGE, "a block") for block in blocks]
         fill = m.FillSlot(slot, [window], b"run", "a step", m.Progress())
-        self.say(client, m.Declare(window, b"", wishes), fill, m.Forget([window]))
+        self.say(client, m.Declare(window, b"", requested), fill, m.Forget([window]))
 
     def finish(self, worker, warning="", **fields):
         task = self.tasks.pop(worker)
@@ -253,7 +253,7 @@ def test_a_question_goes_to_a_busy_worker_once_and_again_to_the_one_that_replace
         sent.append(task.request)
         bench.finish(worker, outdated=len(sent) == 2)
     assert sent == [b"first", None, b"first", None, b"second", None]
-    assert [answer.ticket for answer in bench.replies(1, m.Response)] == [0, 1, 2, 3, 4]
+    assert [response.ticket for response in bench.replies(1, m.Response)] == [0, 1, 2, 3, 4]
 
 
 def test_two_clients_never_get_each_others_question():
@@ -278,7 +278,7 @@ def test_a_remembered_answer_cannot_be_multiplied_beyond_a_message(monkeypatch):
     bench.say(1, m.Ask(0, b"?", [b""], True, ""))
     bench.finish_all(results=[bytes(600)])
     bench.say(1, m.Ask(1, b"?", [b"", b""], True, ""))
-    assert [bool(answer.failure) for answer in bench.replies(1, m.Response)] == [False, True]
+    assert [bool(response.failure) for response in bench.replies(1, m.Response)] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -288,7 +288,7 @@ def test_a_remembered_answer_cannot_be_multiplied_beyond_a_message(monkeypatch):
         lambda n: m.FillSlot(n, [], bytes(400), "", m.Progress()),
         lambda n: m.Ask(n, bytes(400), [b""], False, ""),
     ],
-    ids=["windows", "fills", "questions"],
+    ids=["windows", "fills", "requests"],
 )
 def test_a_client_that_piles_up_requests_is_expelled(make, monkeypatch):
     monkeypatch.setattr(clients, "MAX_REQUEST_BYTES", 1000)
@@ -309,8 +309,8 @@ def test_workers_that_cannot_start_are_an_error_and_are_not_started_for_ever():
                 pool.handle(e.WorkerDied(instruction.worker, "exit status 1"), 0)
             else:
                 told.append(instruction.reply)
-    (answer,) = [reply for reply in told if isinstance(reply, m.Response)]
-    assert answer.failure.message.startswith("Workers cannot start (exit status 1)")
+    (response,) = [reply for reply in told if isinstance(reply, m.Response)]
+    assert response.failure.message.startswith("Workers cannot start (exit status 1)")
     assert not pool.worker_table.workers and not pool.advance(1000)
 
 

@@ -53,12 +53,12 @@ def test_a_seed_always_gives_the_same_run():
 
 BUGS = {
     "a reset hands back a slot that is being written": (
-        (ClientTable, "cancel", "loan.state is not LoanState.RUNNING", "True"),
+        (ClientTable, "cancel", "pending.state is not SlotState.RUNNING", "True"),
         "no slot is written while leased",
     ),
     "a block is freed while it is being decoded": (
         (BlockTable, "settle", " or block.state is BlockState.DECODING", ""),
-        "no extent is (reused|punched) while in use",
+        "no allocation is (reused|punched) while in use",
     ),
     "a window remembers where its blocks used to be": (
         (BlockTable, "_unpin", "False, None, {}", "False, window.placement, {}"),
@@ -73,11 +73,11 @@ BUGS = {
         "the budget holds",
     ),
     "a dead worker's fill is not run again": (
-        (Scheduler, "_retry", "loan.state = LoanState.SECURED", "pass"),
+        (Scheduler, "_retry", "pending.state = SlotState.ALLOCATED", "pass"),
         "all finishes",
     ),
     "a ring is dropped under its tasks": (
-        (ClientTable, "bury", " and not client.running", ""),
+        (ClientTable, "release_if_gone", " and not client.running", ""),
         "a ring outlives the tasks",
     ),
     "the windows of a client that left stay": (
