@@ -1,4 +1,7 @@
-"""What the user sees while shmloader works: warnings and progress bars."""
+"""What the user sees while shmloader works: warnings, and progress bars.
+
+A bar goes to standard error if that is a terminal. A log gets lines instead, if asked for.
+"""
 
 import contextlib
 import logging
@@ -7,15 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
-# MERGED:
-# Where warnings go.
-
-
 log = logging.getLogger("shmloader")
-
-
-# MERGED:
-# Progress bars, on standard error if that is a terminal; or lines for a log, if asked for.
 
 
 _LINE = "{desc}: {n:,} of {total:,} ({percentage:.0f}%) in {elapsed}, {remaining} left"

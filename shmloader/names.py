@@ -4,10 +4,6 @@ import mmap
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-# MERGED:
-# Names that specs and workers share. A worker thus need not load the rest of a `Spec`.
-
-
 Number: TypeAlias = bool | int | float
 
 MASK = "_mask"
@@ -28,15 +24,13 @@ UNIT_NANOSECONDS = {
 }
 
 
-# MERGED:
-# The version of the package.
-
-
 VERSION = "0.3.0"
 
 
-# MERGED:
-# Marks the outputs whose first dimension is not the batch's rows.
+#: Shared memory is allocated in whole pages.
+PAGE_BYTES = mmap.PAGESIZE
+#: The arena is sparse, and spans so many times the budget.
+SPAN_A_BUDGET = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,15 +49,6 @@ class RaggedPart(Unbatched):
 
 #: By `Field.role`.
 ROLES: dict[str, type[Unbatched]] = {"unbatched": Unbatched, "ragged": RaggedPart}
-
-
-# MERGED:
-# Shared memory is granted in whole pages.
-
-
-PAGE_BYTES = mmap.PAGESIZE
-#: The arena is sparse, and spans so many times the budget.
-SPAN_A_BUDGET = 4
 
 
 def whole_pages(size: int) -> int:

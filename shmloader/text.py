@@ -49,7 +49,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def counted(count: int, noun: str, plural: str = "s") -> str:
-    return f"{count:,} {noun}{plural * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else plural}"
 
 
 def size_text(size: float) -> str:

@@ -39,6 +39,8 @@ WORKER_LAYERS = [
     "tasks",
 ]
 ACROSS = {
+    ("shmloader.client.client", "shmloader.integrations.hooks"),
+    ("shmloader.client.ranks", "shmloader.integrations.hooks"),
     ("shmloader.client.stream", "shmloader.workers.tasks.inline"),
     ("shmloader", "shmloader.client.client"),
     ("shmloader", "shmloader.spec"),

@@ -1,4 +1,4 @@
-"""A worker's life: take a task, do it, answer, and tidy up when there is none."""
+"""A worker's life: take a task, do it, respond, and tidy up when there is none."""
 
 import contextlib
 import gc
@@ -30,54 +30,10 @@ from .tasks.assemble import Assembler
 from .tasks.decode import Decoder
 from .tasks.failures import failure_of
 
-# MERGED:
-# A worker's private memory: kept hot between tasks, handed back when idle or large.
-
-
 _HOT_BYTES = 96 << 20
 _LARGEST_HEAP_BLOCK_BYTES = 32 << 20
 _CHECK_SECONDS = 0.1
 _SLOW_CHECK_SECONDS = 1.0
-
-
-class PrivateMemory:
-    def __init__(self, limit_bytes: int) -> None:
-        self._limit_bytes = limit_bytes
-        self._checked_at = 0.0
-        self._bytes = 0
-        self._summed_at = 0.0
-        process.keep_heap(_HOT_BYTES, _LARGEST_HEAP_BLOCK_BYTES)
-
-    def after_task(self, *, ran_users_code: bool) -> int:
-        """Private resident bytes; over the limit only if trimming does not help."""
-        now = time.monotonic()
-        if ran_users_code or now - self._checked_at >= _CHECK_SECONDS:
-            self._checked_at, self._bytes = now, self._measure()
-            if self._bytes > self._limit_bytes:
-                self.trim()
-        return self._bytes
-
-    def trim(self) -> None:
-        gc.collect()
-        pa.default_memory_pool().release_unused()
-        process.trim_heap()
-        self._summed_at = 0.0
-        self._bytes = self._measure()
-
-    def _measure(self) -> int:
-        resident, shared = process.resident_bytes()
-        if not shared:
-            # gVisor reports no shared pages, so the arena and the rings would count as private.
-            if time.monotonic() - self._summed_at < _SLOW_CHECK_SECONDS:
-                return self._bytes
-            self._summed_at = time.monotonic()
-            with contextlib.suppress(OSError):
-                return process.anonymous_bytes()
-        return resident - shared
-
-
-# MERGED:
-# A worker's life: take a task, do it, answer, and tidy up when there is none.
 
 
 _IDLE_MILLISECONDS = 1000
@@ -103,7 +59,7 @@ def serve(sock: socket.socket, span_bytes: int, worker_bytes: int) -> None:
     channel: Channel[messages.Command] = Channel(sock, messages.Command, takes_fds=True)
     poll = select.poll()
     poll.register(sock, select.POLLIN)
-    # A transform's child process must not be able to answer in this one's place.
+    # A transform's child process must not be able to respond in this one's place.
     os.register_at_fork(after_in_child=sock.close)
 
     def report_working(warning: str) -> None:
@@ -129,12 +85,12 @@ def serve(sock: socket.socket, span_bytes: int, worker_bytes: int) -> None:
                         done = worker.run(command)
                     channel.put(done)
                 except ProtocolError as error:
-                    failure = WorkerError(f"An answer is too large ({error}); use fewer files")
+                    failure = WorkerError(f"A response is too large ({error}); use fewer files")
                     channel.put(messages.Done(failure=messages.Failure.of(failure)))
 
 
 class _Worker:
-    def __init__(self, arena: Bytes, memory: PrivateMemory) -> None:
+    def __init__(self, arena: Bytes, memory: "PrivateMemory") -> None:
         self._memory = memory
         self._request: bytes | None = None
         self._arena = arena
@@ -230,3 +186,41 @@ def _map(fd: int, size: int) -> Bytes:
         return np.frombuffer(Mapping(fd, size).view, np.uint8)
     finally:
         os.close(fd)
+
+
+class PrivateMemory:
+    """A worker's own memory: kept hot between tasks, and handed back when idle or large."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self._limit_bytes = limit_bytes
+        self._checked_at = 0.0
+        self._bytes = 0
+        self._summed_at = 0.0
+        process.keep_heap(_HOT_BYTES, _LARGEST_HEAP_BLOCK_BYTES)
+
+    def after_task(self, *, ran_users_code: bool) -> int:
+        """Private resident bytes; over the limit only if trimming does not help."""
+        now = time.monotonic()
+        if ran_users_code or now - self._checked_at >= _CHECK_SECONDS:
+            self._checked_at, self._bytes = now, self._measure()
+            if self._bytes > self._limit_bytes:
+                self.trim()
+        return self._bytes
+
+    def trim(self) -> None:
+        gc.collect()
+        pa.default_memory_pool().release_unused()
+        process.trim_heap()
+        self._summed_at = 0.0
+        self._bytes = self._measure()
+
+    def _measure(self) -> int:
+        resident, shared = process.resident_bytes()
+        if not shared:
+            # gVisor reports no shared pages, so the arena and the rings would count as private.
+            if time.monotonic() - self._summed_at < _SLOW_CHECK_SECONDS:
+                return self._bytes
+            self._summed_at = time.monotonic()
+            with contextlib.suppress(OSError):
+                return process.anonymous_bytes()
+        return resident - shared

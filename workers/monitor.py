@@ -1,16 +1,13 @@
-"""The running task: where its time goes, how long it may wait, and its signs of life."""
+"""The running task: how long it may wait, its signs of life, and where its time goes.
+
+The supervisor takes a worker that is silent for the client's `timeout` for hung. Code that waits
+for a service or for another process, or that is long at work, calls `still_working` meanwhile.
+"""
 
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-
-# MERGED:
-# How long the running task may wait on something outside the worker, and its signs of life.
-#
-# The supervisor takes a worker that is silent for the client's `timeout` for hung. Code that waits
-# for a service or for another process, or that is long at work, calls `still_working` meanwhile.
-
 
 _SIGNS_A_TIMEOUT = 8
 _MOST_QUIET_SECONDS = 5.0
@@ -70,11 +67,7 @@ def still_working() -> None:
                 _Task.report("")
 
 
-# MERGED:
-# Where the running task's time goes. Time in an inner stage does not count for the outer one.
-
-
-class _Own(threading.local):
+class _StageTimes(threading.local):
     """Each thread has its own, and only the task's thread is asked for its seconds."""
 
     def __init__(self) -> None:
@@ -82,21 +75,21 @@ class _Own(threading.local):
         self.open: list[str] = []
 
 
-_own = _Own()
+_times = _StageTimes()
 
 
 class stage:
-    """A context."""
+    """A context that counts its time for a stage, and not for any stage around it."""
 
     def __init__(self, name: str) -> None:
         self._name = name
 
     def __enter__(self) -> None:
         self._started = time.perf_counter()
-        _own.open.append(self._name)
+        _times.open.append(self._name)
 
     def __exit__(self, *error: object) -> None:
-        spent, seconds, outer = time.perf_counter() - self._started, _own.seconds, _own.open
+        spent, seconds, outer = time.perf_counter() - self._started, _times.seconds, _times.open
         outer.pop()
         seconds[self._name] = seconds.get(self._name, 0.0) + spent
         if outer:
@@ -104,5 +97,5 @@ class stage:
 
 
 def take_seconds() -> dict[str, float]:
-    seconds, _own.seconds = _own.seconds, {}
+    seconds, _times.seconds = _times.seconds, {}
     return seconds

@@ -1,1 +1,1 @@
-"""What runs in the trainer. It starts no thread, and imports JAX or torch only if asked to."""
+"""What runs in the trainer's process. `client` is the way in."""

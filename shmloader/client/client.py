@@ -1,22 +1,39 @@
 """`Client`: the trainer's whole interface.
 
-It imports little until its supervisor has been started, so that the two load side by side.
+Calls go one way. The `Client` has the position, and asks its `Stream` for a batch by index. That
+asks the `Session`, which owns the connection and the ring.
+
+This module imports little until the supervisor has been started, so that the two load side by side.
 """
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from shmloader import checks
 from shmloader.errors import MemoryBudgetError, SpecError, StaleIteratorError
-from shmloader.integrations.hooks import follow_epoch, reopen_cut_epoch
+from shmloader.integrations import hooks
 from shmloader.log import log
-from shmloader.spec import Mix, Path, Spec, given_lanes, mix_of, to_spec
+from shmloader.spec import (
+    Mix,
+    Path,
+    Spec,
+    given_lanes,
+    listed_sources,
+    mix_of,
+    read_sources,
+    to_spec,
+)
 
 from . import launch, ranks
-from .advice import memory_advice, why_empty
-from .launch import target_of
 from .position import Position
+
+if TYPE_CHECKING:
+    from shmloader.dataset.dataset import Dataset
+
+    from .outputs import NumpyOutput
+    from .resume import Past
+    from .stream import Stream
 
 Batch = dict[str, Any]
 
@@ -81,24 +98,46 @@ class Client:
         prefetch = None if prefetch is None else checks.integer("prefetch", prefetch, 0)
         timeout = min(checks.seconds("timeout", timeout), 1e9)
         workers = None if workers is None else checks.integer("workers", workers, 0)
-        target = target_of(address, workers, memory, worker_memory)
+        target = launch.target_of(address, workers, memory, worker_memory)
         self._has_loaded = False
         with launch.on_trial(target):
-            from .opening import Opening
+            from shmloader.cache.store import Store
+            from shmloader.dataset.source import label_in_store, label_of
+            from shmloader.protocol.messages import Hello
 
-            opening = Opening(spec, store, store_size, cache, is_inline=workers == 0)
-            self._session = session = opening.session(
-                target, timeout, prefetch, output, device, pins=pin_memory
-            )
+            from .outputs import NumpyOutput
+            from .session import Session
+            from .stream import Stream
+
+            label = label_of([path for source in listed_sources(spec) for path in source.paths])
+            own_store = Store(store, store_size, label_in_store(spec))
+            if cache == "disk":
+                own_store.open("decoded rows")
+            code = None
+            if callable(spec.transform) and workers != 0:
+                from shmloader.capture.pickling import capture
+
+                code = capture(spec.transform)
+            converter = _make_output(output, device)
+            converter.pins = pin_memory
+            # A transform that runs in this process gets NumPy arrays, and its result is converted.
+            is_inline = callable(spec.transform) and workers == 0
+            delivered = NumpyOutput() if is_inline else converter
+            session = Session(target, Hello(label[:1000], timeout), delivered, prefetch, own_store)
+            self._session = session
+
+            def stream_of(dataset: "Dataset") -> Stream:
+                return Stream(spec, dataset, session, converter, code, (rank, world_size), cache)
+
+            self._stream_of = stream_of
             try:
-                self._stream, self._past, self._sources = self._guarded(
-                    opening.stream, session, storage_options, (rank, world_size)
-                )
+                self._stream, self._past = self._guarded(self._start, storage_options, label)
             except BaseException:
                 session.close()
                 raise
         weakref.finalize(self, session.close)
-        self._opening, self._own_past = opening, self._past
+        # A loaded state of an earlier release may bring a past, and a dataset, of its own.
+        self._own_past, self._sources = self._past, self._past.index.sources
         order = self._stream.job.order
         self._steps, self._position = order.steps, Position(order.steps, endless=order.endless)
 
@@ -166,7 +205,7 @@ class Client:
 
     def __len__(self) -> int:
         """Batches an epoch: exact, and equal on every rank."""
-        reopen_cut_epoch()
+        hooks.on_len()
         return self._steps
 
     @property
@@ -190,7 +229,7 @@ class Client:
             self._has_loaded = True
             self._stream.follow_ranks(lanes)
             if past is not self._past:
-                self._stream, self._past = self._opening.stream_of(past.index, self._session), past
+                self._stream, self._past = self._stream_of(past.index), past
                 self._steps = self._stream.job.order.steps
                 self._position.steps = max(self._steps, 1)
                 self._stream.follow_ranks(lanes)
@@ -242,22 +281,43 @@ class Client:
         raise TypeError("A Client cannot be pickled or copied; pass on its Spec and state_dict()")
 
     def __repr__(self) -> str:
-        place = f"epoch {self.epoch}, step {self.step} of {len(self)}"
+        place = f"epoch {self.epoch}, step {self.step} of {self._steps}"
         status = "closed" if self._session.guard.closed else place
         return f"<shmloader.Client of {self._spec!r}, output={self._output_name!r}, {status}>"
+
+    def _start(
+        self, storage_options: Mapping[str, Any] | None, label: str
+    ) -> tuple["Stream", "Past"]:
+        """Have the workers read the sources' metadata, and start the first job."""
+        from shmloader.dataset.build import build_dataset
+
+        from .resume import Past
+        from .stream import poor_mixing
+
+        spec, session = self._spec, self._session
+        dataset = build_dataset(session.workers, spec, storage_options, session.store)
+        stream = self._stream_of(dataset)
+        job = stream.job
+        for source in dataset.sources:
+            if text := poor_mixing(source, spec, job.lanes_read):
+                session.workers.warn(text)
+        if not job.order.steps:
+            log.warning("An epoch of %s has no batch; %s.", label, why_empty(spec))
+        return stream, Past(spec, dataset, job.order)
 
     def _guarded(self, action: Callable[..., _T], *arguments: Any) -> _T:
         session = self._session
         try:
             return session.guard.call(action, *arguments)
         except MemoryBudgetError as error:
-            advice = memory_advice(
+            advice = _memory_advice(
                 self._spec, has_store=session.store.is_given, has_state=self._has_loaded
             )
-            raise MemoryBudgetError(f"{error}{advice}") from None
+            raise error.with_message(f"{error}{advice}") from None
         finally:
             if session.guard.closed:
-                session.park()  # A `close` in another thread may have found the client at work.
+                # A `close` in another thread may have found the client at work.
+                session.disconnect_if_idle()
 
     def _state(self, batches_back: int = 0) -> dict[str, Any]:
         index = self._position.index - batches_back
@@ -297,7 +357,7 @@ class _Sampler:
         self._client = client
 
     def set_epoch(self, epoch: int) -> None:
-        follow_epoch(epoch, self._client._position, self._client.reset)
+        hooks.on_set_epoch(epoch, self._client._position, self._client.reset)
 
 
 class _Iterator:
@@ -354,3 +414,44 @@ class _Iterator:
         session.set_delivered(counters.batches + 1, counters.rows + rows)
         self._is_over = position.index == self._end
         return batch
+
+
+def _make_output(kind: str, device: Any) -> "NumpyOutput":
+    from .outputs import NumpyOutput, TorchOutput
+
+    if kind == "jax":
+        from .jax_output import JaxOutput
+
+        return JaxOutput(device)
+    return TorchOutput(device) if kind == "torch" else NumpyOutput(device)
+
+
+def _memory_advice(spec: Spec, *, has_store: bool, has_state: bool) -> str:
+    """What else makes a job fit. A loaded state rules out all that would change the stream."""
+    advice = (
+        "" if has_store else " Blocks that do not fit are read from disk if you give store=FOLDER."
+    )
+    if has_state:
+        return advice
+    smaller = "" if has_store else "shuffle_window or fewer lanes for fewer blocks, and a smaller "
+    return (
+        f"{advice} A new run can have a smaller {smaller}batch_size or prefetch for fewer batches."
+    )
+
+
+def why_empty(spec: Spec) -> str:
+    """Why an epoch has no batch: every step that may have left the rows out, in order."""
+    source = read_sources(spec)[0]
+    steps = {
+        "the Source's filter": source.filter is not None,
+        "prepare": (source.prepare or spec.prepare) is not None,
+        "the filter": spec.filter is not None,
+        repr(spec.subset): spec.subset is not None,
+        'overlong="drop"': any(p and p.overlong == "drop" for p in (spec.pack, spec.buckets)),
+    }
+    taken = " and ".join(name for name, is_taken in steps.items() if is_taken)
+    if spec.remainder == "drop":
+        rows = f"the rows that pass {taken}" if taken else "the source's rows"
+        return f'{rows} do not fill one; lower batch_size, or use remainder="keep"'
+    remedy = "" if spec.subset is None else "; give the subset a larger part"
+    return f"no row passes {taken}{remedy}" if taken else "the source has no rows"

@@ -1,4 +1,9 @@
-"""The client's connection to its supervisor, and how it is made again when it is lost."""
+"""The client's way to its supervisor.
+
+A `Connection` is one socket, and every wait on it has a bound. A `Link` runs actions on its
+connection, and repeats them on a new one if the supervisor dies, hangs or restarts. `PoolWorkers`
+sends requests to the supervisor's workers through a link, many at a time.
+"""
 
 import contextlib
 import os
@@ -37,17 +42,25 @@ from shmloader.text import shown
 
 from . import launch
 
-# MERGED:
-# One connection to a supervisor. Every wait on it has a bound.
-
-
 _TICK_SECONDS = 0.2
 _PING_AFTER_TICKS = 2
 
 _R = TypeVar("_R", bound=messages.Reply)
 
 
-class Lost(Exception):
+_MOST_LOSSES = 5
+_START_SECONDS = 30.0
+_REDIAL_SECONDS = 0.05
+_LEAVE_SECONDS = 2.0
+_WARNINGS_KEPT = 100_000
+# Errors that are raised as the reply to a message, and so leave the connection in order.
+_REPLIED_ERRORS = (DataError, MemoryBudgetError, SpecError, StoreError, TransformError, WorkerError)
+_T = TypeVar("_T")
+_PROGRESS_AFTER_SECONDS = 1.0
+_MOST_IN_FLIGHT = 128
+
+
+class ConnectionLost(Exception):
     """The supervisor has gone, or with `hung`, has stopped answering."""
 
     def __init__(self, cause: str, *, hung: bool = False) -> None:
@@ -56,19 +69,19 @@ class Lost(Exception):
 
 
 class Connection:
-    """`on_notice` gets the warnings. `pulse` is called while waiting, and may raise to give up."""
+    """`on_notice` gets the warnings. `heartbeat` is called during waits, and may raise."""
 
     def __init__(
         self,
         sock: socket.socket,
         timeout_seconds: float,
         on_notice: Callable[[messages.Notice], None] = lambda notice: None,
-        pulse: Callable[[], messages.Progress | None] = lambda: None,
+        heartbeat: Callable[[], messages.Progress | None] = lambda: None,
     ) -> None:
         self.timeout_seconds = timeout_seconds
         self._channel: Channel[messages.Reply] = Channel(sock, messages.Reply, takes_fds=True)
         self.on_notice = on_notice
-        self._pulse = pulse
+        self._heartbeat = heartbeat
         self._inbox: deque[messages.Reply] = deque()
         self._poll = select.poll()
         if (uid := peer(sock)[1]) != os.geteuid():
@@ -93,7 +106,7 @@ class Connection:
             self._channel.flush()
         except OSError as error:
             self._read()  # It may have said why.
-            raise Lost(str(error)) from None
+            raise ConnectionLost(str(error)) from None
 
     def poll(self, kind: type[_R]) -> _R | None:
         """A reply of this kind, if one has arrived."""
@@ -113,19 +126,18 @@ class Connection:
         channel, ticks = self._channel, 0
         while (reply := self._pick(kind)) is None:
             self.flush()
-            self._poll.register(
-                channel.socket, select.POLLIN | select.POLLOUT * (channel.backlog_bytes > 0)
-            )
+            writing = select.POLLOUT if channel.backlog_bytes else 0
+            self._poll.register(channel.socket, select.POLLIN | writing)
             if self._poll.poll(_TICK_SECONDS * 1000):
                 ticks = 0
                 self._read()
                 continue
             ticks += 1
-            progress = self._pulse()
+            progress = self._heartbeat()
             if ticks == _PING_AFTER_TICKS and progress is not None:
                 self.put(messages.Ping(progress))
             elif (ticks - _PING_AFTER_TICKS) * _TICK_SECONDS > self.timeout_seconds:
-                raise Lost(f"silent for {self.timeout_seconds:g} s", hung=True)
+                raise ConnectionLost(f"silent for {self.timeout_seconds:g} s", hung=True)
         return reply
 
     def take_fd(self) -> int:
@@ -139,8 +151,8 @@ class Connection:
 
     def leave(self, seconds: float) -> None:
         """Close, once none of this client's tasks is running, or after about so many `seconds`."""
-        self.timeout_seconds, self._pulse = seconds, lambda: None
-        with contextlib.closing(self), contextlib.suppress(Lost, ServiceError):
+        self.timeout_seconds, self._heartbeat = seconds, lambda: None
+        with contextlib.closing(self), contextlib.suppress(ConnectionLost, ServiceError):
             self.put(messages.Leave())
             self.wait(messages.Left)
 
@@ -158,7 +170,7 @@ class Connection:
                 elif not isinstance(reply, messages.Pong):
                     self._inbox.append(reply)
         except OSError as error:
-            raise Lost(str(error)) from None
+            raise ConnectionLost(str(error)) from None
         except ProtocolError as error:
             code: ErrorCode = "version_mismatch" if isinstance(error, OtherRelease) else "refused"
             raise ServiceError(f"The supervisor cannot be understood: {error}", code=code) from None
@@ -180,17 +192,16 @@ def fetch_status(address: str, timeout_seconds: float) -> messages.PoolStatus:
             return connection.status()
         finally:
             connection.close()
-    except (OSError, Lost) as error:
+    except (OSError, ConnectionLost) as error:
         raise unreachable(address, error) from None
-
-
-# MERGED:
-# What a trainer has taken, and how long it has waited. Only its session writes to this.
 
 
 @dataclass(slots=True)
 class Counters:
-    """`leases` is as it was when the last wait began, and `waiting_since` is None between waits."""
+    """What a trainer has taken, and how long it has waited. Only its session writes to this.
+
+    `leases` is as it was when the last wait began, and `waiting_since` is None between waits.
+    """
 
     batches: int = 0
     rows: int = 0
@@ -205,25 +216,10 @@ class Counters:
         return Progress(self.batches, self.rows, self.leases if leases is None else leases, waited)
 
 
-# MERGED:
-# A client's way to its supervisor, mended when that dies, hangs or restarts.
-
-
-_MOST_LOSSES = 5
-_START_SECONDS = 30.0
-_REDIAL_SECONDS = 0.05
-_LEAVE_SECONDS = 2.0
-_WARNINGS_KEPT = 100_000
-# Errors that are raised as the answer to a request, and so leave the connection in order.
-_ANSWERS = (DataError, MemoryBudgetError, SpecError, StoreError, TransformError, WorkerError)
-
-_T = TypeVar("_T")
-
-
 class Link:
     """`target` is a daemon's address, or the settings of an embedded supervisor.
 
-    It alone holds the connection, and lends it to one action at a time. `serial` rises with each
+    It alone holds the connection, and hands it to one action at a time. `serial` rises with each
     new one. `counters` ride on its pings, for the status.
     """
 
@@ -267,7 +263,7 @@ class Link:
         while True:
             try:
                 return action(self.connection or self._connect())
-            except Lost as lost:
+            except ConnectionLost as lost:
                 had_joined = self.connection is not None
                 self.drop()
                 if len(done) > last_done:
@@ -280,21 +276,21 @@ class Link:
                 # be trusted after one. The position is the client's, so nothing is lost with it.
                 # It is set aside before any call, since a second interrupt could land in that.
                 connection, self.connection = self.connection, None
-                if isinstance(error, _ANSWERS):
+                if isinstance(error, _REPLIED_ERRORS):
                     self.connection = connection
                 elif connection is not None:
                     connection.close()
                 raise
 
     def attempt(self, action: Callable[[Connection], _T]) -> _T | None:
-        """Call `action` on the present connection. If that is lost, leave the mending for later."""
+        """Call `action` on the present connection. If that is lost, reconnect only later."""
         try:
             return None if self.connection is None else action(self.connection)
         except BaseException as error:
             connection, self.connection = self.connection, None
             if connection is not None:
                 connection.close()
-            if not isinstance(error, Lost):
+            if not isinstance(error, ConnectionLost):
                 raise
             return None
 
@@ -327,8 +323,8 @@ class Link:
                 self._embedded = embedded
                 patience = timeout if embedded.has_answered else max(timeout, _START_SECONDS)
         except OSError as error:
-            raise Lost(error.strerror or str(error)) from None
-        connection = Connection(sock, patience, self.warn, self._pulse)
+            raise ConnectionLost(error.strerror or str(error)) from None
+        connection = Connection(sock, patience, self.warn, self._heartbeat)
         try:
             connection.put(self._hello)
             self._welcome = connection.wait(messages.Welcome)
@@ -345,8 +341,8 @@ class Link:
         connection.timeout_seconds, self.connection = timeout, connection
         return connection
 
-    def _recover(self, lost: Lost, had_joined: bool, losses: int, redials: int) -> None:
-        self._pulse()
+    def _recover(self, lost: ConnectionLost, had_joined: bool, losses: int, redials: int) -> None:
+        self._heartbeat()
         if isinstance(self._target, str):
             waited = redials * _REDIAL_SECONDS
             if self._welcome is None or lost.hung or waited > self._hello.timeout_seconds:
@@ -363,22 +359,14 @@ class Link:
             # As text: a handler that keeps the record would keep the traceback, and its batches.
             log.warning("The supervisor was lost (%s); reconnecting.", str(lost))
 
-    def _pulse(self) -> messages.Progress:
+    def _heartbeat(self) -> messages.Progress:
         if self.closed:
             raise ClosedError("The client was closed while it was waiting; make a new one")
         return self._counters.progress()
 
 
-# MERGED:
-# Puts requests to a supervisor's workers, many at a time.
-
-
-_PROGRESS_AFTER_SECONDS = 1.0
-_MOST_IN_FLIGHT = 128
-
-
 class PoolWorkers:
-    """See `index.workers.Workers`."""
+    """The `Workers` of a supervisor."""
 
     def __init__(self, link: Link) -> None:
         self._link = link

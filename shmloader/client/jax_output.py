@@ -51,11 +51,9 @@ class JaxOutput(NumpyOutput):
         parts = math.lcm(*(_row_parts(sharding) for sharding in self._shardings))
         spanning = [sharding for sharding in self._shardings if not sharding.is_fully_addressable]
         if not spanning:
-            among = f"{parts} devices" + f" on each of {split.world_size} ranks" * (
-                split.world_size > 1
-            )
             if parts > 1:
-                split.check(parts * split.world_size, among)
+                ranks = f" on each of {split.world_size} ranks" if split.world_size > 1 else ""
+                split.check(parts * split.world_size, f"{parts} devices{ranks}")
             return super().rows(split)
         if (split.rank, split.world_size) != (jax.process_index(), jax.process_count()):
             raise SpecError(

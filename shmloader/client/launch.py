@@ -1,4 +1,8 @@
-"""Which pool a client uses, and the embedded supervisors that are started for it."""
+"""Which pool a client uses, and the embedded supervisors that are started for it.
+
+A *target* is a daemon's address, or the settings of an embedded supervisor. A process has one
+embedded supervisor for each set of settings, which is started on demand and stopped at exit.
+"""
 
 import atexit
 import contextlib
@@ -21,10 +25,6 @@ from shmloader.system.limits import PoolSettings, check_ulimits
 from shmloader.system.process import import_path
 from shmloader.system.sockets import ENVIRONMENT, dial, listening_unnamed
 
-# MERGED:
-# Embedded supervisors: one for each set of pool settings, started on demand.
-
-
 _STOP_SECONDS = 1.0
 #: Any pipe holds so much, so the supervisor never waits to write it.
 _REPORT_BYTES = 4096
@@ -41,7 +41,7 @@ _PROGRAM = (
 
 @dataclass
 class Embedded:
-    """`report` is the pipe for the traceback of a failed start. It closes at the first answer."""
+    """`report` is the pipe for the traceback of a failed start. It closes at the first reply."""
 
     process: subprocess.Popen[bytes]
     address: str
@@ -55,6 +55,38 @@ class Embedded:
 
 _running: dict[PoolSettings, Embedded] = {}
 _lock = threading.RLock()
+
+
+def target_of(
+    address: Any, workers: int | None, memory: Any, worker_memory: Any
+) -> str | limits.PoolSettings:
+    """With `workers=0` the transform needs no worker, but one still decodes."""
+    count = 1 if workers == 0 else workers
+    settings = limits.pool_settings(count, memory, worker_memory, limits.local_ranks())
+    if address is None:
+        address = os.environ.get(ENVIRONMENT) or None
+    if address is None:
+        if cpus := limits.lone_core():
+            _warn_of_binding(cpus)
+        return settings
+    if not isinstance(address, str | os.PathLike) or not (path := os.fsdecode(address)):
+        raise SpecError(f"address must be the path of a daemon's socket, not {address!r}")
+    if (workers or None, memory, worker_memory) != (None, None, None):
+        log.warning(
+            "workers, memory and worker_memory have no effect with a daemon; "
+            "give them to `shmloader serve`."
+        )
+    return path if path.startswith("@") else os.path.abspath(os.path.expanduser(path))
+
+
+@functools.cache
+def _warn_of_binding(cpus: str) -> None:
+    log.warning(
+        "This thread is bound to one core (CPU %s), and the workers inherit that, so they share it "
+        "with the trainer. OMP_PROC_BIND, OMP_PLACES and a launcher's binding do this. Unset them, "
+        "give each rank more cores, or call os.sched_setaffinity before making the client.",
+        cpus,
+    )
 
 
 def start(settings: PoolSettings) -> Embedded:
@@ -193,39 +225,3 @@ def _disown() -> None:
 
 
 os.register_at_fork(after_in_child=_disown)
-
-
-# MERGED:
-# Which pool a client uses: a daemon's socket, or the settings of an embedded one.
-
-
-def target_of(
-    address: Any, workers: int | None, memory: Any, worker_memory: Any
-) -> str | limits.PoolSettings:
-    """With `workers=0` the transform needs no worker, but one still decodes."""
-    count = 1 if workers == 0 else workers
-    settings = limits.pool_settings(count, memory, worker_memory, limits.local_ranks())
-    if address is None:
-        address = os.environ.get(ENVIRONMENT) or None
-    if address is None:
-        if cpus := limits.lone_core():
-            _warn_of_binding(cpus)
-        return settings
-    if not isinstance(address, str | os.PathLike) or not (path := os.fsdecode(address)):
-        raise SpecError(f"address must be the path of a daemon's socket, not {address!r}")
-    if (workers or None, memory, worker_memory) != (None, None, None):
-        log.warning(
-            "workers, memory and worker_memory have no effect with a daemon; "
-            "give them to `shmloader serve`."
-        )
-    return path if path.startswith("@") else os.path.abspath(os.path.expanduser(path))
-
-
-@functools.cache
-def _warn_of_binding(cpus: str) -> None:
-    log.warning(
-        "This thread is bound to one core (CPU %s), and the workers inherit that, so they share it "
-        "with the trainer. OMP_PROC_BIND, OMP_PLACES and a launcher's binding do this. Unset them, "
-        "give each rank more cores, or call os.sched_setaffinity before making the client.",
-        cpus,
-    )

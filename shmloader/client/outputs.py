@@ -1,4 +1,7 @@
-"""Turns a batch of NumPy views into NumPy arrays or torch tensors."""
+"""Turns a batch of NumPy views into NumPy arrays or torch tensors, and says which rows a rank has.
+
+The other outputs, JAX's in `jax_output` too, build on `NumpyOutput`.
+"""
 
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -12,10 +15,6 @@ from shmloader.order.indices import Integers
 from shmloader.protocol.recipe import VARIES
 from shmloader.spec import sizes_that_split
 from shmloader.text import counted, quoted
-
-# MERGED:
-# Batches as NumPy arrays, and which rows a rank holds. The other outputs build on this one.
-
 
 Batch = dict[str, Any]
 
@@ -115,18 +114,16 @@ def open_shape(shape: Any) -> tuple[int | None, ...]:
     return tuple(None if size == VARIES else size for size in sizes)
 
 
-# MERGED:
-# Batches as torch tensors.
-#
-# Copies to a CUDA device go on a side stream, so that they do not queue behind the trainer's step.
-# Two things must then outlive their users:
-#
-# - The slot that a copy reads. torch does not keep it alive, so it is held until the copy's event.
-# - The tensor that a copy writes. Its memory belongs to the side stream, which would reuse it for a
-#   later batch while the step still reads it, unless the trainer's stream is recorded on it.
-
-
 class TorchOutput(NumpyOutput):
+    """Copies to a CUDA device go on a side stream, so that they do not queue behind the step.
+
+    Two things must then outlive their users:
+
+    - The slot that a copy reads. torch does not keep it alive, so it is held until the copy ends.
+    - The tensor that a copy writes. Its memory belongs to the side stream, which would reuse it for
+      a later batch while the step still reads it, unless the trainer's stream is recorded on it.
+    """
+
     def __init__(self, device: Any) -> None:
         try:
             import torch

@@ -1,4 +1,8 @@
-"""Keeps a ring full from the trainer's position on, over one connection."""
+"""Keeps a ring full from the trainer's position on, over one connection.
+
+The supervisor knows no position: each `FillSlot` names its slot and its rows, and is answered once.
+So a seek only cancels some of those, and a lost supervisor only takes a new `Prefetcher`.
+"""
 
 import itertools
 import os
@@ -8,7 +12,6 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from msgspec.structs import replace
 
 from shmloader.dataset.dataset import Dataset
 from shmloader.errors import LostEntryError, MemoryBudgetError, TransformError
@@ -18,46 +21,12 @@ from shmloader.protocol import messages
 from shmloader.protocol.batches import BatchLayout, Written
 from shmloader.text import shown
 
-from . import job as sizing
 from .connection import Connection, Counters
-from .job import Job
+from .job import Job, ahead_items, geometry, least_geometry
 from .ring import Reader, Ring
-
-# MERGED:
-# Says which rows of which files a batch held, when it could not be made.
-
 
 _MOST_FILES = 32
 _MOST_ROWS = 256
-
-
-def describe_failed_rows(index: Dataset, failed_rows: bytes, *, whole: bool = True) -> str:
-    """See `Written.failed_rows`. Rows are counted from 0 in each file."""
-    codes = np.unique(np.frombuffer(failed_rows, np.int64))
-    by_file: dict[bytes, list[str]] = {}
-    for code in codes[:_MOST_ROWS].tolist():
-        row_range, row = index.row_range(code >> BLOCK_SHIFT), code & ROW_MASK
-        if len(by_file) == _MOST_FILES and row_range.file.path not in by_file:
-            break
-        first, count = row_range.first_row + row_range.start, row_range.stop - row_range.start
-        # A block does not say which rows the filter left out.
-        is_known = row != ROW_MASK and row_range.rows == count
-        place = str(first + row) if is_known else f"some of {first} to {first + count - 1}"
-        by_file.setdefault(row_range.file.path, []).append(place)
-    lines = [
-        f"  {shown(os.fsdecode(path))}: {', '.join(dict.fromkeys(places))}"
-        for path, places in by_file.items()
-    ]
-    if more := len(codes) - sum(map(len, by_file.values())):
-        lines.append(f'  and {more:,} more; add "_file" and "_row" to columns to see them all')
-    return "\n".join(["The batch holds these rows:" if whole else "In these rows:", *lines])
-
-
-# MERGED:
-# Keeps a ring full from the trainer's position on, over one connection.
-#
-# The supervisor knows no position: each request names its slot and its rows, and is answered once.
-# So a seek is only the cancelling of some requests, and a lost supervisor only a new `Prefetcher`.
 
 
 _TASK_SECONDS = 0.005
@@ -67,17 +36,18 @@ _FIRST_RUN_PARTS = 8
 _GROWTH = 1.25
 _REFRESHES_A_HORIZON = 8
 
+
 _written = msgspec.msgpack.Decoder(Written)
 
 
 @dataclass(slots=True)
-class _Loan:
+class _PendingRun:
     slot: int
     start: int
     count: int
     windows: list[WindowId]
     stale: bool = False
-    response: messages.Returned | None = None
+    returned: messages.Returned | None = None
 
 
 class Prefetcher:
@@ -100,15 +70,13 @@ class Prefetcher:
         self._job, self._pool, self._prefetch, self._counters = job, pool, prefetch, counters
         # `_queue` covers batches `_head` to `_tail`; `_batches` is what is left of its first run.
         self._head = self._tail = -1
-        self._queue: deque[_Loan] = deque()
+        self._queue: deque[_PendingRun] = deque()
         self._batches: deque[tuple[int, Reader]] = deque()
-        self._unanswered: dict[int, _Loan] = {}
+        self._unreturned: dict[int, _PendingRun] = {}
         self._reader: Reader | None = None
         self._windows: dict[WindowId, int] = {}
         self._numbers = itertools.count()
-        self._ahead_items = sizing.ahead_items(
-            job.order, pool.workers, is_remote=job.open.is_remote
-        )
+        self._ahead_items = ahead_items(job.order, pool.workers, is_remote=job.open.is_remote)
         self._refresh_at = 0
         self._singly_until = 0
         self._runs_seen = 0
@@ -118,20 +86,20 @@ class Prefetcher:
         """Get a ring for the job's batches: a roomy one if possible, else the least that works."""
         job, pool = self._job, self._pool
         self._cancel(connection)
-        while self._unanswered:
-            self._take_response(connection.wait(messages.Returned))
+        while self._unreturned:
+            self._note_return(connection.wait(messages.Returned))
         self.retire()
         roomy = int(self.batch_bytes * _GROWTH) if job.varies else self.batch_bytes
         need, steps = job.need_bytes, max(job.order.full_steps, 4)
-        for geometry in (
-            sizing.geometry(roomy, steps, need, pool.memory_bytes, pool.workers, self._prefetch),
-            sizing.least_geometry(self.batch_bytes, self._prefetch),
+        for shape in (
+            geometry(roomy, steps, need, pool.memory_bytes, pool.workers, self._prefetch),
+            least_geometry(self.batch_bytes, self._prefetch),
         ):
-            connection.put(messages.Attach(geometry.slots, geometry.slot_bytes))
+            connection.put(messages.Attach(shape.slots, shape.slot_bytes))
             if (failure := connection.wait(messages.Attached).failure) is None:
                 fd = connection.take_fd()
                 try:
-                    self.ring = Ring(fd, geometry)
+                    self.ring = Ring(fd, shape)
                 except OSError as error:
                     raise MemoryBudgetError(
                         f"This process {error.strerror}; raise ulimit -v"
@@ -151,8 +119,8 @@ class Prefetcher:
         """Whether `take(index)` would return at once."""
         if index != self._head or not self._queue:
             return False
-        while self._queue[0].response is None and (response := connection.poll(messages.Returned)):
-            self._take_response(response)
+        while self._queue[0].returned is None and (returned := connection.poll(messages.Returned)):
+            self._note_return(returned)
         return bool(self._batches) or self._unpack(connection, self._queue[0])
 
     def peek(self, connection: Connection, index: int) -> BatchLayout:
@@ -172,7 +140,7 @@ class Prefetcher:
             self._queue.popleft()
             ring.take_back(slot)
             if self._prefetch != 0:
-                self._lend(connection, ring)
+                self._request_runs(connection, ring)
         return batch
 
     def _wait_for(self, connection: Connection, index: int) -> None:
@@ -182,38 +150,38 @@ class Prefetcher:
         while not self._batches:
             ring = self.ring or self.attach(connection)
             if not self._queue or len(self._queue) < ring.geometry.ahead:
-                self._lend(connection, ring)
-            if not self._queue or self._queue[0].response is None:
-                self._take_response(connection.wait(messages.Returned))
+                self._request_runs(connection, ring)
+            if not self._queue or self._queue[0].returned is None:
+                self._note_return(connection.wait(messages.Returned))
             elif not self._unpack(connection, self._queue[0]):
-                self._mend(connection, self._queue[0], ring)
+                self._handle_failure(connection, self._queue[0], ring)
 
     def _seek(self, connection: Connection, index: int) -> None:
         self._cancel(connection)
         self._head = self._tail = self._refresh_at = index
 
     def _cancel(self, connection: Connection) -> None:
-        for loan in self._queue:
-            loan.stale = True
-            if loan.response is not None and self.ring is not None:
-                self.ring.take_back(loan.slot)
-        if self._unanswered:
+        for pending in self._queue:
+            pending.stale = True
+            if pending.returned is not None and self.ring is not None:
+                self.ring.take_back(pending.slot)
+        if self._unreturned:
             connection.put(messages.Cancel())
         self._queue.clear()
         self._batches.clear()
         self._tail = self._head
 
-    def _take_response(self, response: messages.Returned) -> None:
-        loan = self._unanswered.pop(response.slot)
-        loan.response = response
-        if loan.stale and self.ring is not None:
-            self.ring.take_back(loan.slot)
+    def _note_return(self, returned: messages.Returned) -> None:
+        pending = self._unreturned.pop(returned.slot)
+        pending.returned = returned
+        if pending.stale and self.ring is not None:
+            self.ring.take_back(pending.slot)
 
-    def _unpack(self, connection: Connection, loan: _Loan) -> bool:
-        """Make an answered run's batches the next to be taken, if it has any."""
-        if loan.response is None or not loan.response.result:
+    def _unpack(self, connection: Connection, pending: _PendingRun) -> bool:
+        """Make a returned run's batches the next to be taken, if it has any."""
+        if pending.returned is None or not pending.returned.result:
             return False
-        written, offset = _written.decode(loan.response.result), 0
+        written, offset = _written.decode(pending.returned.result), 0
         for text in written.warnings:
             connection.on_notice(messages.Notice(text, once=True))
         for layout, count in written.layouts:
@@ -226,22 +194,22 @@ class Prefetcher:
             offset = stop
         if written.layouts:
             self._runs_seen += 1
-            self._batch_seconds = max(written.seconds / loan.count, 0.75 * self._batch_seconds)
+            self._batch_seconds = max(written.seconds / pending.count, 0.75 * self._batch_seconds)
         return bool(written.layouts)
 
-    def _mend(self, connection: Connection, loan: _Loan, ring: Ring) -> None:
+    def _handle_failure(self, connection: Connection, pending: _PendingRun, ring: Ring) -> None:
         """Deal with a run that failed or did not fit, and ask for it again."""
-        assert loan.response is not None
-        failure, result = loan.response.failure, loan.response.result
-        self._seek(connection, loan.start)
+        assert pending.returned is not None
+        failure, result = pending.returned.failure, pending.returned.result
+        self._seek(connection, pending.start)
         written = _written.decode(result) if result else Written([], 0.0)
         need = written.need_bytes
         if need <= ring.geometry.slot_bytes:
             self.batch_bytes = max(self.batch_bytes, need)
         # A lost entry is made again, and so is no batch's fault.
-        if loan.count > 1 and (failure is None or not failure.is_a(LostEntryError)):
+        if pending.count > 1 and (failure is None or not failure.is_a(LostEntryError)):
             # The fault may be a later batch's, and the error belongs to that one.
-            self._singly_until = loan.start + loan.count
+            self._singly_until = pending.start + pending.count
         elif need > ring.geometry.slot_bytes:
             self._grow(connection, need)
         elif written.failure is not None:
@@ -249,7 +217,7 @@ class Prefetcher:
             rows = describe_failed_rows(
                 self._job.index, written.failed_rows, whole=not written.singles_out
             )
-            raise replace(written.failure, message=f"{written.failure.message}\n{rows}").error()
+            raise written.failure.error().with_message(f"{written.failure.message}\n{rows}")
         elif failure is not None:
             if not failure.is_a(TransformError):
                 # So that another try reads the files again.
@@ -266,14 +234,14 @@ class Prefetcher:
             self.batch_bytes = earlier  # Or one batch over the budget would bar all others.
             raise
 
-    def _lend(self, connection: Connection, ring: Ring) -> None:
+    def _request_runs(self, connection: Connection, ring: Ring) -> None:
         job = self._job
         most = ring.geometry.ahead
         if self._prefetch == 0:
             most = 1
         elif job.has_transform and not self._runs_seen:
             most = min(most, self._pool.workers)  # Its batches may turn out not to fit.
-        while len(self._queue) < most and (slot := ring.lend()) is not None:
+        while len(self._queue) < most and (slot := ring.take_free()) is not None:
             start = self._tail
             count = min(self._run_length(ring), job.longest_run(start))
             run, windows = job.run(start, count)
@@ -282,13 +250,10 @@ class Prefetcher:
                 f"step {run.step}" if count == 1 else f"steps {run.step} to {run.step + count - 1}"
             )
             label = f"epoch {run.epoch}, {steps}"
-            connection.put(
-                messages.FillSlot(
-                    slot, numbers, messages.encode(run), label, self._counters.progress(ring.leases)
-                )
-            )
-            self._unanswered[slot] = loan = _Loan(slot, start, count, windows)
-            self._queue.append(loan)
+            progress = self._counters.progress(ring.leases)
+            connection.put(messages.FillSlot(slot, numbers, messages.encode(run), label, progress))
+            self._unreturned[slot] = pending = _PendingRun(slot, start, count, windows)
+            self._queue.append(pending)
             self._tail = start + count
         if self._head >= self._refresh_at:
             self._look_ahead(connection)
@@ -312,7 +277,7 @@ class Prefetcher:
         wanted = self._job.ahead(self._head, self._ahead_items)
         for window in wanted:
             self._declare(connection, window)
-        needed = set(wanted).union(*(loan.windows for loan in self._queue))
+        needed = set(wanted).union(*(pending.windows for pending in self._queue))
         self._forget(connection, [window for window in self._windows if window not in needed])
         steps = order.batches_within(self._head, self._ahead_items) // _REFRESHES_A_HORIZON
         self._refresh_at = self._head + max(1, steps)
@@ -326,3 +291,25 @@ class Prefetcher:
     def _forget(self, connection: Connection, windows: list[WindowId]) -> None:
         if windows:
             connection.put(messages.Forget([self._windows.pop(window) for window in windows]))
+
+
+def describe_failed_rows(dataset: Dataset, failed_rows: bytes, *, whole: bool = True) -> str:
+    """Which rows of which files a failed batch held. Each file counts from 0."""
+    codes = np.unique(np.frombuffer(failed_rows, np.int64))
+    by_file: dict[bytes, list[str]] = {}
+    for code in codes[:_MOST_ROWS].tolist():
+        row_range, row = dataset.row_range(code >> BLOCK_SHIFT), code & ROW_MASK
+        if len(by_file) == _MOST_FILES and row_range.file.path not in by_file:
+            break
+        first, count = row_range.first_row + row_range.start, row_range.stop - row_range.start
+        # A block does not say which rows the filter left out.
+        is_known = row != ROW_MASK and row_range.rows == count
+        place = str(first + row) if is_known else f"some of {first} to {first + count - 1}"
+        by_file.setdefault(row_range.file.path, []).append(place)
+    lines = [
+        f"  {shown(os.fsdecode(path))}: {', '.join(dict.fromkeys(places))}"
+        for path, places in by_file.items()
+    ]
+    if more := len(codes) - sum(map(len, by_file.values())):
+        lines.append(f'  and {more:,} more; add "_file" and "_row" to columns to see them all')
+    return "\n".join(["The batch holds these rows:" if whole else "In these rows:", *lines])

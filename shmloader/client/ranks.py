@@ -1,14 +1,13 @@
 """Which rank this process is: from the process group that the trainer has started, or torchrun."""
 
-import gc
 import json
-import math
 import os
 import sys
 from typing import Any
 
 from shmloader import checks
 from shmloader.errors import SpecError
+from shmloader.integrations import hooks
 
 _MESSAGE_BYTES = 2048
 #: The least value at which each of a launcher's variables shows that there are several tasks.
@@ -22,14 +21,6 @@ _SEVERAL_TASKS = {
     "SLURM_STEP_NUM_TASKS": 2,
     "SLURM_PROCID": 1,
 }
-#: What Lightning, Accelerate, DeepSpeed and torchtitan call the dimensions of a mesh along which
-#: processes work on the same rows.
-_MODEL_DIMENSIONS = {
-    *("tp", "cp", "pp", "mp", "model", "tensor"),
-    *("tensor_parallel", "context_parallel", "pipeline_parallel", "model_parallel"),
-}
-#: These fold some of those dimensions into others, so a mesh that has one says nothing of rows.
-_FOLDED_DIMENSIONS = {"dp_cp", "dp_shard_cp", "ep"}
 
 
 def signs() -> tuple[bool, bool, bool]:
@@ -72,19 +63,16 @@ def detect(rank: int | None, world_size: int | None) -> tuple[int, int]:
     """The rank and the world size: as given, else as detected, else 0 of 1."""
     if rank is None or world_size is None:
         found = of_process() if started() else _from_torchrun() or (0, 1)
-        if (
-            rank is None
-            and world_size not in (1, found[1])
-            and found[1] > 1
-            and started() == "torch"
-        ):
-            found = _data_parallel(*found)
+        may_share_model = found[1] > 1 and started() == "torch"
+        if may_share_model and rank is None and world_size not in (1, found[1]):
+            found = hooks.data_parallel_rank(*found)
         if rank is None and world_size not in (None, 1, found[1]):
             raise SpecError(
                 f"world_size={world_size} needs a rank too; give rank=...", code="unknown_rank"
             )
         world_size = found[1] if world_size is None else world_size
-        rank = found[0] * (world_size > 1) if rank is None else rank
+        if rank is None:
+            rank = found[0] if world_size > 1 else 0
     if checks.integer("rank", rank, 0) >= checks.integer("world_size", world_size, 1):
         raise SpecError(f"rank={rank} must be below world_size={world_size}; give both")
     return int(rank), int(world_size)
@@ -148,39 +136,3 @@ def _from_torchrun() -> tuple[int, int] | None:
             "correct them, or give rank and world_size"
         )
     return rank, world_size
-
-
-def _data_parallel(process: int, processes: int) -> tuple[int, int]:
-    """This process's rank among those that do not share a model: by Megatron, or torch's meshes."""
-    megatron = sys.modules.get("megatron.core.parallel_state")
-    if megatron is not None and megatron.model_parallel_is_initialized():
-        return megatron.get_data_parallel_rank(), megatron.get_data_parallel_world_size()
-    kind = getattr(sys.modules.get("torch.distributed.device_mesh"), "DeviceMesh", None)
-    # torch keeps no list of its meshes, but each of them refers to their class.
-    meshes = [mesh for mesh in gc.get_referrers(kind) if type(mesh) is kind] if kind else []
-    places = {
-        _place(mesh)
-        for mesh in meshes
-        if mesh.size() == processes and _FOLDED_DIMENSIONS.isdisjoint(mesh.mesh_dim_names or ())
-    }
-    places = {place for place in places if place[1] < processes}
-    if len(places) > 1:
-        raise SpecError(
-            "This process's DeviceMeshes split the model in different ways, so they do not say "
-            "which rows are its own; give rank and world_size, counting data-parallel ranks only",
-            code="unknown_rank",
-        )
-    return places.pop() if places else (process, processes)
-
-
-def _place(mesh: Any) -> tuple[int, int]:
-    names = mesh.mesh_dim_names or [""] * mesh.ndim
-    along = [
-        (at, size)
-        for name, at, size in zip(names, mesh.get_coordinate(), mesh.shape, strict=True)
-        if name.lower() not in _MODEL_DIMENSIONS
-    ]
-    rank = 0
-    for at, size in along:
-        rank = rank * size + at
-    return rank, math.prod(size for _, size in along)

@@ -18,8 +18,7 @@ from shmloader.log import log
 from shmloader.names import ROLES
 from shmloader.protocol.batches import BatchLayout, Text
 from shmloader.protocol.blocks import ALIGNMENT
-from shmloader.system import memory as cuda
-from shmloader.system.memory import Mapping
+from shmloader.system.memory import Mapping, pin_for_cuda
 
 from .job import Geometry
 
@@ -77,7 +76,7 @@ class _Lease(weakref.ref[Bytes]):
 
 
 class Ring:
-    """A slot is free, lent to the supervisor, being read, or pinned by leases after being read.
+    """A slot is free, pending at the supervisor, being read, or leased after being read.
 
     At most `held` slots are ever leased. Beyond that batches are copied out, so a trainer that
     keeps every batch never starves the ring.
@@ -97,12 +96,12 @@ class Ring:
         self._ended: deque[_Lease] = deque()
 
     def pin_for_cuda(self) -> None:
-        """Pin it for CUDA, once. It stays so until neither it nor any of its batches is in use."""
+        """Pin it, once. It stays so until neither it nor any of its batches is in use."""
         if self._has_tried_pinning:
             return
         self._has_tried_pinning, view = True, self._mapping.view
         try:
-            unpin = cuda.pin_for_cuda(self._mapping.address, len(view))
+            unpin = pin_for_cuda(self._mapping.address, len(view))
         except OSError as error:
             log.warning("Batches are copied from memory that is not pinned, since %s.", error)
             return
@@ -114,7 +113,7 @@ class Ring:
         self._collect()
         return len(self._counts)
 
-    def lend(self) -> int | None:
+    def take_free(self) -> int | None:
         """A slot that no batch points into, if there is one."""
         self._collect()
         return self._free.pop() if self._free else None

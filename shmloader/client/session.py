@@ -1,11 +1,18 @@
-"""The one owner of what a client holds outside itself: its link, its ring and its counters."""
+"""The one owner of what a client holds outside itself: its link, its ring and its counters.
 
+A session lets go of all that when it is closed or collected, and in a forked child. Making a client
+also disconnects this process's other sessions, but for the few that were used last, so that
+forgotten ones cost no memory or descriptor even while they are referenced. A disconnected session
+connects again when it is next used.
+"""
+
+import contextlib
 import os
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from shmloader.cache.store import Store, with_repair
 from shmloader.errors import ClosedError, MemoryBudgetError, ShmloaderError, SpecError
@@ -18,133 +25,23 @@ from .job import Job
 from .outputs import Batch, NumpyOutput
 from .prefetch import Prefetcher
 
-# MERGED:
-# Lets one call at a time work on a client, and none once it is closed.
-
-
 _T = TypeVar("_T")
 
 
-class Guard:
-    def __init__(self) -> None:
-        self.closed = False
-        self._lock = threading.RLock()
-        self._busy = False
-        self._forked = False
-
-    def check_open(self) -> None:
-        if self._forked:
-            raise ClosedError(
-                "This client belongs to the process that this one was forked from; "
-                "make a new client in the child"
-            )
-        if self.closed:
-            raise ClosedError("This client is closed; make a new one")
-
-    def call(self, action: Callable[..., _T], *arguments: Any) -> _T:
-        """Run `action` as the only work on this client."""
-        with self._lock:
-            if self.closed:
-                self.check_open()
-            if self._busy:
-                raise ShmloaderError(
-                    "The client was used from a signal handler in the middle of another call; "
-                    "there, use only state_dict() and close()",
-                    code="reentered",
-                )
-            try:
-                self._busy = True
-                return action(*arguments)
-            finally:
-                self._busy = False
-
-    def if_idle(self, action: Callable[[], None]) -> None:
-        """Run `action` unless the client is at work, even if it is closed. Never waits."""
-        if self._lock.acquire(blocking=False):
-            try:
-                if not self._busy:
-                    action()
-            finally:
-                self._lock.release()
-
-    def disown(self) -> None:
-        """In a forked child, where the thread that holds the lock may not exist."""
-        self._lock = threading.RLock()
-        self._forked = self.closed = True
-
-
-# MERGED:
-# This process's sessions, and which of them stay connected.
-#
-# Making a client *parks* all but the few that were used last, so that forgotten ones cost no memory
-# or descriptor even while they are referenced. A parked session reconnects when it is next used.
-
-
-UNPARKED_CLIENTS = 4
+#: So many stay connected when a client is made, that one included.
+RECENT_CLIENTS = 4
 #: Clients that are used in turn stay connected up to this number, so that they keep their prefetch.
 CONNECTED_CLIENTS = 128
 _DESCRIPTORS_A_CLIENT = 4
-
-
-class Parkable(Protocol):
-    used_at: float
-
-    @property
-    def is_parked(self) -> bool: ...
-
-    def park(self) -> None: ...
-
-    def disown(self) -> None: ...
-
-
-_sessions: weakref.WeakSet[Parkable] = weakref.WeakSet()
-_lock = threading.RLock()
-
-
-def register(own: Parkable) -> None:
-    park_others(own, keep=UNPARKED_CLIENTS - 1)
-    with _lock:
-        _sessions.add(own)
-
-
-def make_room_to_connect(own: Parkable) -> None:
-    room = allowed_descriptors() // _DESCRIPTORS_A_CLIENT
-    park_others(own, keep=min(CONNECTED_CLIENTS, room) - 1)
-
-
-def park_others(own: Parkable, keep: int) -> bool:
-    """Park all but the `keep` connected sessions used last. Says whether there were any."""
-    with _lock:
-        others = [session for session in _sessions if session is not own and not session.is_parked]
-    others.sort(key=lambda session: session.used_at, reverse=True)
-    for session in others[keep:]:
-        session.park()
-    return len(others) > keep
-
-
-def _disown_all() -> None:
-    global _lock
-    _lock = threading.RLock()
-    for session in list(_sessions):
-        session.disown()
-
-
-os.register_at_fork(after_in_child=_disown_all)
-
-
-# MERGED:
-# The one owner of what a client holds outside itself: its link, its ring and its counters.
-#
-# Calls go one way: `Client`, `Stream`, `Session`, and from here to the `Link`, which lends its
-# connection to the `Prefetcher`. A session lets go of everything when it is closed, collected or
-# parked, and in a forked child.
-
-
 _ROOMY_SHARE = 0.875
 
 
+_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+_lock = threading.RLock()
+
+
 class Session:
-    """All but `finish`, `close`, `park` and `disown` must be called through `guard`."""
+    """All but `finish`, `close`, `disconnect_if_idle` and `disown` are called through `guard`."""
 
     def __init__(
         self,
@@ -169,7 +66,9 @@ class Session:
         self._serial = 0
         # The index of a batch that was moved to the device ahead of its time, and that batch.
         self._early: tuple[int, Batch] | None = None
-        register(self)
+        _disconnect_others(self, keep=RECENT_CLIENTS - 1)
+        with _lock:
+            _sessions.add(self)
 
     def start(self, job: Job) -> None:
         """Change to another job. If the pool refuses it, the earlier one stays."""
@@ -200,19 +99,14 @@ class Session:
         else:
             batch = self.output.convert(self._wait(Prefetcher.take, index))
         self.output.hand_over(batch)
-        if (
-            self.output.pins
-            and self.output.transfers
-            and self._prefetcher
-            and self._prefetcher.ring
-        ):
+        if not self.output.transfers:
+            return batch
+        if self.output.pins and self._prefetcher and self._prefetcher.ring:
             self._prefetcher.ring.pin_for_cuda()
         # The transfer is asynchronous, so it runs beside the trainer's step with no thread.
-        if self.output.transfers and (following := self._take_if_ready(index + 1)) is not None:
-            try:
+        if (following := self._take_if_ready(index + 1)) is not None:
+            with contextlib.suppress(SpecError):  # It is raised again when its own batch is due.
                 self._early = (index + 1, self.output.convert(following))
-            except SpecError:
-                return batch  # It is raised again when its own batch is due.
         return batch
 
     def peek(self, index: int) -> BatchLayout:
@@ -242,8 +136,8 @@ class Session:
         return self._link.run(lambda _: (ring.leases, ring.geometry.slots)) if ring else (0, 0)
 
     @property
-    def is_parked(self) -> bool:
-        return self._link.connection is None and self._prefetcher is None
+    def is_connected(self) -> bool:
+        return self._link.connection is not None or self._prefetcher is not None
 
     def finish(self) -> None:
         """Close, after the tasks that write to the store: its folder may be deleted next."""
@@ -255,23 +149,23 @@ class Session:
             self.close()
 
     def close(self) -> None:
-        """Never waits. If the client is at work elsewhere, that call must park it afterwards."""
+        """Never waits. If the client is at work elsewhere, that call disconnects it afterwards."""
         self.guard.closed = self._link.closed = True
         self.store.release()
-        self.park()
+        self.disconnect_if_idle()
 
-    def park(self) -> None:
-        self.guard.if_idle(self._park)
+    def disconnect_if_idle(self) -> None:
+        def disconnect() -> None:
+            self.let_go()
+            self._disconnect()
+
+        self.guard.if_idle(disconnect)
 
     def disown(self) -> None:
         """In a forked child: close this copy of the socket, and touch nothing of the parent's."""
         self.guard.disown()
         self._link.closed, self._prefetcher = True, None
         self._link.drop()
-
-    def _park(self) -> None:
-        self.let_go()
-        self._disconnect()
 
     def _attach(self) -> None:
         assert self._job is not None
@@ -329,13 +223,13 @@ class Session:
     def _run(self, action: Callable[[Connection], _T]) -> _T:
         """Run `action` through the link. If memory is short, this process's other clients yield."""
         if self._link.connection is None:
-            make_room_to_connect(self)
+            _make_room_to_connect(self)
         try:
             return self._link.run(action)
         except MemoryBudgetError:
-            if not park_others(self, keep=0):
+            if not _disconnect_others(self, keep=0):
                 raise
-        self._link.run(Connection.status)  # By its answer, the supervisor has seen them go.
+        self._link.run(Connection.status)  # By its reply, the supervisor has seen them go.
         return self._link.run(action)
 
     def _prefetcher_on(self, connection: Connection) -> Prefetcher:
@@ -361,3 +255,78 @@ class Session:
     def _disconnect(self) -> None:
         self._link.drop()
         self._retire()
+
+
+class Guard:
+    """Lets one call at a time work on a client, and none once it is closed."""
+
+    def __init__(self) -> None:
+        self.closed = False
+        self._lock = threading.RLock()
+        self._busy = False
+        self._forked = False
+
+    def check_open(self) -> None:
+        if self._forked:
+            raise ClosedError(
+                "This client belongs to the process that this one was forked from; "
+                "make a new client in the child"
+            )
+        if self.closed:
+            raise ClosedError("This client is closed; make a new one")
+
+    def call(self, action: Callable[..., _T], *arguments: Any) -> _T:
+        """Run `action` as the only work on this client."""
+        with self._lock:
+            if self.closed:
+                self.check_open()
+            if self._busy:
+                raise ShmloaderError(
+                    "The client was used from a signal handler in the middle of another call; "
+                    "there, use only state_dict() and close()",
+                    code="reentered",
+                )
+            try:
+                self._busy = True
+                return action(*arguments)
+            finally:
+                self._busy = False
+
+    def if_idle(self, action: Callable[[], None]) -> None:
+        """Run `action` unless the client is at work, even if it is closed. Never waits."""
+        if self._lock.acquire(blocking=False):
+            try:
+                if not self._busy:
+                    action()
+            finally:
+                self._lock.release()
+
+    def disown(self) -> None:
+        """In a forked child, where the thread that holds the lock may not exist."""
+        self._lock = threading.RLock()
+        self._forked = self.closed = True
+
+
+def _make_room_to_connect(own: Session) -> None:
+    room = allowed_descriptors() // _DESCRIPTORS_A_CLIENT
+    _disconnect_others(own, keep=min(CONNECTED_CLIENTS, room) - 1)
+
+
+def _disconnect_others(own: Session, keep: int) -> bool:
+    """Disconnect all but the `keep` sessions used last. Says whether there were any."""
+    with _lock:
+        others = [session for session in _sessions if session is not own and session.is_connected]
+    others.sort(key=lambda session: session.used_at, reverse=True)
+    for session in others[keep:]:
+        session.disconnect_if_idle()
+    return len(others) > keep
+
+
+def _disown_all() -> None:
+    global _lock
+    _lock = threading.RLock()
+    for session in list(_sessions):
+        session.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

@@ -1,4 +1,10 @@
-"""The saved state: a position, and enough about the data and the settings to refuse other ones."""
+"""The saved state: a position, and enough about the data and the settings to refuse other ones.
+
+It also names the versions of its tables, so that it can say how to get its data back.
+
+This is a stored format. A change to it, or to the order that it implies, needs a new version and
+a migration from each earlier one.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,10 +19,6 @@ from shmloader.spec import Spec, mix_of
 from shmloader.spec.columns import state_text
 from shmloader.text import printable, quoted
 
-# MERGED:
-# What a state keeps so that it can say how to get its data back, when that has changed.
-
-
 PINS = "tables"
 #: The rest of a state takes under 760 bytes of its 1 KiB.
 _MOST_CHARACTERS = 240
@@ -24,36 +26,6 @@ _FILES = (
     " To pin plain files, save client.files beside the state, and give each of those lists as its "
     "source."
 )
-
-
-def table_versions(spec: Spec, index: Dataset) -> dict[str, str]:
-    """Tables' versions, by the number of their source. They are advice, and never compared."""
-    mix = mix_of(spec)
-    all_metadata = [metadata for source in index.sources for metadata in source.all_metadata]
-    named = [
-        pin if len(mix.listed) == 1 else f"{pin} for source {place}"
-        for place, metadata in zip(mix.beginnings, all_metadata, strict=False)
-        for pin in metadata.pins
-    ]
-    text = ", ".join(named).encode("ascii", "replace").decode()
-    if len(text) > _MOST_CHARACTERS:
-        text = text[:_MOST_CHARACTERS].rpartition(", ")[0] + " and others"
-    return {PINS: text} if text else {}
-
-
-def how_to_pin(state: Mapping[str, Any], own: Mapping[str, Any], *, data_differs: bool) -> str:
-    """The end of the message about a state that does not fit."""
-    if isinstance(saved := state.get(PINS), str) and saved != own.get(PINS):
-        text = printable(saved[: 2 * _MOST_CHARACTERS])
-        return f" It needs {text}, as in Source(..., {text.partition(' ')[0].rstrip(',')})."
-    return _FILES * data_differs
-
-
-# MERGED:
-# The saved state: a position, and enough about the data and the settings to refuse other ones.
-#
-# This is a stored format. A change to it, or to the order that it implies, needs a new version and
-# a migration from each earlier one.
 
 
 #: Version 2 is written only for an order that the first release does not have.
@@ -68,7 +40,6 @@ _OF_SOURCES = ("filter", "balance", "data", "items")
 #: The outputs that are JSON. It decides no order, but a state without it had them as structs.
 _JSON = "json"
 _LAST_EPOCH = 2**62
-
 _EXPLANATIONS = {
     "weights": "the weights of the mix differ",
     "filter": "the filter keeps other rows, or the subset does",
@@ -237,3 +208,26 @@ def _malformed(reason: str) -> StateError:
         f"The state is malformed: {reason}; pass what state_dict() returned, whole",
         code="malformed_state",
     )
+
+
+def table_versions(spec: Spec, index: Dataset) -> dict[str, str]:
+    """Tables' versions, by the number of their source. They are advice, and never compared."""
+    mix = mix_of(spec)
+    all_metadata = [metadata for source in index.sources for metadata in source.all_metadata]
+    named = [
+        pin if len(mix.listed) == 1 else f"{pin} for source {place}"
+        for place, metadata in zip(mix.beginnings, all_metadata, strict=False)
+        for pin in metadata.pins
+    ]
+    text = ", ".join(named).encode("ascii", "replace").decode()
+    if len(text) > _MOST_CHARACTERS:
+        text = text[:_MOST_CHARACTERS].rpartition(", ")[0] + " and others"
+    return {PINS: text} if text else {}
+
+
+def how_to_pin(state: Mapping[str, Any], own: Mapping[str, Any], *, data_differs: bool) -> str:
+    """The end of the message about a state that does not fit."""
+    if isinstance(saved := state.get(PINS), str) and saved != own.get(PINS):
+        text = printable(saved[: 2 * _MOST_CHARACTERS])
+        return f" It needs {text}, as in Source(..., {text.partition(' ')[0].rstrip(',')})."
+    return _FILES if data_differs else ""

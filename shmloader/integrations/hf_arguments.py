@@ -1,4 +1,10 @@
-"""The `TrainingArguments` that describe a loader. Each agrees with the `Spec`, or is refused."""
+"""Fits Hugging Face's `Trainer` to a loader: its arguments, its gathering from ranks, and TRL.
+
+Each of the `TrainingArguments` that describe a loader agrees with the `Spec`, or is refused.
+
+TRL's `SFTTrainer` and `DPOTrainer` accept only `datasets`' classes, and tokenise them when they are
+made. So they are made with a stand-in, and their own preparation is then run on each batch's rows.
+"""
 
 import contextlib
 import sys
@@ -12,9 +18,6 @@ from shmloader.errors import SpecError
 from shmloader.spec import Spec
 
 from .loader import holds_only_tensors
-
-# MERGED:
-# The `TrainingArguments` that describe a loader. Each agrees with the `Spec`, or is refused.
 
 
 def check_training(args: Any, spec: Spec, ranks: int) -> None:
@@ -70,8 +73,7 @@ def refusal(args: Any, name: str, field: str) -> SpecError:
     )
 
 
-# MERGED:
-# Gathers from ranks that are left with different numbers of rows once masked ones are gone.
+# Gathering from ranks that have different numbers of rows, once masked ones are gone
 
 
 def table_of(values: Sequence[Any], device: Any) -> Any:
@@ -146,11 +148,7 @@ def learning_nothing(model: Any, *, has_rows: bool) -> Iterator[None]:
         yield
 
 
-# MERGED:
-# What TRL's `SFTTrainer` and `DPOTrainer` need in order to take a loader.
-#
-# They accept only `datasets`' classes, and tokenise them when they are made. So they are made with a
-# stand-in, and their own preparation is then run on the rows of each batch.
+# TRL
 
 
 Row = dict[str, Any]

@@ -1,4 +1,12 @@
-"""Turns a batch, padded or packed, into the arguments of a Hugging Face model."""
+"""Turns a batch, padded or packed, into the arguments of a Hugging Face model.
+
+For padded rows, this does what the library's collators do; or it gives a collator its rows.
+
+Packed rows are given in such a way that each document is learnt as if it were alone. The library's
+models keep documents apart if positions start again in each, and there is neither an
+`attention_mask` nor a cache. Flash attention goes by the documents' offsets, and recurrent layers
+by their numbers. A model that ignores these says nothing, so each is tried once.
+"""
 
 import contextlib
 import inspect
@@ -19,10 +27,6 @@ from shmloader.names import POSITIONS, SEGMENT_IDS
 from shmloader.text import quoted
 
 from .masks import ragged_lists, ragged_names, row_count, size_of
-
-# MERGED:
-# Does for a batch what the library's collators do for rows, or gives a collator its rows.
-
 
 #: The label that the library's losses leave out.
 IGNORED = -100
@@ -243,12 +247,7 @@ def _is_double(model: Any) -> bool:
     return model is not None and any(each.dtype == torch.float64 for each in model.parameters())
 
 
-# MERGED:
-# Gives a model packed rows in such a way that each document is learnt as if it were alone.
-#
-# The library's models keep documents apart if positions start again in each, and there is neither an
-# `attention_mask` nor a cache. Flash attention goes by the documents' offsets, and recurrent layers
-# by their numbers. A model that ignores these says nothing, so each is tried once.
+# Packed rows
 
 
 #: Columns that say which tokens are learnt.

@@ -1,4 +1,8 @@
-"""Turns the batches of one loader into what one `Trainer` runs."""
+"""Turns the batches of one loader into the steps of Hugging Face's `Trainer`.
+
+A `Feed` makes each batch a step's inputs. An `Evaluation` has the evaluation loop count each real
+row once.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,7 +13,7 @@ import torch
 import transformers
 from accelerate.utils import gather_object, recursively_apply
 
-from shmloader.client.advice import why_empty
+from shmloader.client.client import why_empty
 from shmloader.client.outputs import Batch
 from shmloader.errors import SpecError
 from shmloader.names import MASK, SEGMENT_IDS
@@ -20,10 +24,6 @@ from . import hf_arguments, hf_inputs
 from .hf_inputs import IGNORED, ModelTraits
 from .lazy import LazyClient
 from .masks import ragged_names, row_count, without_masked_rows
-
-# MERGED:
-# Turns the batches of one loader into what one `Trainer` runs.
-
 
 #: Collators that only pad or join rows, which packing has done.
 _PADDING_COLLATORS = {
@@ -238,10 +238,6 @@ def _only_stacks(collator: Any) -> bool:
     return is_function or type(collator) is transformers.DefaultDataCollator
 
 
-# MERGED:
-# Has the `Trainer`'s evaluation loop count each real row once.
-
-
 class Evaluation:
     """One pass. Its methods stand in for the trainer's `prediction_step` and `gather_function`."""
 
@@ -330,7 +326,7 @@ class Evaluation:
 
 def check_has_rows(lazy: LazyClient) -> None:
     if not len(lazy.for_ranks()):
-        raise SpecError(f"There is no batch to evaluate; {why_empty(lazy.spec)}")
+        raise SpecError(f"There is no batch to evaluate; {why_empty(lazy.spec)}", code="no_batches")
 
 
 def check_file_order(spec: Spec) -> None:

@@ -114,7 +114,8 @@ class LazyClient:
             raise StateError(
                 f"The loaded state is at step {client.step} of epoch {client.epoch}, but "
                 f"{step} batches are to be skipped. The state is enough to resume by: iterate "
-                "over the loader itself, without skip_first_batches."
+                "over the loader itself, without skip_first_batches.",
+                code="position_lost",
             )
         if step:
             client.reset(client.epoch, step)

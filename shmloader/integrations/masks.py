@@ -1,4 +1,4 @@
-"""Keeps masked rows out of what a model learns, logs and predicts."""
+"""Counts the rows of a batch of torch tensors, and keeps the masked ones from the model."""
 
 import contextlib
 import sys
@@ -12,9 +12,6 @@ from shmloader.errors import SpecError
 from shmloader.names import MASK
 
 from .hooks import calls_of
-
-# MERGED:
-# Counts the rows of a batch of torch tensors, and takes the masked ones out.
 
 
 def row_count(batch: Batch) -> int:
@@ -65,15 +62,13 @@ def ragged_lists(values: Any, offsets: Any) -> list[Any]:
     return list(values[: int(offsets[-1])].split(offsets.diff().tolist()))
 
 
-# MERGED:
-# Keeps masked rows out of what a `LightningModule` learns, logs and predicts.
-#
-# One process gets the real rows alone. Several need batches of one shape for what they gather, and
-# a rank may have no real row, so there the module must use `"_mask"`, and is seen to.
-
-
 class MaskGuard:
-    """For one pass. It does nothing unless one of Lightning's loops is making it."""
+    """Keeps masked rows out of what a `LightningModule` learns, logs and predicts, for one pass.
+
+    One process gets the real rows alone. Several need batches of one shape for what they gather,
+    and a rank may have no real row, so there the module must use `"_mask"`, and is seen to. The
+    guard does nothing unless one of Lightning's loops is making the pass.
+    """
 
     def __init__(self) -> None:
         callers = (each.get("self") for _, each in calls_of("lightning", "pytorch_lightning"))

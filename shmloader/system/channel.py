@@ -1,4 +1,7 @@
-"""Messages over a Unix stream socket, with descriptors beside them."""
+"""Messages over a Unix stream socket, with descriptors beside them.
+
+Each is one frame: a magic number, the protocol version, a length, and MessagePack.
+"""
 
 import array
 import functools
@@ -13,15 +16,15 @@ import msgspec
 from shmloader.protocol.digests import MISMATCH, PROTOCOL
 from shmloader.protocol.messages import MAX_MESSAGE_BYTES, Message, encode
 
-# MERGED:
-# Messages as bytes. A frame is a magic number, the protocol version, a length, and MessagePack.
-
-
 _HEADER = struct.Struct("<4sHI")
 _MAGIC = b"SHML"
 
 
 _M = TypeVar("_M")
+
+
+_READ_BYTES = 1 << 16
+_MAX_FDS = 8
 
 
 class ProtocolError(Exception):
@@ -76,14 +79,6 @@ class Parser(Generic[_M]):
         except (msgspec.DecodeError, ValueError, RecursionError, MemoryError) as error:
             raise ProtocolError(f"a malformed message ({error})") from None
         return message
-
-
-# MERGED:
-# Messages over a Unix stream socket, with descriptors beside them.
-
-
-_READ_BYTES = 1 << 16
-_MAX_FDS = 8
 
 
 class Channel(Generic[_M]):

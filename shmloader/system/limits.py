@@ -60,7 +60,8 @@ def check_ulimits(settings: PoolSettings) -> None:
     for flag, need in (("-v", span + _LEAST_OWN_BYTES), ("-f", span)):
         if need > (limit := _ulimits().get(flag, need)):
             fitting = _fitting_memory_bytes() >> 20
-            lower = f', or set memory="{fitting}MiB"' * (0 < fitting << 20 < settings.memory_bytes)
+            can_lower = 0 < fitting << 20 < settings.memory_bytes
+            lower = f', or set memory="{fitting}MiB"' if can_lower else ""
             raise MemoryBudgetError(
                 f"ulimit {flag} is {size_text(limit)}, too little for a pool with "
                 f"{size_text(settings.memory_bytes)} of memory, whose shared segment counts as a "

@@ -1,4 +1,8 @@
-"""Shared memory segments, locked and mapped files, and pinning for CUDA."""
+"""Shared memory segments, locked and mapped files, and pinning for CUDA.
+
+A segment has no name. It is a memfd, which is passed as a descriptor and freed with its last
+mapping. A lock on a file likewise ends with its holder.
+"""
 
 import contextlib
 import ctypes
@@ -13,10 +17,6 @@ from pathlib import Path
 from typing import Any
 
 from shmloader.names import PAGE_BYTES, whole_pages
-
-# MERGED:
-# Shared memory with no name: a memfd, passed as a descriptor, freed with its last mapping.
-
 
 # Linux's numbers. A Python that was built for old systems, as conda-forge's is, lacks their names,
 # and `os.memfd_create` too.
@@ -34,7 +34,7 @@ libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
 
 # One type for every size: ctypes keeps each array type that it ever made.
-_Window = ctypes.c_ubyte * (1 << 47)
+_Bytes = ctypes.c_ubyte * (1 << 47)
 
 
 def create_segment(name: str, size: int) -> int:
@@ -59,6 +59,14 @@ def punch(fd: int, offset: int, size: int) -> bool:
     return not libc.fallocate(fd, _PUNCH_HOLE_KEEP_SIZE, offset, size)
 
 
+def _owning_view(address: int, size: int) -> memoryview:
+    """A view of a mapping, which is unmapped once the view and all made from it have died."""
+    owner = _Bytes.from_address(address)
+    # Not at exit: other exit handlers and JAX's threads may still be reading a batch.
+    weakref.finalize(owner, libc.munmap, address, size).atexit = False
+    return memoryview(owner).cast("B")[:size]
+
+
 class Mapping:
     """A mapped segment. Unlike `mmap.mmap`, it holds no descriptor.
 
@@ -73,10 +81,7 @@ class Mapping:
         self.address: int = address
         # A core dump would otherwise fault in every page of a sparse segment.
         libc.madvise(address, size, mmap.MADV_DONTDUMP)
-        window = _Window.from_address(address)
-        # Not at exit: other exit handlers and JAX's threads may still be reading a batch.
-        weakref.finalize(window, libc.munmap, address, size).atexit = False
-        self.view = memoryview(window).cast("B")[:size]
+        self.view = _owning_view(address, size)
 
     def punch(self, start: int, stop: int) -> bool:
         """Free the whole pages between two offsets, in every process, if the system allows that."""
@@ -86,15 +91,12 @@ class Mapping:
         )
 
 
-# MERGED:
-# Locks on files that end with their holder, and many files mapped into one range of addresses.
+# Locked and mapped files.
 
 
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 
 _DEFAULT_MAPPINGS = 65_530
-# One type for every size: ctypes keeps each array type that it ever made.
-_Span = ctypes.c_ubyte * (1 << 47)
 
 
 def try_lock(fd: int, *, shared: bool = False) -> bool:
@@ -147,9 +149,7 @@ class Addresses:
         self._start = _map(
             None, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE, -1, 0
         )
-        span = _Span.from_address(self._start)
-        weakref.finalize(span, libc.munmap, self._start, size).atexit = False
-        self.view = memoryview(span).cast("B")[:size].toreadonly()
+        self.view = _owning_view(self._start, size).toreadonly()
 
     def map(self, place: int, fd: int, offset: int, size: int) -> None:
         """Touching a page beyond the file's end kills the process with SIGBUS."""
@@ -168,8 +168,7 @@ def _map(address: int | None, size: int, flags: int, fd: int, offset: int) -> in
     return found
 
 
-# MERGED:
-# Pins memory through the CUDA driver, so that a GPU copies from it with no staging buffer.
+# Pinning through the CUDA driver, so that a GPU copies with no staging buffer.
 
 
 #: The memory counts as pinned for every GPU of this process.

@@ -1,4 +1,9 @@
-"""A process's settings, its descendants, and the environment that its code runs in."""
+"""A process's own settings, its descendants, and the environment that its code runs in.
+
+Whatever a worker starts is ended with that worker or its supervisor. A worker leads a process
+group, which the kernel kills. A process that has left the group is adopted by the supervisor, which
+knows it by a mark in its environment.
+"""
 
 import contextlib
 import fcntl
@@ -11,10 +16,6 @@ import sys
 from collections.abc import Collection
 
 from .memory import libc
-
-# MERGED:
-# A process's own settings: its name, its life with its parent's, and its private memory.
-
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
@@ -63,11 +64,7 @@ def trim_heap() -> None:
         libc.malloc_trim(0)
 
 
-# MERGED:
-# Ends whatever a worker has started, once that worker or its supervisor has ended.
-#
-# A worker leads a process group, which the kernel kills. A process that has left the group is adopted
-# by the supervisor, which knows it by a mark in its environment.
+# A worker's descendants.
 
 
 MARK = "SHMLOADER_WORKER"
@@ -110,8 +107,7 @@ def reap_adopted(own: Collection[int]) -> None:
             os.waitpid(ended.si_pid, 0)
 
 
-# MERGED:
-# Where code comes from, and the environment that it runs in. Trainer and worker agree on this.
+# Where code comes from, and its environment. Trainer and worker agree on this.
 
 
 #: The names that a script runs under: its own process's, and one started by `spawn`.

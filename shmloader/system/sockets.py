@@ -1,4 +1,8 @@
-"""Where a supervisor listens, how it is reached, and who is at the other end of a socket."""
+"""Where a supervisor listens, how it is reached, and who is at the other end of a socket.
+
+An address is a path, or "@name" for a socket in Linux's abstract namespace, which leaves no file.
+A daemon listens at a private path, and an embedded supervisor at such a name.
+"""
 
 import contextlib
 import fcntl
@@ -11,16 +15,13 @@ from collections.abc import Iterator
 from shmloader.errors import ServiceError
 from shmloader.text import shown
 
-# MERGED:
-# Where a supervisor listens, and who is at the other end of a socket.
-#
-# An address is a path, or "@name" for a socket in Linux's abstract namespace, which leaves no file.
-
-
 ENVIRONMENT = "SHMLOADER_ADDRESS"
 
 _CREDENTIALS = struct.Struct("iII")
 _MAX_PATH_BYTES = 107
+
+
+_CLAIM_ATTEMPTS = 5
 
 
 def default_address() -> str:
@@ -67,13 +68,6 @@ def peer(sock: socket.socket) -> tuple[int, int]:
     raw = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     pid, uid, _ = _CREDENTIALS.unpack(raw)
     return pid, uid
-
-
-# MERGED:
-# The sockets that supervisors listen on: a daemon's at a private path, or one with no file.
-
-
-_CLAIM_ATTEMPTS = 5
 
 
 @contextlib.contextmanager

@@ -149,7 +149,7 @@ def test_clients_made_first_and_used_later_are_parked_too(shards, monkeypatch):
     monkeypatch.setattr(session, "CONNECTED_CLIENTS", 8)
     descriptors = psutil.Process().num_fds()
     clients = [Client(Spec(shards, 500), output="numpy") for _ in range(20)]
-    assert psutil.Process().num_fds() <= descriptors + session.UNPARKED_CLIENTS
+    assert psutil.Process().num_fds() <= descriptors + session.RECENT_CLIENTS
     passes = list(map(iter, clients))
     for start in (0, 500):
         for batches in passes:

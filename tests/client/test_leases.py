@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shmloader import Client, Column, Spec
-from shmloader.client.session import UNPARKED_CLIENTS
+from shmloader.client.session import RECENT_CLIENTS
 from support.data import assert_whole, ids, table
 from support.processes import is_alive, wait_until
 
@@ -288,8 +288,8 @@ def test_an_early_transfer_is_dropped_with_its_client(shards, ending):
         if ending == "closed":
             client.close()
         else:
-            newer = [Client(Spec(shards, 20), output="numpy") for _ in range(UNPARKED_CLIENTS)]
-            assert len(newer) == UNPARKED_CLIENTS
+            newer = [Client(Spec(shards, 20), output="numpy") for _ in range(RECENT_CLIENTS)]
+            assert len(newer) == RECENT_CLIENTS
         assert early() is None
 
 

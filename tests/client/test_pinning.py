@@ -35,7 +35,7 @@ int cuMemHostUnregister(void *start) { return report("unpinned", start, 1); }
 TRAINER = """
 import sys
 from shmloader import Client, Spec
-from shmloader.client.outputs.numpy import NumpyOutput
+from shmloader.client.outputs import NumpyOutput
 
 NumpyOutput.transfers = sys.argv[2] == "gpu"
 with Client(Spec(sys.argv[1], 100), output="numpy", workers=1, pin_memory=sys.argv[3] == "on") as c:

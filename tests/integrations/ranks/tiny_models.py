@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import tokenizers
 import torch
 import transformers
-from trainers.ranks.world import RANK, SIZE
+from integrations.ranks.world import RANK, SIZE
 
 from shmloader import Client
 

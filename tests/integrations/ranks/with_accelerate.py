@@ -7,7 +7,7 @@ import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 from accelerate.data_loader import prepare_data_loader
-from trainers.ranks.world import RANK, SIZE, STEPS, alone, evaluation, expected, training
+from integrations.ranks.world import RANK, SIZE, STEPS, alone, evaluation, expected, training
 
 from shmloader import Buckets, SpecError, StateError
 from shmloader.torch import DataLoader

@@ -7,10 +7,8 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from lightning.pytorch.utilities import CombinedLoader
-from trainers.ranks.lightning_model import Model, Spawned
-from trainers.ranks.world import (
+from integrations.ranks.lightning_model import Model, Spawned
+from integrations.ranks.world import (
     SIZE,
     STEPS,
     alone,
@@ -20,6 +18,8 @@ from trainers.ranks.world import (
     of_all_ranks,
     training,
 )
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.utilities import CombinedLoader
 
 from shmloader import Client, SpecError
 from shmloader.torch import DataLoader

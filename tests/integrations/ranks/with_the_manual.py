@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from accelerate.state import AcceleratorState
+from integrations.ranks.world import RANK, SIZE, alone, of_all_ranks
 from test_docs import BLOCK, write_people
-from trainers.ranks.world import RANK, SIZE, alone, of_all_ranks
 
 from shmloader import Client
 from support.processes import ROOT

@@ -9,8 +9,8 @@ import types
 
 import pytest
 import torch
+from integrations.ranks.world import RANK, STEPS, alone, expected, in_a_pair, training
 from torch.distributed.device_mesh import init_device_mesh
-from trainers.ranks.world import RANK, STEPS, alone, expected, in_a_pair, training
 
 from shmloader import Buckets, Client, Column, Spec, SpecError
 from shmloader.torch import DataLoader

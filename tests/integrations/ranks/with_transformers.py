@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from trainers.ranks.world import SIZE, STEPS, alone, evaluation, expected, training
+from integrations.ranks.world import SIZE, STEPS, alone, evaluation, expected, training
 
 from shmloader import Buckets, SpecError, StateError
 from shmloader.torch import DataLoader

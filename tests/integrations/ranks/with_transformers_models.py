@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 import torch
 import transformers
-from trainers.ranks.tiny_models import (
+from integrations.ranks.tiny_models import (
     EOS,
     WORDS,
     assert_same,
@@ -22,7 +22,7 @@ from trainers.ranks.tiny_models import (
     token_mean,
     tokenizer,
 )
-from trainers.ranks.world import RANK, SIZE, alone, in_a_pair
+from integrations.ranks.world import RANK, SIZE, alone, in_a_pair
 from transformers import modeling_flash_attention_utils
 
 from shmloader import Buckets, Column, Pack, Spec, SpecError

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pytest
 import torch
 import transformers
+from integrations.ranks.tiny_models import SIZES, model_of, token_mean, tokenizer
+from integrations.ranks.world import alone
 from test_docs import BLOCK
-from trainers.ranks.tiny_models import SIZES, model_of, token_mean, tokenizer
-from trainers.ranks.world import alone
 
 from support.processes import ROOT
 

@@ -4,7 +4,7 @@ import datasets
 import pytest
 import transformers
 import trl
-from trainers.ranks.tiny_models import (
+from integrations.ranks.tiny_models import (
     EOS,
     WORDS,
     assert_same,
@@ -19,7 +19,7 @@ from trainers.ranks.tiny_models import (
     token_mean,
     tokenizer,
 )
-from trainers.ranks.world import alone
+from integrations.ranks.world import alone
 from transformers import DataCollatorForSeq2Seq
 from trl import DPOTrainer, SFTTrainer
 
