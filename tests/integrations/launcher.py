@@ -119,7 +119,7 @@ def import_libraries_of(file):
     """Returns whether any was new. The scenarios' own modules depend on the rank, and wait."""
     before = set(sys.modules)
     for node in ast.parse(Path(file).read_text()).body:
-        is_own = getattr(node, "module", "").startswith("trainers")
+        is_own = getattr(node, "module", "").startswith("integrations")
         if isinstance(node, ast.Import | ast.ImportFrom) and not is_own:
             exec(ast.unparse(node), {})
     gc.freeze()

@@ -159,7 +159,7 @@ def test_two_hosts_give_the_results_of_the_real_rows(masked, shards, tmp_path):
 
         join_on_loopback(sys.argv[2], 2, int(sys.argv[3]))
         import keras, shmloader
-        from trainers.test_keras import classified, results
+        from integrations.test_keras import classified, results
 
         spec = shmloader.Spec(sys.argv[1], 420, transform=classified, remainder="pad")
         keras.distribution.set_distribution(keras.distribution.DataParallel())
