@@ -2,9 +2,9 @@
 
 from shmloader.cache.keys import block_keys
 from shmloader.cache.store import with_repair
-from shmloader.dataset.caching import ask_cached
 from shmloader.dataset.count import tasks_over
 from shmloader.dataset.dataset import Dataset
+from shmloader.dataset.step import ask_cached
 from shmloader.names import PAGE_BYTES
 from shmloader.order.indices import Integers
 from shmloader.protocol import storing
@@ -41,4 +41,4 @@ def store_blocks(workers: Workers, index: Dataset, recipe: Recipe) -> None:
             workers, storing.Keep(recipe), tasks, storing.Kept, activity="Decoding into the store"
         )
 
-    with_repair(keep, lambda: index.restore(workers))
+    with_repair(keep, index.restore)

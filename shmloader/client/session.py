@@ -189,7 +189,7 @@ class Session:
 
     def _restore(self) -> None:
         assert self._job is not None
-        self._job.index.restore(self.workers)
+        self._job.index.restore()
 
     def _take_if_ready(self, index: int) -> Batch | None:
         prefetcher = self._prefetcher

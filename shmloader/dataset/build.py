@@ -1,34 +1,33 @@
-"""The steps of indexing, in order: survey the files, prepare, resolve a recipe, cut and count."""
+"""Compiles a `Spec` to a `Dataset`.
+
+Each source is listed, and its steps are applied to its files: convert, the source's own filter,
+the split, and `prepare`. The columns of all sources are then resolved into one recipe, and each
+source is cut into row ranges, which are counted.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
-from shmloader import checks
 from shmloader.cache.store import Store, with_repair
 from shmloader.capture.shipping import Shipped, ship
-from shmloader.index.masking import first_readable
-from shmloader.names import FILE, ROW
+from shmloader.names import FILE
 from shmloader.order import manifest
-from shmloader.order.binpacking import cut_bundles
 from shmloader.order.indices import Integers
-from shmloader.order.manifest import cut_groups
 from shmloader.protocol import messages, requests
 from shmloader.protocol.blocks import layout_of
 from shmloader.protocol.digests import short_digest
 from shmloader.protocol.recipe import File, Recipe
 from shmloader.protocol.requests import Workers
-from shmloader.spec import GROUP, Prepare, Source, Spec, given_lanes, mix_of, read_sources
+from shmloader.spec import GROUP, Prepare, Source, Spec, mix_of, read_sources
 from shmloader.system.credentials import pickled_storage
 
-from .caching import CachingWorkers
 from .classes import decodes_files, with_labels
 from .columns import (
     Columns,
-    OtherTables,
     delivered_renames,
     keys_read,
     pickled_filter,
@@ -36,12 +35,13 @@ from .columns import (
     state_advice,
     wanted_names,
 )
-from .convert import Converter
-from .count import count_ranges, in_ranges
+from .convert import ConvertStep
+from .count import CountStep, cut_ranges, first_readable
 from .dataset import Dataset, SourceRanges
-from .prepare import Derivation, prepare_files
-from .select import check_rows_stay_put, splits_before_prepare, with_filter, with_subset
+from .prepare import PrepareStep
+from .select import FilterStep, SplitStep, check_rows_stay_put
 from .source import FileMetadata, list_source, metadata
+from .step import CachingWorkers, Context, Step, StoredStep
 
 
 def build_dataset(
@@ -52,13 +52,15 @@ def build_dataset(
     *,
     tolerant: bool = False,
 ) -> Dataset:
-    """A `tolerant` index goes on past bad files, and serves only to describe the data."""
+    """A `tolerant` dataset goes on past bad files, and serves only to describe the data."""
     sources = read_sources(spec)
     storage = pickled_storage(storage_options, [path for each in sources for path in each.paths])
-    shipped = _shipped([source.prepare or spec.prepare for source in sources])
-    if any(shipped):
+    prepares = _shipped([source.prepare or spec.prepare for source in sources])
+    if any(prepares):
         store.open("prepared rows")
-    return _Builder(CachingWorkers(workers, store), spec, storage, store, shipped, tolerant).index()
+    skips_bad_files = spec.on_error == "mask" or tolerant
+    context = Context(spec, CachingWorkers(workers, store), store, storage, skips_bad_files)
+    return _Builder(context, prepares, tolerant).build()
 
 
 def _shipped(prepares: list[Any]) -> list[Shipped | None]:
@@ -68,165 +70,171 @@ def _shipped(prepares: list[Any]) -> list[Shipped | None]:
     return [shipped.get(id(prepare)) for prepare in prepares]
 
 
-class _Opened(NamedTuple):
-    """A source's files, converted and prepared. `is_split` if the split came before `prepare`."""
+class _Pipeline:
+    """Applies one source's steps. `columns` gives all sources one spelling of each column.
 
-    metadata: FileMetadata
-    other_tables: OtherTables
-    is_split: bool
-    derivation: Derivation | None
+    Attributes:
+        files: The files that have the source's rows after those steps.
+        other_tables: Those of the files that have none of the columns.
+        stored_step: The step that made the files, unless they are read in place.
+        is_split: Whether the split came before `prepare`.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        source: Source,
+        listing: requests.Listing,
+        prepare: Shipped | None,
+        columns: Columns,
+    ) -> None:
+        self._context, self._source, self._listing = context, source, listing
+        workers, storage = context.workers, context.storage
+        convert = ConvertStep(context, keys_read(context.spec, source), is_scratch=bool(prepare))
+        files = metadata(
+            workers, source, listing, storage, convert.apply, masks=context.skips_bad_files
+        )
+        self.stored_step: StoredStep[Any, Any] | None = convert if convert.made else None
+        self.is_split = False
+        if prepare is None:
+            self.files = self._selected(files, columns, precedes_prepare=False)
+            return
+        inputs = Columns(workers, storage, prepare.columns, is_alone=True)
+        selected = convert.reading_schemas(
+            files, lambda: self._selected(files, inputs, precedes_prepare=True)
+        )
+        self.other_tables.check()
+        self.is_split = any(file.subset for file in selected.files)
+        self.stored_step = step = PrepareStep(context, prepare, convert)
+        self.files, self.other_tables = columns.matched(step.apply(selected), listing)
+
+    def split(self) -> FileMetadata:
+        """The files, with the rule of the split if there is one."""
+        subset = self._context.spec.subset
+        if subset is None or self.is_split:
+            return self.files
+        return SplitStep(self._context, subset, self._listing.folders).apply(self.files)
+
+    def _selected(
+        self, files: FileMetadata, columns: Columns, *, precedes_prepare: bool
+    ) -> FileMetadata:
+        context, subset = self._context, self._context.spec.subset
+        files, self.other_tables = columns.matched(files, self._listing)
+        check_rows_stay_put(context.spec, self._source, files)
+        steps: list[Step[FileMetadata]] = []
+        if filter := pickled_filter(self._source):
+            steps.append(FilterStep(context, filter))
+        if precedes_prepare and subset is not None and not subset.legacy:
+            steps.append(SplitStep(context, subset, self._listing.folders, precedes_prepare=True))
+        for step in steps:
+            files = step.apply(files)
+        return files
 
 
 @dataclasses.dataclass(frozen=True)
 class _Builder:
-    workers: Workers
-    spec: Spec
-    storage: bytes
-    store: Store
+    context: Context
     prepares: list[Shipped | None]
     tolerant: bool
     #: Lists stray files among loose ones, as 0.2.0 did.
     keeps_strays: bool = False
 
-    def index(self) -> Dataset:
-        return with_repair(self._attempt, lambda: self.store.renew(now=True))
+    def build(self) -> Dataset:
+        return with_repair(self._attempt, lambda: self.context.store.renew(now=True))
 
     def _attempt(self) -> Dataset:
-        workers, spec, storage = self.workers, self.spec, self.storage
+        context = self.context
+        spec, workers, storage = context.spec, context.workers, context.storage
         sources, filter = read_sources(spec), pickled_filter(spec)
         listings = list(map(self._list, sources, self.prepares))
         labelled = with_labels(spec, sources, listings)
-        converter = Converter(workers, self.store, storage, self._skips_bad_files)
         columns = Columns(workers, storage, wanted_names(spec), is_alone=len(sources) == 1)
-        opened = [
-            self._open(source, shipped, listing, converter, columns)
-            for source, shipped, listing in zip(
-                sources, self.prepares, labelled.listings, strict=True
-            )
+        pipelines = [
+            _Pipeline(context, *each, columns)
+            for each in zip(sources, labelled.listings, self.prepares, strict=True)
         ]
-        derivations = [each.derivation for each in opened if each.derivation is not None]
 
-        all_metadata = [each.metadata for each in opened]
-        resolution = resolve(workers, spec, all_metadata, filter, storage)
+        resolution = resolve(workers, spec, [each.files for each in pipelines], filter, storage)
         recipe = replace(resolution.recipe, filter=filter, storage=storage)
-        for each in opened:
-            if not (filter or each.metadata.drops_rows):
+        for each in pipelines:
+            if not (filter or each.files.drops_rows):
                 each.other_tables.check()
-        # After resolving, since what a column is like must not depend on the part.
-        for place, (each, listing) in enumerate(zip(opened, listings, strict=True)):
-            if spec.subset is not None and not each.is_split:
-                all_metadata[place] = with_subset(
-                    workers, spec, each.metadata, listing.folders, storage
-                )
 
-        indexed = self._cut_and_count(all_metadata, resolution.sizings, recipe)
-        for each in opened:
+        # The split comes after resolving, since what a column is like must not depend on the part.
+        ranges = self._cut([each.split() for each in pipelines], resolution.sizings, recipe)
+        ranges = list(map(CountStep(context, recipe).apply, ranges))
+        for each in pipelines:
             if each.other_tables.paths:  # A filter may have dropped all their rows.
-                ranges = (
-                    row_range for source in indexed for row_range in source.ranges(slice(None))
-                )
-                each.other_tables.check({row_range.file.path for row_range in ranges})
+                kept = (one.file.path for source in ranges for one in source.ranges(slice(None)))
+                each.other_tables.check(set(kept))
         if spec.on_error == "mask" and not layout_of(recipe).has_own_items and not self.tolerant:
-            recipe = replace(recipe, placeholder=first_readable(workers, indexed, recipe))
+            recipe = replace(recipe, placeholder=first_readable(workers, ranges, recipe))
 
-        all_metadata = [source.metadata for source in indexed]
+        all_metadata = [source.metadata for source in ranges]
+        steps = [each.stored_step for each in pipelines if each.stored_step is not None]
         return Dataset(
             recipe,
             resolution.host_types,
-            indexed,
+            ranges,
             _data_digests(spec, all_metadata, recipe),
-            self.store,
-            [*converter.conversions, *derivations],
+            context.store,
+            steps,
             json_outputs=resolution.json_outputs,
             unread_lists=resolution.unread_lists,
-            with_legacy_split=self._with_legacy_split(listings, opened),
+            with_legacy_split=self._with_legacy_split(listings, pipelines),
             with_strays=self._with_strays(),
             classes=labelled.classes,
             state_advice="".join(listing.state_advice for listing in listings)
             + labelled.state_advice
             + state_advice(all_metadata, recipe)
-            + _json_advice(derivations),
+            + _json_advice(steps),
         )
 
-    @property
-    def _skips_bad_files(self) -> bool:
-        return self.spec.on_error == "mask" or self.tolerant
-
-    def _list(self, source: Source, shipped: Shipped | None) -> requests.Listing:
-        filter = pickled_filter(self.spec)
+    def _list(self, source: Source, prepare: Shipped | None) -> requests.Listing:
+        spec = self.context.spec
+        filter = pickled_filter(spec)
         return list_source(
-            self.workers,
+            self.context.workers,
             source,
             # The Spec's filter is about the prepared rows, so it cannot rule files out.
-            pickled_filter(source) or (b"" if shipped else filter),
+            pickled_filter(source) or (b"" if prepare else filter),
             filter,
-            self.storage,
-            only_images=decodes_files(self.spec) and not self.keeps_strays,
+            self.context.storage,
+            only_images=decodes_files(spec) and not self.keeps_strays,
             keeps_strays=self.keeps_strays,
         )
 
-    def _open(
-        self,
-        source: Source,
-        shipped: Shipped | None,
-        listing: requests.Listing,
-        converter: Converter,
-        columns: Columns,
-    ) -> _Opened:
-        workers, spec, storage, masks = self.workers, self.spec, self.storage, self._skips_bad_files
-        convert = dataclasses.replace(converter, keys=keys_read(spec, source)).metadata
-        found = metadata(workers, source, listing, storage, convert, masks=masks)
-        inputs = Columns(workers, storage, shipped.columns, is_alone=True) if shipped else columns
-        found, other_tables = inputs.matched(found, listing)
-        check_rows_stay_put(spec, source, found)
-        if own_filter := pickled_filter(source):
-            found = with_filter(workers, spec, found, own_filter, storage)
-        if shipped is None:
-            return _Opened(found, other_tables, False, None)
-        if is_split := splits_before_prepare(workers, spec, found, storage):
-            found = with_subset(workers, spec, found, listing.folders, storage)
-        other_tables.check()
-        found, derivation = prepare_files(workers, found, shipped, self.store, storage, masks=masks)
-        return _Opened(*columns.matched(found, listing), is_split, derivation)
-
-    def _cut_and_count(
-        self, all_metadata: list[FileMetadata], sizings: list[list[requests.Sizing]], recipe: Recipe
+    def _cut(
+        self, all_files: list[FileMetadata], sizings: list[list[requests.Sizing]], recipe: Recipe
     ) -> list[SourceRanges]:
-        sizes = list(map(_loose_bytes, all_metadata, sizings))
-        joined: tuple[FileMetadata, ...] = ()
-        if mix_of(self.spec).is_joined:
-            joined, all_metadata, sizes = (
-                tuple(all_metadata),
-                [_joined(all_metadata)],
-                [np.concatenate(sizes)],
-            )
-        memory_bytes = self.workers.memory_bytes // len(all_metadata)
-        always_counts = recipe.selects or recipe.grouping or layout_of(recipe).has_own_items
-        indexed = []
-        for found, loose in zip(all_metadata, sizes, strict=True):
-            source = _with_ranges(found, loose, recipe, self.spec, memory_bytes)
-            source = dataclasses.replace(source, joined=joined)
-            if always_counts or found.drops_rows:
-                source = count_ranges(self.workers, source, recipe, self.spec)
-            indexed.append(source)
-        return indexed
+        spec, memory_bytes = self.context.spec, self.context.workers.memory_bytes
+        sizes = list(map(_loose_bytes, all_files, sizings))
+        if mix_of(spec).is_joined:
+            one = cut_ranges(_joined(all_files), np.concatenate(sizes), recipe, spec, memory_bytes)
+            return [dataclasses.replace(one, joined=tuple(all_files))]
+        return [
+            cut_ranges(files, loose, recipe, spec, memory_bytes // len(all_files))
+            for files, loose in zip(all_files, sizes, strict=True)
+        ]
 
     def _with_legacy_split(
-        self, listings: list[requests.Listing], opened: list[_Opened]
+        self, listings: list[requests.Listing], pipelines: list[_Pipeline]
     ) -> Callable[[], Dataset] | None:
-        if (subset := self.spec.subset) is None or subset.legacy:
+        spec = self.context.spec
+        if (subset := spec.subset) is None or subset.legacy:
             return None
         has_namesakes = subset.by in (None, FILE, GROUP) and any(each.folders for each in listings)
-        if not has_namesakes and not any(each.is_split for each in opened):
+        if not has_namesakes and not any(each.is_split for each in pipelines):
             return None
-        spec = dataclasses.replace(self.spec, subset=dataclasses.replace(subset, legacy=True))
-        return dataclasses.replace(self, spec=spec, keeps_strays=False).index
+        spec = dataclasses.replace(spec, subset=dataclasses.replace(subset, legacy=True))
+        context = dataclasses.replace(self.context, spec=spec)
+        return dataclasses.replace(self, context=context, keeps_strays=False).build
 
     def _with_strays(self) -> Callable[[], Dataset] | None:
-        for source in read_sources(self.spec):
-            is_filtered = self.spec.filter is not None or source.filter is not None
-            if source.format == "files" and is_filtered:
-                return dataclasses.replace(self, keeps_strays=True).index
+        spec = self.context.spec
+        for source in read_sources(spec):
+            if source.is_loose and (spec.filter is not None or source.filter is not None):
+                return dataclasses.replace(self, keeps_strays=True).build
         return None
 
 
@@ -248,8 +256,8 @@ def _data_digests(spec: Spec, all_metadata: list[FileMetadata], recipe: Recipe) 
     return {count: short_digest(encoded[:count]) for count in counts}
 
 
-def _json_advice(derivations: list[Derivation]) -> str:
-    if not any(each.reads_json for each in derivations):
+def _json_advice(steps: list[StoredStep[Any, Any]]) -> str:
+    if not any(isinstance(step, PrepareStep) and step.reads_json for step in steps):
         return ""
     return (
         " If shmloader 0.2 saved it: that gave prepare nested JSON with keys added or numbers "
@@ -287,24 +295,3 @@ def _loose_bytes(found: FileMetadata, sizings: list[requests.Sizing]) -> Integer
                 rows[groups], measures, sizing.row_bytes, sizing.weights
             )
     return loose
-
-
-def _with_ranges(
-    found: FileMetadata, loose: Integers, recipe: Recipe, spec: Spec, memory_bytes: int
-) -> SourceRanges:
-    """Estimate each row group's decoded size, and cut the large ones."""
-    rows = found.group_rows
-    # Asking where rows came from, or masking bad ones, must not change their order.
-    unsized = ((), ((ROW,),), ((FILE,),))
-    row_bytes = sum(output.row_bytes for output in recipe.dense if output.sources not in unsized)
-    size = manifest.group_bytes(rows, row_bytes, loose)
-    limit = manifest.range_limit(
-        checks.size("shuffle_window", spec.shuffle_window),
-        memory_bytes // (given_lanes(spec) or 1),
-        shuffles=spec.shuffle,
-        masks=recipe.masks,
-    )
-    if recipe.fitting:
-        parts, owners = cut_bundles(found.group_first_row, rows, size, limit)
-        return in_ranges(SourceRanges(found, parts, loose), owners)
-    return SourceRanges(found, cut_groups(rows, size, limit), loose)

@@ -1,247 +1,248 @@
-"""The step that converts JSON Lines, tar archives and loose files into Arrow files in the store."""
+"""The step that converts JSON Lines, tar archives and loose files into Arrow files in the store.
+
+An input range gives any number of shards, and a small entry that describes them: their sizes,
+digests and footers. Where the ranges end depends on the files alone, since the shuffled order
+follows from it.
+
+Before `prepare`, the shards are *scratch*. The descriptions are all that the keys of prepared rows
+need, so the shards may be evicted at any time, and are deleted once they are prepared.
+"""
 
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
-from shmloader.cache.keys import key_of, names_in_release, shard_key
-from shmloader.cache.store import Store
-from shmloader.errors import DataError, LostEntryError, ShmloaderError, SpecError, StoreError
+from shmloader.cache.folder import address_of
+from shmloader.cache.keys import key_of, shard_key, step_keys
+from shmloader.cache.store import with_repair
+from shmloader.errors import DataError, LostEntryError, SpecError, StoreError
 from shmloader.protocol import requests
 from shmloader.protocol.recipe import File
-from shmloader.protocol.requests import Workers
 from shmloader.protocol.steps import SHARD_BYTES, Convert, Converted, InputRange, Keys, LooseFile
+from shmloader.spec.formats import FORMATS, Kind
 from shmloader.text import shown, size_text
 
-from .caching import ask_cached
 from .classes import paths_below
-from .row_files import CONVERTED, check_samples
-from .source import FileMetadata, read_footers
-
-# MERGED:
-# Entries that were made from a source's files, as files with footers in their own right.
-
-
-class Made(NamedTuple):
-    """An entry that `follows` has the next rows of the same file as the one before it."""
-
-    original: File
-    name: bytes
-    size: int
-    digest: bytes
-    follows: bool
-
-
-def derived_files(
-    workers: Workers, store: Store, made: Sequence[Made], fault: type[ShmloaderError], what: str
-) -> tuple[list[File], list[requests.Footer]]:
-    """`what` names the entries in a `fault`, if they cannot be read."""
-    files = [
-        File(each.original.path, each.size, each.digest.hex(), each.original.partition, entry)
-        for each in made
-        for entry in [os.fsencode(store.folder.entry(each.name))]
-    ]
-    footers = []
-    for footer in read_footers(workers, files, b""):
-        if not isinstance(footer, requests.Footer):
-            raise fault(f"{what} cannot be read: {footer.message}")
-        footers.append(footer)
-    # `_row` counts on through all that was made from one file.
-    first_row = 0
-    for place, each in enumerate(made):
-        first_row = first_row + sum(footers[place - 1].rows) if place and each.follows else 0
-        is_json = each.original.is_json or footers[place].json is not None
-        files[place] = replace(files[place], first_row=first_row, is_json=is_json)
-    return files, footers
-
-
-# MERGED:
-# How the work of converting a source's files is cut.
-#
-# The cuts depend on the files alone, since the shuffled order follows from them.
-
+from .row_files import check_samples
+from .source import FileMetadata
+from .step import Context, StoredStep, pyarrow_version
 
 #: What a loose file counts for at least, so that tiny ones too are shared among workers.
 _LEAST_FILE_BYTES = 8 << 10
-
-
-def input_ranges_of(
-    format: str, listing: requests.Listing, responses: Sequence[requests.FooterResponse]
-) -> list[InputRange]:
-    if format == "files":
-        return _named(format, list(_loose(listing)))
-    input_ranges = []
-    for file, response in zip(listing.files, responses, strict=True):
-        if format == "jsonl" and isinstance(response, requests.NotData) and response.is_divisible:
-            input_ranges += [
-                InputRange(b"", file, start) for start in range(0, file.size, SHARD_BYTES)
-            ]
-        else:
-            input_ranges.append(InputRange(b"", file))
-    return _named(format, input_ranges)
-
-
-def _loose(listing: requests.Listing) -> Iterator[InputRange]:
-    files = zip(listing.files, listing.roots, paths_below(listing), listing.labels, strict=True)
-    group, used, owner = list[LooseFile](), 0, File(b"", 0, "")
-    for file, root, path, label in files:
-        folder = File(root + b"/", 0, "", file.partition)
-        if group and (used >= SHARD_BYTES or folder != owner):
-            yield InputRange(b"", owner, None, tuple(group))
-            group, used = [], 0
-        group.append(LooseFile(file, path.encode(errors="replace").decode(), label))
-        owner, used = folder, used + max(file.size, _LEAST_FILE_BYTES)
-    yield InputRange(b"", owner, None, tuple(group))
-
-
-def _named(format: str, input_ranges: list[InputRange]) -> list[InputRange]:
-    names = names_in_release(("converted", format), input_ranges)
-    return [
-        replace(input_range, name=name)
-        for input_range, name in zip(input_ranges, names, strict=True)
-    ]
-
-
-# MERGED:
-# From JSON Lines, tar archives and loose files to the Arrow files made of them, in the store.
-
-
-_STRETCHES_A_TASK = 16
-_TASKS_A_WORKER = 32
 _MOST_THREADS = 4
+#: The part of the store that scratch shards may take while they are held.
+_SCRATCH_SHARE = 0.25
+
+_T = TypeVar("_T")
 
 
-@dataclass(frozen=True)
-class Conversion:
-    """What was asked and answered, so that entries that are lost can be made again."""
+class ConvertStep(StoredStep[InputRange, Converted]):
+    """`keys` are the keys of JSON that are read. With `is_scratch`, `prepare` comes next."""
 
+    activity, work = "Converting files", "converting"
+    most_inputs_a_task = 16
+    response_type = Converted
     request: Convert
-    input_ranges: list[InputRange]
-    responses: list[Converted]
 
-    def restore(self, workers: Workers) -> None:
-        again = _convert(workers, self.request, self.input_ranges)
-        for input_range, before, now in zip(self.input_ranges, self.responses, again, strict=True):
-            if now != before:
-                raise DataError(
-                    f"{_name(input_range)} was changed after it was listed; restore it, or make a new "
-                    "client to read the files as they are now"
-                )
+    def __init__(self, context: Context, keys: Keys, *, is_scratch: bool) -> None:
+        super().__init__(context)
+        self._keys, self._is_scratch = keys, is_scratch
+        self._is_holding = False
+        #: By a shard's address, the index in `made` of its input range.
+        self._makers: dict[bytes, int] = {}
 
+    def label(self, input: InputRange) -> str:
+        return shown(os.fsdecode(input.file.path))
 
-@dataclass(frozen=True)
-class Converter:
-    """Surveys the sources that need converting, and keeps the `conversions` that this took."""
+    def check_same(self, input: InputRange, before: Converted, now: Any) -> None:
+        if now != before:
+            raise DataError(
+                f"{self.label(input)} was changed after it was listed; restore it, or make a new "
+                "client to read the files as they are now",
+                code="file_changed",
+            )
 
-    workers: Workers
-    store: Store
-    storage: bytes
-    masks: bool
-    conversions: list[Conversion] = field(default_factory=list)
-    keys: Keys = field(default_factory=Keys)
-
-    def metadata(
+    def apply(
         self,
         label: str,
         format: str,
         listing: requests.Listing,
         responses: Sequence[requests.FooterResponse],
     ) -> FileMetadata:
-        input_ranges = input_ranges_of(format, listing, responses)
-        self.store.open(f"the rows of {CONVERTED[format]}")
-        threads = min(_MOST_THREADS, self.workers.count // max(len(input_ranges), 1))
-        request = Convert(self.store.settings, self.storage, format, self.masks, threads)
-        if format == "jsonl":
-            request = replace(request, keys=self.keys)
-            input_ranges = [
-                replace(each, name=key_of(each.name, self.keys)) for each in input_ranges
-            ]
-        conversion, left_out = self._conversion(request, input_ranges)
-        pairs = zip(conversion.input_ranges, conversion.responses, strict=True)
-        groups = [(_name(each), group) for each, response in pairs for group in response.samples]
+        """Convert the listed files. `responses` say what each was recognised as."""
+        context = self.context
+        context.store.open(f"the rows of {FORMATS[format].title}")
+        inputs = input_ranges_of(format, listing, responses)
+        threads = min(_MOST_THREADS, context.workers.count // max(len(inputs), 1))
+        self.request = Convert(
+            context.store.settings,
+            context.storage,
+            format,
+            context.skips_bad_files,
+            threads,
+            keys=self._keys if FORMATS[format].has_json_values else Keys(),
+            is_scratch=self._is_scratch,
+        )
+        bad_files = self._convert(with_keys(self.request, inputs))
+        groups = [(self.label(input), group) for input, each in self.made for group in each.samples]
         check_samples(groups)
-        members = frozenset(group.extensions for _, group in groups)
-        loose = listing.files if format == "files" else ()
-        made, faults = _made(conversion)
-        left_out += faults
-        if not made:
+        files, footers, bad_rows = self._shards()
+        left_out = bad_files + bad_rows
+        if not files:
             if left_out:
                 raise DataError(f"{label} has no readable row: {left_out[0]}")
             raise SpecError(f"{label} has no rows; check that it is the right source")
         if left_out:
-            count = len(left_out) - len(faults) + sum(each.faults for each in conversion.responses)
-            self.workers.warn(f"Leaving out {count} bad part(s) of {label}: {left_out[0]}")
-        self.conversions.append(conversion)
-        files, footers = derived_files(self.workers, self.store, made, DataError, label)
+            count = len(bad_files) + sum(each.faults for _, each in self.made)
+            context.workers.warn(f"Leaving out {count} bad part(s) of {label}: {left_out[0]}")
         return FileMetadata(
-            label, files, footers, listing.partitions, left_out, loose=loose, members=members
+            label,
+            files,
+            footers,
+            listing.partitions,
+            left_out,
+            loose=listing.files if FORMATS[format].kind is Kind.LOOSE else (),
+            members=frozenset(group.extensions for _, group in groups),
         )
 
-    def _conversion(
-        self, request: Convert, input_ranges: list[InputRange]
-    ) -> tuple[Conversion, list[str]]:
-        """Also gives what is wrong with each file that was left out."""
-        receipts = [input_range.name for input_range in input_ranges]
-        purpose = key_of(receipts).hex()
-        # This holds their shards too, however many those turn out to be.
-        self.store.hold(purpose, receipts)
+    def _convert(self, inputs: list[InputRange]) -> list[str]:
+        """Fill `made`. Gives what is wrong with each file that was left out."""
+        store, keys = self.context.store, [input.key for input in inputs]
+        purpose = key_of(keys).hex()
+        # This holds their shards too, however many those turn out to be, unless they are scratch.
+        store.hold(purpose, keys)
         try:
-            responses = _convert(self.workers, request, input_ranges)
+            pairs = list(zip(inputs, self.run(inputs), strict=True))
         except LostEntryError:
             raise
         except StoreError as error:
-            size = sum(map(_bytes_of, input_ranges))
-            raise StoreError(
+            size = sum(map(_listed_bytes, inputs))
+            raise error.with_message(
                 f"{error}. The files have {size} bytes ({size_text(size)}), and once they are "
                 "converted they need about as much as they have unpacked."
             ) from None
-        pairs = list(zip(input_ranges, responses, strict=True))
-        bad = {s.file: each.message for s, each in pairs if isinstance(each, requests.Corrupt)}
-        kept = [(s, each) for s, each in pairs if isinstance(each, Converted) and s.file not in bad]
-        names = [shard_key(s.name, n) for s, each in kept for n in range(len(each.shards))]
-        self.store.hold(purpose, receipts + names)
-        self.store.require(sum(size for _, each in kept for size, _ in each.shards), names)
-        conversion = Conversion(request, [s for s, _ in kept], [each for _, each in kept])
-        return conversion, list(bad.values())
+        bad = {i.file: each.message for i, each in pairs if isinstance(each, requests.Corrupt)}
+        self.made = [(i, e) for i, e in pairs if isinstance(e, Converted) and i.file not in bad]
+        if not self._is_scratch:
+            shard_keys = _shard_keys(self.made)
+            store.hold(purpose, keys + shard_keys)
+            store.require(sum(each.size for _, each in self.made), shard_keys)
+        return list(bad.values())
+
+    def _shards(self) -> tuple[list[File], list[requests.Footer], list[str]]:
+        """Each shard as a file, its footer, and the first bad row of each input range."""
+        decode = msgspec.msgpack.Decoder(requests.Footer).decode
+        files, footers, bad_rows, lines, rows, path = [], [], [], 0, 0, b""
+        for index, (input, converted) in enumerate(self.made):
+            listed = input.file
+            # Rows and lines count on through a file, or through the loose files of one folder.
+            if not input.start and not (input.loose and listed.path == path):
+                lines, rows, path = 0, 0, listed.path
+            if converted.fault is not None:
+                bad_rows.append(converted.fault.message(listed, lines))
+            for number, shard in enumerate(converted.shards):
+                footers.append(footer := decode(shard.footer))
+                address = address_of(self.request.store, shard_key(input.shards_key, number))
+                file = File(listed.path, shard.size, shard.digest.hex(), listed.partition, address)
+                files.append(replace(file, first_row=rows, is_json=footer.json is not None))
+                self._makers[address] = index
+                rows += sum(footer.rows)
+            lines += converted.lines
+        return files, footers, bad_rows
+
+    # Scratch shards
+
+    def reading_schemas(self, metadata: FileMetadata, action: Callable[[], _T]) -> _T:
+        """Run an action that opens the first shard of each schema, and seldom any other."""
+        if not (self._is_scratch and self.made):
+            return action()
+        needed = {variant.file.entry for variant, _, _ in metadata.variants}
+
+        def attempt() -> _T:
+            try:
+                return action()
+            except LostEntryError as error:
+                needed.update(a for a in self._makers if os.fsdecode(a).endswith(error.entry))
+                raise
+
+        return with_repair(attempt, lambda: self.remake(needed))
+
+    def groups(self, addresses: Sequence[bytes]) -> Iterator[slice]:
+        """Cut a list of shards into runs whose input ranges fit the store together."""
+        limit = _SCRATCH_SHARE * self.context.store.room_bytes()
+        start, size, last = 0, 0, -1
+        for stop, index in enumerate(self._makers[address] for address in addresses):
+            if index != last:
+                own = self.made[index][1].size
+                if size and size + own > limit:
+                    yield slice(start, stop)
+                    start, size = stop, 0
+                size, last = size + own, index
+        if addresses:
+            yield slice(start, len(addresses))
+
+    def remake(self, addresses: Iterable[bytes]) -> None:
+        """Make these scratch shards again if they are gone, and hold them in place of the last."""
+        made = [self.made[index] for index in sorted({self._makers[each] for each in addresses})]
+        self.context.store.hold("scratch", [input.shards_key for input, _ in made])
+        self._is_holding = True
+        again = self._ask(replace(self.request, needs_shards=True), [input for input, _ in made])
+        for (input, before), now in zip(made, again, strict=True):
+            self.check_same(input, before, now)
+
+    def let_go(self) -> None:
+        """Let the scratch shards be evicted."""
+        if self._is_holding:
+            self.context.store.hold("scratch", [])
+            self._is_holding = False
+
+    def discard(self) -> None:
+        self.let_go()
+        self.context.store.discard(_shard_keys(self.made))
 
 
-def _made(conversion: Conversion) -> tuple[list[Made], list[str]]:
-    """The shards, and the first fault in each stretch."""
-    made, faults, lines, follows, path = [], [], 0, False, b""
-    for input_range, response in zip(conversion.input_ranges, conversion.responses, strict=True):
-        if not input_range.start and not (input_range.loose and input_range.file.path == path):
-            lines, follows, path = 0, False, input_range.file.path
-        if response.fault is not None:
-            faults.append(response.fault.message(input_range.file, lines))
-        for number, (size, digest) in enumerate(response.shards):
-            made.append(
-                Made(input_range.file, shard_key(input_range.name, number), size, digest, follows)
-            )
-            follows = True
-        lines += response.lines
-    return made, faults
+def input_ranges_of(
+    format: str, listing: requests.Listing, responses: Sequence[requests.FooterResponse]
+) -> list[InputRange]:
+    if FORMATS[format].kind is Kind.LOOSE:
+        return list(_loose_ranges(listing))
+    inputs = []
+    for file, response in zip(listing.files, responses, strict=True):
+        if isinstance(response, requests.NotData) and response.is_divisible:
+            inputs += [InputRange(file, start) for start in range(0, file.size, SHARD_BYTES)]
+        else:
+            inputs.append(InputRange(file))
+    return inputs
 
 
-def _convert(
-    workers: Workers, request: Convert, input_ranges: list[InputRange]
-) -> list[Converted | requests.Corrupt]:
-    size = max(1, min(_STRETCHES_A_TASK, len(input_ranges) // (_TASKS_A_WORKER * workers.count)))
-    tasks = [
-        (f"the converting of {_name(input_ranges[start])}", input_ranges[start : start + size])
-        for start in range(0, len(input_ranges), size)
+def with_keys(request: Convert, inputs: list[InputRange]) -> list[InputRange]:
+    keys = step_keys("convert", (request.format, request.keys, pyarrow_version()), inputs)
+    return [
+        replace(input, key=key, shards_key=key_of("scratch", key) if request.is_scratch else key)
+        for input, key in zip(inputs, keys, strict=True)
     ]
-    kinds = Converted | requests.Corrupt
-    return ask_cached(workers, request, tasks, kinds, activity="Converting files")
 
 
-def _bytes_of(input_range: InputRange) -> int:
-    return (0 if input_range.start else input_range.file.size) + sum(
-        e.file.size for e in input_range.loose
-    )
+def _loose_ranges(listing: requests.Listing) -> Iterator[InputRange]:
+    files = zip(listing.files, listing.roots, paths_below(listing), listing.labels, strict=True)
+    group, size, last_root = list[LooseFile](), 0, File(b"", 0, "")
+    for file, root_path, path, label in files:
+        root = File(root_path + b"/", 0, "", file.partition)
+        if group and (size >= SHARD_BYTES or root != last_root):
+            yield InputRange(last_root, None, tuple(group))
+            group, size = [], 0
+        group.append(LooseFile(file, path.encode(errors="replace").decode(), label))
+        last_root, size = root, size + max(file.size, _LEAST_FILE_BYTES)
+    yield InputRange(last_root, None, tuple(group))
 
 
-def _name(input_range: InputRange) -> str:
-    return shown(os.fsdecode(input_range.file.path))
+def _shard_keys(made: list[tuple[InputRange, Converted]]) -> list[bytes]:
+    return [shard_key(i.shards_key, n) for i, each in made for n in range(len(each.shards))]
+
+
+def _listed_bytes(input: InputRange) -> int:
+    """A file that is cut into several ranges counts whole, with the first."""
+    return (0 if input.start else input.file.size) + sum(each.file.size for each in input.loose)

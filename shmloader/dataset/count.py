@@ -1,86 +1,173 @@
-"""The step that counts each range's rows after the filter, its tokens, and its packed rows."""
+"""Cuts a source into row ranges, and counts them.
+
+Footers give the counts, unless a filter or a split drops rows, or the order is counted in tokens or
+by group. Then workers read the columns that decide, and the cache keeps each range's counts.
+
+Under bin packing (`Pack(split=False)`), counting packs the documents, and a range's rows are the
+packed rows. Such a range holds whole bundles of documents, so it may have parts in several row
+groups.
+"""
 
 import dataclasses
-import functools
 import itertools
-from collections.abc import Callable
 
 import numpy as np
 from msgspec.structs import replace
 
+from shmloader import checks
 from shmloader.dtypes import dtype_of
 from shmloader.errors import DataError
+from shmloader.names import FILE, ROW
+from shmloader.order.binpacking import cut_bundles
 from shmloader.order.indices import Integers, starts_of
-from shmloader.order.manifest import Manifest
+from shmloader.order.manifest import Manifest, cut_groups, group_bytes, range_limit
 from shmloader.protocol import messages, requests
+from shmloader.protocol.blocks import layout_of
 from shmloader.protocol.digests import short_digest
-from shmloader.protocol.recipe import Recipe, RowRange, Tokens
+from shmloader.protocol.recipe import Recipe, RowRange
 from shmloader.protocol.requests import Counted, CountResponse, Workers
-from shmloader.spec import Spec
+from shmloader.spec import Spec, given_lanes
 
 from .dataset import Parts, SourceRanges, range_label
 from .groups import balanced_groups, buckets_of
-
-# MERGED:
-# Sources whose documents are packed whole. Their ranges hold whole bundles (see `plan.fitting`),
-# so one may have parts in several row groups.
-
-
-def in_ranges(source: SourceRanges, owners: Integers) -> SourceRanges:
-    """The source in which the ranges of this one are parts, of the ranges `owners`."""
-    parts = source.manifest
-    edges = np.append(np.flatnonzero(np.diff(owners, prepend=-1)), len(owners))
-    firsts, lasts = edges[:-1], edges[1:] - 1
-    found = source.metadata.group_first_row
-    stops = (found[parts.group] + parts.stop)[lasts] - found[parts.group[firsts]]
-    sums = (np.diff(starts_of(each)[edges]) for each in (parts.rows, parts.items, parts.size))
-    manifest = Manifest(parts.group[firsts], parts.start[firsts], stops, *sums)
-    return dataclasses.replace(source, manifest=manifest, parts=Parts(parts, edges))
-
-
-def with_fitted_rows(
-    source: SourceRanges,
-    tokens: Tokens,
-    responses: list[CountResponse],
-    counted: Callable[[SourceRanges, list[CountResponse]], SourceRanges],
-) -> SourceRanges:
-    """Its rows are now packed rows. `counted` applies answers to ordinary ranges."""
-    assert source.parts is not None
-    assert tokens.fitting is not None
-    counts = np.diff(source.parts.edges)
-    of_parts = [
-        part
-        for response, count in zip(responses, counts.tolist(), strict=True)
-        for part in (response.parts if isinstance(response, Counted) else [response] * count)
-    ]
-    fitted = np.array([(a.rows, a.items) if isinstance(a, Counted) else (0, 0) for a in responses])
-    rows, placed = fitted.astype(np.int64).reshape(-1, 2).T
-    owners = np.repeat(np.arange(len(counts)), counts)
-    read = sum(part.items for part in of_parts if isinstance(part, Counted))
-    # A range whose documents are all dropped has no rows, so its parts are left out too.
-    of_parts = [
-        replace(part, items=0) if isinstance(part, Counted) and not has_rows else part
-        for part, has_rows in zip(of_parts, (rows[owners] > 0).tolist(), strict=True)
-    ]
-    stays = np.array([isinstance(part, Counted) and part.items > 0 for part in of_parts], bool)
-    unjoined = dataclasses.replace(source, manifest=source.parts.manifest, parts=None)
-    source, rows = in_ranges(counted(unjoined, of_parts), owners[stays]), rows[rows > 0]
-    assert source.parts is not None
-    token_bytes = sum(dtype_of(column.dtype).itemsize for column in tokens.columns)
-    size = rows * tokens.fitting.length * token_bytes
-    return dataclasses.replace(
-        source,
-        manifest=dataclasses.replace(source.manifest, rows=rows, items=rows, size=size),
-        parts=source.parts._replace(tokens=int(placed.sum()), lost_tokens=read - int(placed.sum())),
-    )
-
-
-# MERGED:
-# The counting pass: how many rows of each range pass the filter, and how many tokens they hold.
-
+from .source import FileMetadata
+from .step import Context
 
 _RANGES_A_TASK = 64
 _BYTES_A_TASK = 128 << 20
+
+
+def cut_ranges(
+    metadata: FileMetadata, loose: Integers, recipe: Recipe, spec: Spec, memory_bytes: int
+) -> SourceRanges:
+    """Estimate each row group's decoded size, and cut the large ones."""
+    rows = metadata.group_rows
+    # Asking where rows came from, or masking bad ones, must not change their order.
+    unsized = ((), ((ROW,),), ((FILE,),))
+    row_bytes = sum(output.row_bytes for output in recipe.dense if output.sources not in unsized)
+    size = group_bytes(rows, row_bytes, loose)
+    limit = range_limit(
+        checks.size("shuffle_window", spec.shuffle_window),
+        memory_bytes // (given_lanes(spec) or 1),
+        shuffles=spec.shuffle,
+        masks=recipe.masks,
+    )
+    if recipe.fitting:
+        parts, owners = cut_bundles(metadata.group_first_row, rows, size, limit)
+        return _merged(SourceRanges(metadata, parts, loose), owners)
+    return SourceRanges(metadata, cut_groups(rows, size, limit), loose)
+
+
+@dataclasses.dataclass(frozen=True)
+class CountStep:
+    """Replaces the footers' counts by the true ones, and drops the ranges that are left empty."""
+
+    context: Context
+    recipe: Recipe
+
+    def apply(self, source: SourceRanges) -> SourceRanges:
+        recipe = self.recipe
+        has_own_counts = recipe.selects or recipe.grouping or layout_of(recipe).has_own_items
+        if not (has_own_counts or source.metadata.drops_rows):
+            return source
+        responses = self._ask(source)
+        if recipe.fitting:
+            return self._bin_packed(source, responses)
+        return self._counted(source, responses)
+
+    def _ask(self, source: SourceRanges) -> list[CountResponse]:
+        recipe, workers = self.recipe, self.context.workers
+        # Only what decides the counts, so that they are reused for other columns.
+        counting = replace(recipe, names=(), dense=(), host=(), host_schema=b"", masks=False)
+        if recipe.masks and self.context.spec.buckets:
+            # A placeholder would have another bucket's length, so any corrupt column must show now.
+            counting = replace(recipe, masks=False)
+        return workers.ask(
+            requests.Count(counting, trusts_footers=not recipe.masks),
+            tasks_over(workers, source, "counting"),
+            CountResponse,
+            activity="Counting rows",
+            if_aborted=lambda row_range: requests.Corrupt(
+                f"{range_label(row_range)} is corrupt: it makes pyarrow abort"
+            ),
+        )
+
+    def _counted(self, source: SourceRanges, responses: list[CountResponse]) -> SourceRanges:
+        recipe, workers, spec = self.recipe, self.context.workers, self.context.spec
+        manifest = source.manifest
+        rows, items = np.zeros_like(manifest.rows), np.zeros_like(manifest.rows)
+        checksums: dict[int, int] = {}
+        for index, (group, each) in enumerate(zip(manifest.group.tolist(), responses, strict=True)):
+            if isinstance(each, Counted):
+                rows[index], items[index] = each.rows, each.items
+                checksums[group] = (checksums.get(group, 0) + each.checksum) % 2**64
+            elif recipe.masks:
+                label = range_label(source.ranges(slice(index, index + 1))[0])
+                workers.warn(f"Leaving out rows that cannot be counted: {label} is corrupt.")
+            else:
+                raise DataError(
+                    f'{each.message}. Replace the file, or set on_error="mask".',
+                    code="corrupt_file",
+                )
+        selects = recipe.selects or source.metadata.drops_rows
+        digest = short_digest([messages.encode(list(checksums.values()))]) if selects else ""
+        counts = [
+            each.group_counts
+            for each in responses
+            if isinstance(each, Counted) and each.rows and each.group_counts
+        ]
+        grouping = bucketing = None
+        if spec.balance and counts:
+            grouping = balanced_groups(counts, spec.balance, source.metadata.label)
+        elif spec.buckets and recipe.grouping:
+            grouping, bucketing = buckets_of(workers, counts, spec, recipe.grouping)
+            items *= bucketing is not None
+        counted = manifest.counted(rows, items)
+        return dataclasses.replace(
+            source, manifest=counted, filter_digest=digest, grouping=grouping, bucketing=bucketing
+        )
+
+    def _bin_packed(self, source: SourceRanges, responses: list[CountResponse]) -> SourceRanges:
+        tokens, parts = self.recipe.tokens, source.parts
+        assert tokens is not None and tokens.fitting is not None and parts is not None
+        part_counts = np.diff(parts.edges)
+        of_parts = [
+            part
+            for each, count in zip(responses, part_counts.tolist(), strict=True)
+            for part in (each.parts if isinstance(each, Counted) else [each] * count)
+        ]
+        rows = np.array([e.rows if isinstance(e, Counted) else 0 for e in responses], np.int64)
+        placed = sum(each.items for each in responses if isinstance(each, Counted))
+        read = sum(part.items for part in of_parts if isinstance(part, Counted))
+        owners = np.repeat(np.arange(len(part_counts)), part_counts)
+        # A range whose documents are all dropped has no rows, so its parts are left out too.
+        of_parts = [
+            replace(part, items=0) if isinstance(part, Counted) and not has_rows else part
+            for part, has_rows in zip(of_parts, (rows[owners] > 0).tolist(), strict=True)
+        ]
+        stays = np.array([isinstance(part, Counted) and part.items > 0 for part in of_parts], bool)
+        unmerged = dataclasses.replace(source, manifest=parts.manifest, parts=None)
+        source, rows = _merged(self._counted(unmerged, of_parts), owners[stays]), rows[rows > 0]
+        assert source.parts is not None
+        token_bytes = sum(dtype_of(column.dtype).itemsize for column in tokens.columns)
+        size = rows * tokens.fitting.length * token_bytes
+        return dataclasses.replace(
+            source,
+            manifest=dataclasses.replace(source.manifest, rows=rows, items=rows, size=size),
+            parts=source.parts._replace(tokens=placed, lost_tokens=read - placed),
+        )
+
+
+def _merged(source: SourceRanges, owners: Integers) -> SourceRanges:
+    """Merge consecutive ranges, which become parts. `owners[i]` is the new range of range `i`."""
+    parts = source.manifest
+    edges = np.append(np.flatnonzero(np.diff(owners, prepend=-1)), len(owners))
+    firsts, lasts = edges[:-1], edges[1:] - 1
+    first_rows = source.metadata.group_first_row[parts.group]
+    stops = (first_rows + parts.stop)[lasts] - first_rows[firsts]
+    sums = (np.diff(starts_of(each)[edges]) for each in (parts.rows, parts.items, parts.size))
+    manifest = Manifest(parts.group[firsts], parts.start[firsts], stops, *sums)
+    return dataclasses.replace(source, manifest=manifest, parts=Parts(parts, edges))
 
 
 def tasks_over(
@@ -99,63 +186,22 @@ def tasks_over(
     ]
 
 
-def count_ranges(
-    workers: Workers, source: SourceRanges, recipe: Recipe, spec: Spec
-) -> SourceRanges:
-    # Only what decides the counts, so that they are remembered for other columns too.
-    counting = replace(recipe, names=(), dense=(), host=(), host_schema=b"", masks=False)
-    if recipe.masks and spec.buckets:
-        # A stand-in would have another bucket's length, so any corrupt column must show now.
-        counting = replace(recipe, masks=False)
-    responses: list[requests.CountResponse] = workers.ask(
-        requests.Count(counting, trusts_footers=not recipe.masks),
-        tasks_over(workers, source, "counting"),
-        requests.CountResponse,
-        activity="Counting rows",
-        if_aborted=lambda row_range: requests.Corrupt(
-            f"{range_label(row_range)} is corrupt: it makes pyarrow abort"
-        ),
-    )
-    counted = functools.partial(_counted, workers, recipe, spec)
-    if recipe.tokens and recipe.fitting:
-        return with_fitted_rows(source, recipe.tokens, responses, counted)
-    return counted(source, responses)
-
-
-def _counted(
-    workers: Workers,
-    recipe: Recipe,
-    spec: Spec,
-    source: SourceRanges,
-    responses: list[requests.CountResponse],
-) -> SourceRanges:
-    manifest = source.manifest
-    rows, items = np.zeros_like(manifest.rows), np.zeros_like(manifest.rows)
-    checksums: dict[int, int] = {}
-    for index, (group, response) in enumerate(zip(manifest.group.tolist(), responses, strict=True)):
-        if isinstance(response, requests.Counted):
-            rows[index], items[index] = response.rows, response.items
-            checksums[group] = (checksums.get(group, 0) + response.checksum) % 2**64
-        elif recipe.masks:
+def first_readable(
+    workers: Workers, sources: list[SourceRanges], recipe: Recipe
+) -> RowRange | None:
+    """The range whose first row is the placeholder for corrupt ones."""
+    first_problem = ""
+    for source in sources:
+        for index in range(len(source.manifest)):
             (row_range,) = source.ranges(slice(index, index + 1))
-            text = f"Leaving out rows that cannot be counted: {range_label(row_range)} is corrupt."
-            workers.warn(text)
-        else:
-            raise DataError(f'{response.message}. Replace the file, or set on_error="mask".')
-    selects = recipe.selects or source.metadata.drops_rows
-    digest = short_digest([messages.encode(list(checksums.values()))]) if selects else ""
-    tallies = [
-        a.group_counts
-        for a in responses
-        if isinstance(a, requests.Counted) and a.rows and a.group_counts
-    ]
-    grouping = bucketing = None
-    if spec.balance and tallies:
-        grouping = balanced_groups(tallies, spec.balance, source.metadata.label)
-    elif spec.buckets and recipe.grouping:
-        grouping, bucketing = buckets_of(workers, tallies, spec, recipe.grouping)
-        items *= bucketing is not None
-    counted = manifest.counted(rows, items)
-    return dataclasses.replace(
-        source, manifest=counted, filter_digest=digest, grouping=grouping, bucketing=bucketing
-    )
+            task = (f"the decoding of {range_label(row_range)}", [row_range])
+            (problem,) = workers.ask(requests.Probe(recipe), [task], str)
+            if not problem:
+                return row_range
+            first_problem = first_problem or problem
+    if first_problem:
+        raise DataError(
+            f"No row group can be read, so there is no row to mask with: {first_problem}",
+            code="corrupt_file",
+        )
+    return None

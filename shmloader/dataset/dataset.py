@@ -1,4 +1,7 @@
-"""What indexing finds out: the recipe, and each source's ranges."""
+"""The dataset that a `Spec` compiles to: each source's row ranges, in order and with their counts.
+
+Samplers see only the counts. Workers see only the `RowRange`s that a batch needs, and the recipe.
+"""
 
 import bisect
 import itertools
@@ -6,7 +9,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,19 +19,18 @@ from shmloader.order.indices import Integers
 from shmloader.order.manifest import Manifest
 from shmloader.protocol.ranges import RangeTable
 from shmloader.protocol.recipe import Recipe, RowRange
-from shmloader.protocol.requests import Workers
 from shmloader.text import shown
 
-from .convert import Conversion
 from .groups import Grouping
-from .prepare import Derivation
 from .source import FileMetadata
+from .step import StoredStep
 
 
 class Parts(NamedTuple):
-    """The parts of ranges whose documents are packed whole. `edges` are where each range's start.
+    """Under bin packing a range may cross row groups; what it has of one is a part.
 
-    The packed rows hold so many `tokens`, and lack the `lost_tokens` of overlong documents.
+    `edges` has the index of each range's first part. The packed rows hold so many `tokens`, and
+    lack the `lost_tokens` of overlong documents.
     """
 
     manifest: Manifest
@@ -39,7 +41,14 @@ class Parts(NamedTuple):
 
 @dataclass(frozen=True)
 class SourceRanges:
-    """`loose_bytes` estimates each row group's host columns or documents."""
+    """One source's row ranges.
+
+    Attributes:
+        metadata: The files that have the rows, after all steps.
+        manifest: Each range's row group, rows and counts.
+        loose_bytes: For each row group, the estimated size of its variable-length data.
+        filter_digest: Tells which rows a filter or a split keeps, for states.
+    """
 
     metadata: FileMetadata
     manifest: Manifest
@@ -48,7 +57,7 @@ class SourceRanges:
     grouping: Grouping | None = None
     bucketing: Bucketing | None = None
     parts: Parts | None = None
-    #: If it is several sources that were joined: their own surveys.
+    #: If it is several sources that were joined: each one's own files.
     joined: tuple[FileMetadata, ...] = ()
 
     @cached_property
@@ -96,7 +105,8 @@ class Dataset:
     sources: list[SourceRanges]
     data_digests: dict[int, str]
     store: Store
-    derivations: list[Conversion | Derivation]
+    #: The steps whose rows lie in the store.
+    steps: list[StoredStep[Any, Any]]
     #: Builds the index under the split of 0.2.0, if that would be another.
     with_legacy_split: Callable[[], "Dataset"] | None = None
     #: Builds it with the stray files that 0.2.0 listed, if a filter may have left those out.
@@ -122,11 +132,11 @@ class Dataset:
         """Ranges and blocks are numbered through all sources: where each starts, and all end."""
         return [0, *itertools.accumulate(len(source.manifest) for source in self.sources)]
 
-    def restore(self, workers: Workers) -> None:
-        """Make again the rows that the store has lost, the converted before the prepared."""
+    def restore(self) -> None:
+        """Make again the rows that the store has lost."""
         self.store.renew(now=True)
-        for derivation in self.derivations:
-            derivation.restore(workers)
+        for step in self.steps:
+            step.restore()
 
     def row_range(self, block: int) -> RowRange:
         source = bisect.bisect(self.first_blocks, block) - 1

@@ -1,193 +1,293 @@
-"""From a source's files to the Arrow files that `prepare` makes of them, in the store."""
+"""The step that runs the user's `prepare`, and keeps what it returns as Arrow files in the store.
+
+An input is some consecutive rows of one file, and gives one entry. How a file is cut into inputs,
+and the key of each, are stored formats: rows that were prepared under a `key` are reused by every
+later release.
+"""
 
 import dataclasses
-from dataclasses import dataclass
-from typing import Any
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
+from shmloader.cache.folder import address_of
 from shmloader.cache.keys import digest_key, key_of, rows_key, version_of
-from shmloader.cache.store import Store, estimating_disk_need
+from shmloader.cache.store import estimating_disk_need, with_repair
 from shmloader.capture.shipping import Shipped
-from shmloader.errors import DataError, SpecError, TransformError
+from shmloader.errors import DataError, LostEntryError, SpecError, TransformError
 from shmloader.names import FILE, ROW
 from shmloader.order import manifest
-from shmloader.order.manifest import cut_portions
-from shmloader.protocol import requests, storing
-from shmloader.protocol.recipe import File, RowRange
-from shmloader.protocol.requests import Workers
+from shmloader.protocol import requests
+from shmloader.protocol.recipe import File, RowRange, SubsetRule
+from shmloader.protocol.storing import InputLost, Prepared, PrepareInput, PrepareRows
 from shmloader.text import quoted, suggest
 
-from .caching import ask_cached
 from .columns import describe
-from .convert import Made, derived_files
+from .convert import ConvertStep
 from .select import NO_ROWS
-from .source import FileMetadata
+from .source import FileMetadata, read_footers
+from .step import Context, StoredStep
 
-_PORTIONS_A_TASK = 8
-_TASKS_A_WORKER = 32
-_MOST_PASSES = 4
+#: How often all inputs are run, in the hope that the files that the function reads hold still.
+_MOST_ATTEMPTS = 4
 
 
-@dataclass(frozen=True)
-class Derivation:
-    """What was asked, so that entries that are lost can be made again with the same rows."""
+class _Planned(NamedTuple):
+    """An input, the number of the listed file that it comes from, and its estimated bytes."""
 
-    request: storing.PrepareRows
-    portions: list[storing.PrepareInput]
-    reads_json: bool
+    input: PrepareInput
+    file_number: int
+    size: int
 
-    def restore(self, workers: Workers) -> None:
-        again = _derive(workers, self.request, self.portions)
-        for portion, now in zip(self.portions, again, strict=True):
-            if not isinstance(now, storing.Prepared) or now.digest != portion.digest:
-                raise TransformError(
-                    f"prepare gave other rows for {portion.place} than it did before; make its "
-                    "result depend on its table alone"
+
+class PrepareStep(StoredStep[PrepareInput, Prepared]):
+    """`convert` is the step before it, which has made nothing if the files are read in place.
+
+    Attributes:
+        reads_json: Whether the function gets nested JSON that release 0.2.0 would have changed.
+    """
+
+    activity, work = "Preparing rows", "preparing"
+    most_inputs_a_task = 8
+    response_type = Prepared | InputLost
+    request: PrepareRows
+
+    def __init__(self, context: Context, shipped: Shipped, convert: ConvertStep) -> None:
+        super().__init__(context)
+        self._shipped, self._convert = shipped, convert
+        self.reads_json = False
+
+    def label(self, input: PrepareInput) -> str:
+        return input.place
+
+    def check_same(self, input: PrepareInput, before: Prepared, now: Any) -> None:
+        if not isinstance(now, Prepared) or now.digest != before.digest:
+            raise TransformError(
+                f"prepare gave other rows for {input.place} than it did before; make its result "
+                "depend on its table alone"
+            )
+
+    def apply(self, metadata: FileMetadata) -> FileMetadata:
+        """If the files have the rule of a split, only the rows that it keeps are prepared."""
+        prepared = self._prepare(metadata)
+        if not prepared.group_rows.any() and metadata.files[0].subset:
+            # An empty part has no batches, but still the columns that prepare makes of other rows.
+            prepared = self._prepare(_with_subset(metadata, None), limit=1)
+            prepared = _with_subset(prepared, NO_ROWS)
+        elif not prepared.group_rows.any() and metadata.drops_rows:
+            raise SpecError(
+                f"{metadata.label} has no rows left after its own filter and prepare; check both"
+            )
+        self._convert.discard()
+        return prepared
+
+    def run(self, inputs: Sequence[PrepareInput]) -> list[Prepared | requests.Corrupt]:
+        """Scratch shards that are gone are converted again, as many at a time as fit the store."""
+        self._convert.let_go()
+        responses = self._ask(self.request, inputs)
+        lost = [index for index, each in enumerate(responses) if isinstance(each, InputLost)]
+        for group in self._convert.groups([inputs[index].address for index in lost]):
+            again = self._run_converting([inputs[index] for index in lost[group]])
+            for index, response in zip(lost[group], again, strict=True):
+                responses[index] = response
+        return responses
+
+    def restore(self) -> None:
+        super().restore()
+        self._convert.discard()
+
+    def _run_converting(self, inputs: list[PrepareInput]) -> list[Any]:
+        # Another rank may have prepared them meanwhile, so each attempt starts by asking.
+        lost: list[bytes] = []
+
+        def attempt() -> list[Any]:
+            responses = self._ask(self.request, inputs)
+            pairs = zip(inputs, responses, strict=True)
+            losses = {input.address: e for input, e in pairs if isinstance(e, InputLost)}
+            lost[:] = losses
+            if lost:
+                raise LostEntryError(losses[lost[0]].message, entry=os.fsdecode(lost[0]))
+            return responses
+
+        return with_repair(attempt, lambda: self._convert.remake(lost))
+
+    def _prepare(self, metadata: FileMetadata, limit: int | None = None) -> FileMetadata:
+        """`limit` is the most inputs to run."""
+        context, shipped, label = self.context, self._shipped, metadata.label
+        descriptions = self._convert.reading_schemas(
+            metadata, lambda: describe(context.workers, metadata, context.storage)
+        )
+        columns = _columns_in_keys(metadata, descriptions, shipped.columns)
+        planned = list(_plan(metadata, descriptions, shipped.key, columns))[:limit]
+        if shipped.columns is None:
+            columns = _without_missing_fields(metadata, descriptions, columns)
+        self.reads_json = any(_reads_json(footer, columns) for footer in metadata.footers)
+        self.request = PrepareRows(
+            context.store.settings,
+            context.storage,
+            shipped.code,
+            shipped.code_name,
+            columns,
+            shipped.is_traced,
+        )
+        self.made, file_numbers, left_out = [], [], metadata.left_out.copy()
+        responses = self._run_held(planned, label)
+        for (input, file_number, _), response in zip(planned, responses, strict=True):
+            if isinstance(response, Prepared):
+                key = rows_key(input.key, response.inputs)
+                self.made.append((replace(input, key=key, digest=response.digest), response))
+                file_numbers.append(file_number)
+            elif context.skips_bad_files:
+                left_out.append(response.message)
+                context.workers.warn(f"Leaving out {input.place}: {response.message}")
+            else:
+                raise DataError(
+                    f'{response.message}. Replace the file, or set on_error="mask".',
+                    code="corrupt_file",
                 )
+        if not self.made and (planned or not metadata.group_rows.any()):
+            raise SpecError(f"{label} has no rows to prepare; check that it is the right source")
+        return FileMetadata(
+            label,
+            *self._entries(file_numbers),
+            metadata.partitions,
+            left_out,
+            is_prepared=True,
+            loose=metadata.loose,
+            pins=metadata.pins,
+        )
 
+    def _run_held(self, planned: list[_Planned], label: str) -> list[Prepared | requests.Corrupt]:
+        """Hold the entries against eviction while they are made, as far as their keys are known."""
+        store, inputs = self.context.store, [each.input for each in planned]
+        input_keys = [input.key for input in inputs]
+        keys = input_keys.copy()
 
-def prepare_files(
-    workers: Workers,
-    found: FileMetadata,
-    shipped: Shipped,
-    store: Store,
-    storage: bytes,
-    *,
-    masks: bool,
-) -> tuple[FileMetadata, Derivation]:
-    """If the files have the rule of a split, only the rows that it keeps are prepared."""
-    metadata, derivation = _prepare(workers, found, shipped, store, storage, masks)
-    if not any(any(footer.rows) for footer in metadata.footers) and found.files[0].subset:
-        # An empty part has no batches, but still the columns that prepare makes of other rows.
-        whole = dataclasses.replace(found, files=[replace(f, subset=None) for f in found.files])
-        metadata, derivation = _prepare(workers, whole, shipped, store, storage, masks, limit=1)
-        files = [replace(file, subset=NO_ROWS) for file in metadata.files]
-        return dataclasses.replace(metadata, files=files), derivation
-    if found.drops_rows and not any(any(footer.rows) for footer in metadata.footers):
+        def hold(responses: list[Prepared | requests.Corrupt]) -> set[bytes]:
+            """Gives the versions of what was read. The other inputs likely read the last one."""
+            versions = [each.inputs if isinstance(each, Prepared) else b"" for each in responses]
+            likely = next(filter(None, reversed(versions)), b"")
+            keys[:] = map(rows_key, input_keys, versions + [likely] * (len(keys) - len(versions)))
+            held = dict.fromkeys([*keys, *map(digest_key, keys), *input_keys])
+            store.hold(key_of(input_keys).hex(), list(held))
+            return set(versions) - {b""}
+
+        hold([])
+        with estimating_disk_need(store, label, keys, [each.size for each in planned]):
+            first = self.run(inputs[: self.context.workers.count]) if self.request.is_traced else []
+            hold(first)
+            responses = first + self.run(inputs[len(first) :])
+            for _ in range(_MOST_ATTEMPTS):
+                # Inputs may read different files, or a file may have been replaced between two.
+                if len(hold(responses)) <= 1:
+                    return responses
+                before, responses = responses, self.run(inputs)
+                if responses == before:
+                    return responses
         raise SpecError(
-            f"{found.label} has no rows left after its own filter and prepare; check both"
+            "The files that the prepare function reads keep changing while it runs. If they do not "
+            'decide its rows, name those with Prepare(f, key="v1")'
         )
-    return metadata, derivation
+
+    def _entries(self, file_numbers: list[int]) -> tuple[list[File], list[requests.Footer]]:
+        """What was made, as files with footers in their own right."""
+        files = []
+        for input, made in self.made:
+            source, address = input.ranges[0].file, address_of(self.request.store, input.key)
+            files.append(File(source.path, made.size, made.digest.hex(), source.partition, address))
+        footers, rows = [], 0
+        for index, footer in enumerate(read_footers(self.context.workers, files, b"")):
+            if not isinstance(footer, requests.Footer):
+                raise TransformError(f"What prepare returned cannot be read: {footer.message}")
+            if index and file_numbers[index] != file_numbers[index - 1]:
+                rows = 0  # `_row` counts on through all that was made from one listed file.
+            is_json = self.made[index][0].ranges[0].file.is_json or footer.json is not None
+            files[index] = replace(files[index], first_row=rows, is_json=is_json)
+            footers.append(footer)
+            rows += sum(footer.rows)
+        return files, footers
 
 
-def _prepare(
-    workers: Workers,
-    found: FileMetadata,
-    shipped: Shipped,
-    store: Store,
-    storage: bytes,
-    masks: bool,
-    limit: int | None = None,
-) -> tuple[FileMetadata, Derivation]:
-    portions, owners, sizes, columns = _portions(workers, found, shipped, storage)
-    portions, owners, sizes = portions[:limit], owners[:limit], sizes[:limit]
-    request = storing.PrepareRows(
-        store.settings, storage, shipped.code, shipped.code_name, columns, shipped.is_traced
-    )
-    kept, kept_owners, responses, left_out = [], [], [], found.left_out.copy()
-    derived = _derive_all(workers, store, request, portions, found.label, sizes)
-    for portion, owner, response in zip(portions, owners, derived, strict=True):
-        if isinstance(response, storing.Prepared):
-            name = rows_key(portion.name, response.inputs)
-            kept.append(replace(portion, name=name, digest=response.digest))
-            responses.append(response)
-            kept_owners.append(owner)
-        elif masks:
-            left_out.append(response.message)
-            workers.warn(f"Leaving out {portion.place}: {response.message}")
-        else:
-            raise DataError(f'{response.message}. Replace the file, or set on_error="mask".')
-    if not kept and (portions or not found.group_rows.any()):
-        raise SpecError(f"{found.label} has no rows to prepare; check that it is the right source")
-    made = [
-        Made(portion.ranges[0].file, portion.name, response.size, response.digest, owner == before)
-        for before, owner, portion, response in zip(
-            [None, *kept_owners], kept_owners, kept, responses, strict=False
-        )
-    ]
-    files, footers = derived_files(workers, store, made, TransformError, "What prepare returned")
-    metadata = FileMetadata(
-        found.label,
-        files,
-        footers,
-        found.partitions,
-        left_out,
-        is_prepared=True,
-        loose=found.loose,
-        pins=found.pins,
-    )
-    return metadata, Derivation(
-        request, kept, any(_reads_json(each, columns) for each in found.footers)
-    )
+def _with_subset(metadata: FileMetadata, rule: SubsetRule | None) -> FileMetadata:
+    return dataclasses.replace(metadata, files=[replace(f, subset=rule) for f in metadata.files])
 
 
-def _portions(
-    workers: Workers, found: FileMetadata, shipped: Shipped, storage: bytes
-) -> tuple[list[storing.PrepareInput], list[int], list[int], list[str] | None]:
-    """With each one's listed file by number and its estimated bytes, and the columns they get."""
-    descriptions = describe(workers, found, storage)
-    known = [
-        *dict.fromkeys(name for each in descriptions for name in each.names),
-        *found.partitions,
-    ]
-    for name in shipped.columns or ():
+def _columns_in_keys(
+    metadata: FileMetadata, descriptions: list[requests.Description], named: list[str] | None
+) -> list[str] | None:
+    """The columns that the function gets, as keys spell them. None stands for a file's own."""
+    stored = (name for each in descriptions for name in each.names)
+    known = list(dict.fromkeys([*stored, *metadata.partitions]))
+    for name in named or ():
         if name not in (*known, FILE, ROW):
             raise SpecError(
-                f"Column {quoted(name)} is not in {found.label}; {suggest(name, known)}"
+                f"Column {quoted(name)} is not in {metadata.label}; {suggest(name, known)}",
+                code="unknown_column",
             )
-    columns = shipped.columns
-    if columns is None and found.files[0].entry and len(descriptions) > 1:
-        columns = list(dict.fromkeys(known))  # Also a key that a converted file has only later.
-    sizes = np.zeros_like(found.group_rows)
-    for (_, groups, measures), description in zip(found.variants, descriptions, strict=True):
+    if named is None and metadata.files[0].entry and len(descriptions) > 1:
+        return known  # Also a key that a converted file has only in a later shard.
+    return named
+
+
+def _without_missing_fields(
+    metadata: FileMetadata, descriptions: list[requests.Description], columns: list[str] | None
+) -> list[str] | None:
+    """Where shards of JSON differ in their nested fields, those would be keys that no line has."""
+    tops = {name for each in descriptions for name, *below in each.paths if not below}
+    fields = {frozenset(each.names) - tops for each in descriptions}
+    if columns is None or len(fields) < 2 or not metadata.files[0].is_json:
+        return columns
+    return [name for name in columns if name in tops or name in metadata.partitions]
+
+
+def _plan(
+    metadata: FileMetadata,
+    descriptions: list[requests.Description],
+    function_key: Any,
+    columns: list[str] | None,
+) -> Iterator[_Planned]:
+    all_sizes = np.zeros_like(metadata.group_rows)
+    for (_, groups, measures), description in zip(metadata.variants, descriptions, strict=True):
         if len(groups):
-            sizing = description.sizing
-            rows = found.group_rows[groups]
-            sizes[groups] = manifest.loose_bytes(rows, measures, sizing.row_bytes, sizing.weights)
-    portions, owners, portion_sizes, first, owner = [], [], [], 0, -1
-    first_rows = found.group_first_row.tolist()
-    for file, footer in zip(found.files, found.footers, strict=True):
+            rows, sizing = metadata.group_rows[groups], description.sizing
+            all_sizes[groups] = manifest.loose_bytes(
+                rows, measures, sizing.row_bytes, sizing.weights
+            )
+    first_group, file_number = 0, -1
+    for file, footer in zip(metadata.files, metadata.footers, strict=True):
         # The shards of a converted file are several files, of which the first starts at row 0.
         if not file.first_row:
-            owner += 1
-        identity = _identity(file, footer, columns)
-        starts, own_sizes = (each[first : first + len(footer.rows)] for each in (first_rows, sizes))
-        rule = file.subset
+            file_number += 1
+        own_groups = slice(first_group, first_group := first_group + len(footer.rows))
+        starts = metadata.group_first_row[own_groups].tolist()
+        sizes = all_sizes[own_groups].tolist()
+        identity, rule = _identity(file, footer, columns), file.subset
         keeps = [rule is None or rule.keeps_group(start) for start in starts]
         if rule is not None and None in keeps:
-            part = [(rule.start, rule.stop, rule.seed, rule.by, rule.file)]
+            split = [(rule.start, rule.stop, rule.seed, rule.by, rule.file)]
+            share = rule.stop - rule.start
         else:
-            # Whole row groups are what an unsplit Spec prepares too, so they have the same names.
-            part, file = [], replace(file, subset=None)
-        whole_sizes = footer.json.group_bytes if footer.json else []
-        for cut in cut_portions(footer.rows, whole_sizes or list(map(int, own_sizes))):
-            if not (spans := [span for span in cut if keeps[span[0]] is not False]):
-                continue
-            ranges = [
-                RowRange(file, footer.digest, footer.etag, g, starts[g], a, b, b - a)
-                for g, a, b in spans
-            ]
-            entry = key_of("prepared", shipped.key, columns, identity, spans, *part)
-            portions.append(storing.PrepareInput(entry, ranges))
-            owners.append(owner)
-            size = sum(int(own_sizes[g]) * (b - a) // footer.rows[g] for g, a, b in spans)
-            portion_sizes.append(int(size * (rule.stop - rule.start)) if rule and part else size)
-        first += len(footer.rows)
-    if shipped.columns is None and columns is not None:
-        # Where shards differ in their fields, those would be keys that no line has.
-        tops = {name for each in descriptions for name, *below in each.paths if not below}
-        fields = {frozenset(each.names) - tops for each in descriptions}
-        if len(fields) > 1 and found.files[0].is_json:
-            columns = [name for name in columns if name in tops or name in found.partitions]
-    return portions, owners, portion_sizes, columns
+            # Whole row groups are what an unsplit Spec prepares too, so they have the same keys.
+            split, share, file = [], 1.0, replace(file, subset=None)
+        json_sizes = footer.json.group_bytes if footer.json else []
+        for cut in manifest.cut_portions(footer.rows, json_sizes or sizes):
+            if spans := [span for span in cut if keeps[span[0]] is not False]:
+                ranges = [
+                    RowRange(file, footer.digest, footer.etag, group, starts[group], a, b, b - a)
+                    for group, a, b in spans
+                ]
+                key = key_of("prepared", function_key, columns, identity, spans, *split)
+                size = sum(sizes[group] * (b - a) // footer.rows[group] for group, a, b in spans)
+                yield _Planned(PrepareInput(key, ranges), file_number, int(size * share))
 
 
 def _identity(file: File, footer: requests.Footer, columns: list[str] | None) -> tuple[Any, ...]:
-    """All of a file that decides the rows that `prepare` gets. It is a stored format.
+    """All of a file that decides the rows that `prepare` gets.
 
-    Rows that were prepared from JSON that its types had changed are not those of its JSON.
+    "JSON" keeps release 0.2.0's rows from being reused where its types had changed the values.
     """
     if footer.json is None:
         return version_of(file), file.partition, footer.digest, footer.etag
@@ -199,57 +299,3 @@ def _reads_json(footer: requests.Footer, columns: list[str] | None) -> bool:
     changed = footer.json.changed if footer.json else []
     names = {name.casefold() for name in columns or ()}
     return any(columns is None or ".".join(path).casefold() in names for path in changed)
-
-
-def _derive_all(
-    workers: Workers,
-    store: Store,
-    request: storing.PrepareRows,
-    portions: list[storing.PrepareInput],
-    label: str,
-    sizes: list[int],
-) -> list[storing.Prepared | requests.Corrupt]:
-    """Holds the entries against eviction while they are made, as far as their names are known."""
-    own = [portion.name for portion in portions]
-    names = own.copy()
-
-    def hold(responses: list[storing.Prepared | requests.Corrupt]) -> list[bytes]:
-        """A portion with no answer yet most likely reads what the last one did."""
-        versions = [
-            response.inputs if isinstance(response, storing.Prepared) else b""
-            for response in responses
-        ]
-        likely = next(filter(None, reversed(versions)), b"")
-        names[:] = map(rows_key, own, versions + [likely] * (len(own) - len(versions)))
-        held = dict.fromkeys([*names, *map(digest_key, names), *own])
-        store.hold(key_of(own).hex(), list(held))
-        return versions
-
-    hold([])
-    with estimating_disk_need(store, label, names, sizes):
-        first = _derive(workers, request, portions[: workers.count]) if request.is_traced else []
-        hold(first)
-        responses = first + _derive(workers, request, portions[len(first) :])
-        for _ in range(_MOST_PASSES):
-            # Portions may read different files, or a file may have been replaced between two.
-            if len(set(hold(responses)) - {b""}) <= 1:
-                return responses
-            before, responses = responses, _derive(workers, request, portions)
-            if responses == before:
-                return responses
-    raise SpecError(
-        "The files that the prepare function reads keep changing while it runs. If they do not "
-        'decide its rows, name those with Prepare(f, key="v1")'
-    )
-
-
-def _derive(
-    workers: Workers, request: storing.PrepareRows, portions: list[storing.PrepareInput]
-) -> list[storing.Prepared | requests.Corrupt]:
-    size = max(1, min(_PORTIONS_A_TASK, len(portions) // (_TASKS_A_WORKER * workers.count)))
-    tasks = [
-        (f"the preparing of {portions[start].place}", portions[start : start + size])
-        for start in range(0, len(portions), size)
-    ]
-    kinds = storing.Prepared | requests.Corrupt
-    return ask_cached(workers, request, tasks, kinds, activity="Preparing rows")

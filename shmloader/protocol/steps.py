@@ -50,9 +50,10 @@ class Keys(Record, frozen=True):
 
 
 class Convert(Message, frozen=True):
-    """Each item is a `InputRange`; its answer is `Converted` or `Corrupt`. See `storing`.
+    """Each item is an `InputRange`; its response is `Converted` or `Corrupt`.
 
-    A worker may use `threads` for one stretch, when there are too few of them for the pool.
+    A worker may use `threads` for one range, when there are too few ranges for the pool. Shards
+    that are scratch stay on this host, and may be missing unless the request `needs_shards`.
     """
 
     store: StoreSettings
@@ -62,6 +63,8 @@ class Convert(Message, frozen=True):
     threads: int
     waits: bool = False
     keys: Keys = Keys()
+    is_scratch: bool = False
+    needs_shards: bool = False
 
 
 class LooseFile(Record, frozen=True):
@@ -74,25 +77,27 @@ class InputRange(Record, frozen=True):
     """What is converted from start to end in one go: a file, a part of one, or some `loose` files.
 
     Without `start` it is the whole file; with it, one shard. For loose ones, `file` is the root.
+    `key` is that of its `Converted`, and its shards' keys are made from `shards_key`.
     """
 
-    name: bytes
     file: File
     start: int | None = None
     loose: tuple[LooseFile, ...] = ()
+    key: bytes = b""
+    shards_key: bytes = b""
 
 
 class Fault(Record, frozen=True):
     """What is wrong with a row, as the rest of a sentence that starts with its file's name.
 
-    `line` counts from 1 in its stretch, or is 0.
+    `line` counts from 1 in its input range, or is 0.
     """
 
     text: str
     line: int = 0
 
     def message(self, file: File, lines_before: int) -> str:
-        place = f", line {lines_before + self.line}," * bool(self.line)
+        place = f", line {lines_before + self.line}," if self.line else ""
         return f"{shown(os.fsdecode(file.path))}{place} {self.text}"
 
 
@@ -105,14 +110,26 @@ class SampleGroup(Record, frozen=True):
     last_key: str
 
 
-class Converted(Message, frozen=True):
-    """`shards` holds each one's size and digest. `fault` is the first of `faults` that were masked.
+class ConvertedShard(Record, frozen=True):
+    """`digest` is a hash of its rows, and `footer` its encoded `Footer`."""
 
-    It is itself an entry, under the stretch's name, which is written last.
+    size: int
+    digest: bytes
+    footer: bytes
+
+
+class Converted(Message, frozen=True):
+    """What an input range gave. `fault` is the first of so many `faults` that were masked.
+
+    It is itself an entry, which is written after the shards.
     """
 
-    shards: list[tuple[int, bytes]]
+    shards: list[ConvertedShard]
     lines: int
     faults: int
     fault: Fault | None
     samples: tuple[SampleGroup, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return sum(shard.size for shard in self.shards)

@@ -35,7 +35,7 @@ class Recalled(Message, frozen=True):
 
 
 class Keep(Message, frozen=True):
-    """Each item is a `RowRange`, whose block is wanted in the recipe's store; its answer is `Kept`."""
+    """Each item is a `RowRange` whose block is wanted in the store; its response is `Kept`."""
 
     recipe: Recipe
     waits: bool = False
@@ -46,10 +46,11 @@ class Kept(Message, frozen=True):
 
 
 class PrepareRows(Message, frozen=True):
-    """Each item is a `PrepareInput`, which is given to `code`; its answer is `Prepared` or `Corrupt`.
+    """Each item is a `PrepareInput` for `code`; its response is `Prepared`, `InputLost` or
+    `Corrupt`.
 
     `code_name` is equal for all code that one worker can run. If it `is_traced`, the rows are
-    named by what the function read too, and a portion's own entry only lists what that was.
+    named by what the function read too, and an input's own entry only lists what that was.
     """
 
     store: StoreSettings
@@ -64,18 +65,29 @@ class PrepareRows(Message, frozen=True):
 class PrepareInput(Record, frozen=True):
     """Consecutive rows of one file, which `prepare` gets in one call.
 
-    For rows that were lost, `name` is that of their entry and `digest` what they must hash to.
+    For rows that were lost, `key` is that of their entry and `digest` what they must hash to.
     """
 
-    name: bytes
+    key: bytes
     ranges: list[RowRange]
     digest: bytes = b""
+
+    @property
+    def address(self) -> bytes:
+        """Of the converted shard that has the rows; empty if they are read in place."""
+        return self.ranges[0].file.entry
 
     @property
     def place(self) -> str:
         first, last = self.ranges[0], self.ranges[-1]
         rows = f"rows {first.first_row + first.start} to {last.first_row + last.stop - 1}"
         return f"{rows} of {shown(os.fsdecode(first.file.path))}"
+
+
+class InputLost(Message, frozen=True):
+    """The store lacks both an input's prepared rows and the converted shard to make them from."""
+
+    message: str
 
 
 class Prepared(Message, frozen=True):

@@ -7,11 +7,10 @@ import tarfile
 from types import SimpleNamespace
 
 import pyarrow as pa
-from msgspec.structs import replace
 
-from shmloader.cache.folder import Folder
-from shmloader.cache.keys import key_of, shard_key
-from shmloader.dataset.convert import input_ranges_of
+from shmloader.cache.folder import address_of
+from shmloader.cache.keys import shard_key
+from shmloader.dataset.convert import input_ranges_of, with_keys
 from shmloader.dataset.row_files import row_files
 from shmloader.names import ROW
 from shmloader.protocol.recipe import File, Recipe, RowRange, StoreSettings
@@ -56,13 +55,13 @@ def shards(path, content, *, masks=False, threads=1, names=None):
     work, settings = chosen([path], named=[0]), StoreSettings(bytes(path.parent / "store"), None)
     keys = Keys() if names is None else Keys(tuple(names), reads_all=False)
     question = Convert(settings, b"", work.format, masks, threads, keys=keys)
-    stretches = [replace(each, name=key_of(each.name, keys)) for each in work.stretches]
+    stretches = with_keys(question, work.stretches)
     answers = convert(question, stretches)
     files = [
-        File(bytes(path), size, digest.hex(), entry=os.fsencode(Folder(settings).entry(name)))
+        File(bytes(path), shard.size, shard.digest.hex(), entry=address_of(settings, name))
         for stretch, answer in zip(stretches, answers, strict=True)
-        for number, (size, digest) in enumerate(getattr(answer, "shards", ()))
-        for name in [shard_key(stretch.name, number)]
+        for number, shard in enumerate(getattr(answer, "shards", ()))
+        for name in [shard_key(stretch.shards_key, number)]
     ]
     return files, answers
 

@@ -1,4 +1,4 @@
-"""Converts stretches of files into Arrow files in the store."""
+"""Converts input ranges into shards, which are Arrow files in the store."""
 
 import contextlib
 from collections import deque
@@ -8,94 +8,106 @@ from typing import Any
 
 import msgspec
 
-from shmloader.cache.folder import Folder
+from shmloader.cache.folder import address_of
 from shmloader.cache.keys import shard_key
-from shmloader.errors import DataError, LostEntryError
+from shmloader.errors import DataError
 from shmloader.protocol import messages, requests, storing
-from shmloader.protocol.steps import Convert, Converted, Fault, InputRange, SampleGroup
+from shmloader.protocol.recipe import File
+from shmloader.protocol.steps import (
+    Convert,
+    Converted,
+    ConvertedShard,
+    Fault,
+    InputRange,
+    SampleGroup,
+)
 
 from ..formats.converter import Part, Parts
-from ..formats.identify import CONVERTERS
+from ..formats.identify import converter_of, read_footers
 from ..formats.jsonlines import lines_before
 from ..formats.jsonshard import JsonTable
 from ..monitor import stage
 from ..native.kernels import Bytes
-from ..storage.cache import share
-from ..storage.entries import Claim, Entry, content_of
+from ..storage.cache import Cache, Made
+from ..storage.entries import Entry
 from ..storage.handle import Corruption
 from .shards import encode_converted, encode_shard, encode_whole
 
-_Response = Converted | requests.Corrupt | storing.Busy
 #: A part, and its shard's content and digest if it has rows.
 _Encoded = tuple[Part, tuple[list[Bytes], bytes] | None]
 
 
-def convert(request: Convert, input_ranges: list[InputRange]) -> list[_Response]:
-    folder = Folder(request.store)
-    responses: list[_Response] = [storing.Busy()] * len(input_ranges)
+def convert(
+    request: Convert, inputs: list[InputRange]
+) -> list[Converted | requests.Corrupt | storing.Busy]:
+    shards = Cache(request.store, is_local=request.is_scratch)
 
-    def is_done(place: int) -> bool:
-        name = input_ranges[place].name
-        if (content := content_of(folder.entry(name))) is None:
-            return False
-        response = msgspec.msgpack.decode(content, type=Converted)
-        if response.fault and not request.masks:
-            raise _refusal(request, input_ranges[place], response.fault)
-        if not all(
-            _has(folder, shard_key(name, n), each) for n, each in enumerate(response.shards)
-        ):
-            return False
-        responses[place] = response
-        return True
+    def read(index: int, entry: Entry) -> Converted | requests.Corrupt | None:
+        input, converted = inputs[index], msgspec.msgpack.decode(entry.content(), type=Converted)
+        if converted.fault and not request.masks:
+            raise _refusal(request, input, converted.fault)
+        if request.is_scratch and not request.needs_shards:
+            return converted
+        is_whole = all(
+            _has(shards, shard_key(input.shards_key, number), shard.size, shard.digest)
+            for number, shard in enumerate(converted.shards)
+        )
+        return converted if is_whole else None
 
-    def make(claims: dict[int, Claim]) -> None:
-        for place, claim in claims.items():
-            try:
-                with stage("decode"):
-                    responses[place] = _converted(request, input_ranges[place], folder)
-                claim.write(messages.encode(responses[place]))
-            except Corruption as error:
-                if not request.masks:
-                    raise DataError(f'{error}. on_error="mask" leaves the file out.') from None
-                responses[place] = requests.Corrupt(str(error))
+    def make(input: InputRange) -> Made:
+        try:
+            with stage("decode"):
+                converted = _converted(request, input, shards)
+        except Corruption as error:
+            if not request.masks:
+                raise DataError(
+                    f'{error}. on_error="mask" leaves the file out.', code="corrupt_file"
+                ) from None
+            return Made(None, value=requests.Corrupt(str(error)))
+        return Made(messages.encode(converted), value=converted)
 
-    share(
-        folder,
-        [input_range.name for input_range in input_ranges],
-        is_done,
-        make,
+    responses = Cache(request.store).get_or_make_all(
+        [input.key for input in inputs],
+        lambda indexes: [make(inputs[index]) for index in indexes],
+        read,
         waits=request.waits,
     )
-    return responses
+    return [storing.Busy() if response is None else response for response in responses]
 
 
-def _converted(request: Convert, input_range: InputRange, folder: Folder) -> Converted:
-    shards, lines, faults, first = list[tuple[int, bytes]](), 0, 0, None
+def _converted(request: Convert, input: InputRange, cache: Cache) -> Converted:
+    shards, lines, faults, first_fault = list[ConvertedShard](), 0, 0, None
     samples = tuple[SampleGroup, ...]()
-    parts: Any = CONVERTERS[request.format].parts(input_range, request)
+    parts: Any = converter_of(request.format).parts(input, request)
     with contextlib.closing(parts):
         for part, encoded in _in_order(parts, request.threads):
             if part.faults and not request.masks:
-                raise _refusal(request, input_range, part.faults[0])
-            first = first or next(iter(part.faults), None)
+                raise _refusal(request, input, part.faults[0])
+            first_fault = first_fault or next(iter(part.faults), None)
             lines, faults = lines + part.lines, faults + len(part.faults)
             samples = samples or part.samples
             if encoded is not None:
-                name = shard_key(input_range.name, len(shards))
-                shards.append(shard := (sum(map(len, encoded[0])), encoded[1]))
-                if not _has(folder, name, shard) and (
-                    own := Claim.take(folder, name, insists=True)
-                ):
-                    with own:
-                        own.write(*encoded)
-    return Converted(shards, lines, faults, first, samples)
+                key = shard_key(input.shards_key, len(shards))
+                size, digest = sum(map(len, encoded[0])), encoded[1]
+                if not _has(cache, key, size, digest):
+                    cache.put(key, Made(*encoded))
+                shard = File(
+                    input.file.path, size, digest.hex(), (), address_of(request.store, key)
+                )
+                shards.append(ConvertedShard(size, digest, _encoded_footer(shard)))
+    return Converted(shards, lines, faults, first_fault, samples)
 
 
-def _has(folder: Folder, name: bytes, shard: tuple[int, bytes]) -> bool:
-    """An attempt during which the file changed may have left other rows under this name."""
-    with contextlib.suppress(LostEntryError), Entry(folder.entry(name)) as entry:
-        return (entry.size, entry.note) == shard
-    return False
+def _has(cache: Cache, key: bytes, size: int, digest: bytes) -> bool:
+    """An attempt during which the file changed may have left other rows under this key."""
+    return bool(cache.get(key, lambda entry: (entry.size, entry.note) == (size, digest)))
+
+
+def _encoded_footer(shard: File) -> bytes:
+    (footer,) = read_footers([shard], b"")
+    if not isinstance(footer, requests.Footer):
+        raise DataError(f"The rows that were converted cannot be read: {footer.message}")
+    return messages.encode(footer)
 
 
 def _in_order(parts: Parts, threads: int) -> Iterator[_Encoded]:
@@ -124,6 +136,6 @@ def _encoded(work: Part | Callable[[], Part]) -> _Encoded:
     return part, (encode_whole(table), part.digest) if part.digest else encode_shard(table)
 
 
-def _refusal(request: Convert, input_range: InputRange, fault: Fault) -> DataError:
-    message = fault.message(input_range.file, lines_before(input_range, request.storage))
+def _refusal(request: Convert, input: InputRange, fault: Fault) -> DataError:
+    message = fault.message(input.file, lines_before(input, request.storage))
     return DataError(f'{message}. Mend it, or pass over such rows with on_error="mask".')

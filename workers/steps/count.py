@@ -16,10 +16,6 @@ from ..reading.cache import open_shard, remember
 from ..reading.ranges import Chunk, RangeReader, columns_for, keeps_whole, kept_rows, own_filter
 from ..storage.handle import Corruption
 
-# MERGED:
-# Counts a range's rows after the filter, and its items.
-
-
 _ROWS_AT_ONCE = 1 << 16
 
 
@@ -40,11 +36,8 @@ class Counter:
                 rows += len(chunk.numbers)
                 with naming(row_range):
                     items += self._items(chunk)
-                checksum += (
-                    row_checksum(chunk.numbers)
-                    if recipe.selects or row_range.file.drops_rows
-                    else 0
-                )
+                if recipe.selects or row_range.file.drops_rows:
+                    checksum += row_checksum(chunk.numbers)
                 if grouping:
                     grouping.add(chunk)
         except Corruption as error:
@@ -108,11 +101,9 @@ def _kept(row_range: RowRange) -> tuple[int, int]:
     return rows, checksum % 2**64
 
 
-# MERGED:
-# Counts the packed rows of a range whose documents stay whole.
+class _BinPackingCounter(Counter):
+    """Counts the packed rows of a range whose documents stay whole."""
 
-
-class FitCounter(Counter):
     def __init__(self, request: requests.Count) -> None:
         super().__init__(request)
         #: The numbers and sizes of the range's documents so far.
@@ -143,4 +134,4 @@ class FitCounter(Counter):
 
 
 def counter_for(request: requests.Count) -> Counter:
-    return FitCounter(request) if request.recipe.fitting else Counter(request)
+    return _BinPackingCounter(request) if request.recipe.fitting else Counter(request)

@@ -1,4 +1,12 @@
-"""Runs `prepare` on ranges of rows, and keeps each result in the store as an Arrow file."""
+"""Runs `prepare` on ranges of rows, and keeps each result in the store as an Arrow file.
+
+Beside a result lies a small entry with its digest, which outlasts the result under eviction. So a
+function that gives other rows the next time is found out, even by a process that never saw the
+first result.
+
+Without a `key`, a result's key also covers the files and variables that were read for it. The
+input's own entry then lists which those were, so that a later process can look at them.
+"""
 
 import contextlib
 from typing import Any
@@ -7,12 +15,12 @@ import msgspec
 import pyarrow as pa
 from msgspec.structs import replace
 
-from shmloader.cache.folder import Folder
 from shmloader.cache.keys import digest_key, key_of, rows_key
 from shmloader.errors import LostEntryError
 from shmloader.jsontype import JSON
-from shmloader.protocol import messages, requests, storing
+from shmloader.protocol import messages, requests
 from shmloader.protocol.recipe import FieldPath, Recipe, RowRange
+from shmloader.protocol.storing import Busy, InputLost, Prepared, PrepareInput, PrepareRows
 
 from ..monitor import stage
 from ..reading.cache import open_shard
@@ -20,38 +28,26 @@ from ..reading.ranges import RangeReader, check_by_is_kept
 from ..schema.arrays import conform
 from ..schema.catalog import SchemaFiles
 from ..schema.jsontypes import AS_JSON
-from ..storage.cache import other_rows, share
-from ..storage.entries import Claim, Entry, content_of
+from ..storage.cache import Cache, Made, other_rows
+from ..storage.entries import Entry
 from ..storage.handle import Corruption
-from . import inputs
-from .inputs import Input, Values
+from .inputs import Input, Values, recorded
 from .shards import encode_prepared, encode_shard
 from .usercode import PrepareCall
 
-# MERGED:
-# Runs `prepare` on portions of files, and keeps each result in the store as an Arrow file.
-#
-# Beside a result lies a small *witness*, which outlasts it under eviction. So a function that gives
-# other rows the next time is found out even by a process that never saw the first result.
-#
-# Without a key, a result is named by the files and variables that were read for it too. The
-# portion's own entry lists which those were, so that a later process can look at them.
-
-
-_Response = storing.Prepared | requests.Corrupt | storing.Busy
+_Response = Prepared | InputLost | requests.Corrupt | Busy
 #: A setting may choose other files. The lists for this many such settings are kept.
 _MOST_LISTS = 4
 
+#: The last one, with its function loaded and its reader where it stopped.
+_last: list["_Preparer"] = []
 
-#: The last one, with its function loaded and its readers where they stopped.
-_last: list["_Deriver"] = []
 
-
-def derive(request: storing.PrepareRows, portions: list[storing.PrepareInput]) -> list[_Response]:
+def prepare(request: PrepareRows, inputs: list[PrepareInput]) -> list[_Response]:
     if not _last or _last[0].request != replace(request, waits=False):
         let_go()
-        _last.append(_Deriver(request))
-    return _last[0].derive(portions, waits=request.waits)
+        _last.append(_Preparer(request))
+    return _last[0].prepare(inputs, waits=request.waits)
 
 
 def let_go() -> None:
@@ -59,88 +55,87 @@ def let_go() -> None:
         _last.pop().close()
 
 
-class _Deriver:
-    def __init__(self, request: storing.PrepareRows) -> None:
+def _described(entry: Entry) -> Prepared:
+    return Prepared(entry.size, entry.note)
+
+
+def _input_lists(content: bytes | None) -> list[list[Input]]:
+    return msgspec.msgpack.decode(content, type=list[list[Input]]) if content else []
+
+
+class _Preparer:
+    def __init__(self, request: PrepareRows) -> None:
         self.request = replace(request, waits=False)
-        self._folder = Folder(request.store)
+        self._cache = Cache(request.store)
         self._call: PrepareCall | None = None
         self._reader: tuple[list[FieldPath], RangeReader] | None = None
 
-    def derive(self, portions: list[storing.PrepareInput], *, waits: bool) -> list[_Response]:
-        responses: list[_Response] = [storing.Busy()] * len(portions)
-
+    def prepare(self, inputs: list[PrepareInput], *, waits: bool) -> list[_Response]:
         values = Values(self.request.code)
 
-        def is_done(place: int) -> bool:
-            portion, versions = portions[place], [b""]
-            if self._names_by_inputs(portion):
-                lists = self._input_lists(portion)
-                versions = [key_of([(key, values[key]) for key in keys]) for keys in lists]
-            for version in versions:
-                path = self._folder.entry(rows_key(portion.name, version))
-                with contextlib.suppress(LostEntryError), Entry(path) as entry:
-                    responses[place] = storing.Prepared(entry.size, entry.note, version)
-                    return True
-            return False
+        def read(index: int, entry: Entry) -> _Response | None:
+            if not self._is_traced(inputs[index]):
+                return _described(entry)
+            for names in _input_lists(entry.content()):
+                version = key_of([(name, values[name]) for name in names])
+                if found := self._cache.get(rows_key(inputs[index].key, version), _described):
+                    return Prepared(found.size, found.digest, version)
+            return None
 
-        def make(claims: dict[int, Claim]) -> None:
-            for place, claim in claims.items():
-                try:
-                    responses[place] = self._make(portions[place], claim)
-                except Corruption as error:
-                    responses[place] = requests.Corrupt(str(error))
-
-        share(self._folder, [portion.name for portion in portions], is_done, make, waits=waits)
-        return responses
+        responses = self._cache.get_or_make_all(
+            [input.key for input in inputs],
+            lambda indexes: [self._make(inputs[index]) for index in indexes],
+            read,
+            waits=waits,
+        )
+        return [Busy() if response is None else response for response in responses]
 
     def close(self) -> None:
         if self._reader is not None:
             self._reader[1].close()
         self._reader = None
 
-    def _make(self, portion: storing.PrepareInput, claim: Claim) -> storing.Prepared:
-        first, place = portion.ranges[0], portion.place
-        with stage("decode"):
-            table, kinds = self._table(portion.ranges)
+    def _is_traced(self, input: PrepareInput) -> bool:
+        """An input that is run again has the key of its rows already."""
+        return self.request.is_traced and not input.digest
+
+    def _make(self, input: PrepareInput) -> Made:
+        try:
+            with stage("decode"):
+                table, types = self._table(input.ranges)
+        except Corruption as error:
+            return Made(None, value=requests.Corrupt(str(error)))
+        except LostEntryError as error:
+            return Made(None, value=InputLost(str(error)))
         with stage("transform"):
-            self._call = self._call or PrepareCall(
-                self.request.code, is_traced=self.request.is_traced
-            )
-            # By the file's content, so that moving the data does not change what is drawn.
-            key = key_of(first.digest, first.first_row + first.start)
-            if (rule := first.file.subset) is not None:
-                key = key_of(key, rule.start, rule.stop)  # Parts draw other numbers.
-            if len(table):
-                table = self._call(table, key, place, keeps_objects=first.file.is_json)
-            check_by_is_kept(rule, table, place)
-            content, digest = encode_prepared(table, kinds)
-        read = inputs.recorded() if self._names_by_inputs(portion) else {}
+            table = self._run(input, table)
+            content, digest = encode_prepared(table, types)
+        read = recorded() if self._is_traced(input) else {}
         version = key_of(list(read.items())) if read else b""
-        name = rows_key(portion.name, version)
-        before = content_of(self._folder.entry(digest_key(name)))
-        if {before, portion.digest} - {None, b"", digest}:
-            raise other_rows(place)
+        cache, key = self._cache, rows_key(input.key, version)
+        before = cache.get(digest_key(key))
+        if {before, input.digest} - {None, b"", digest}:
+            raise other_rows(input.place)
         if before is None:
-            self._write(digest_key(name), digest)
-        if read:
-            self._write(name, content, digest)
-            others = [keys for keys in self._input_lists(portion) if keys != list(read)]
-            claim.write(messages.encode([list(read), *others][:_MOST_LISTS]))
-        else:
-            claim.write(content, digest)
-        return storing.Prepared(sum(map(len, content)), digest, version)
+            cache.put(digest_key(key), Made(digest))
+        prepared = Prepared(sum(map(len, content)), digest, version)
+        if not read:
+            return Made(content, digest, prepared)
+        cache.put(key, Made(content, digest))
+        others = [names for names in _input_lists(cache.get(input.key)) if names != list(read)]
+        return Made(messages.encode([list(read), *others][:_MOST_LISTS]), value=prepared)
 
-    def _names_by_inputs(self, portion: storing.PrepareInput) -> bool:
-        return self.request.is_traced and not portion.digest
-
-    def _input_lists(self, portion: storing.PrepareInput) -> list[list[Input]]:
-        stored = content_of(self._folder.entry(portion.name))
-        return msgspec.msgpack.decode(stored, type=list[list[Input]]) if stored else []
-
-    def _write(self, name: bytes, content: Any, note: bytes = b"") -> None:
-        if claim := Claim.take(self._folder, name, insists=True):
-            with claim:
-                claim.write(content, note)
+    def _run(self, input: PrepareInput, table: Any) -> Any:
+        first, request = input.ranges[0], self.request
+        self._call = self._call or PrepareCall(request.code, is_traced=request.is_traced)
+        # By the file's content, so that moving the data does not change what is drawn.
+        seed = key_of(first.digest, first.first_row + first.start)
+        if (rule := first.file.subset) is not None:
+            seed = key_of(seed, rule.start, rule.stop)  # Each part of a split draws other numbers.
+        if len(table):
+            table = self._call(table, seed, input.place, keeps_objects=first.file.is_json)
+        check_by_is_kept(rule, table, input.place)
+        return table
 
     def _table(self, ranges: list[RowRange]) -> tuple[Any, dict[str, Any]]:
         """The rows in one chunk, in the types that the file declares, whichever reader ran.
@@ -174,12 +169,11 @@ class _Deriver:
         return pa.table(list(map(pa.chunked_array, parts)), names).combine_chunks(), declared
 
 
-# MERGED:
-# Hashes the prepared rows that a split keeps, as `prepare`'s own results are hashed.
-
-
 def digest_rows(ranges: list[RowRange]) -> bytes:
-    """`ranges` lie in one entry of the store. Empty if they have no rows."""
+    """Hash the rows that a split keeps of one prepared entry, as a result of `prepare` is hashed.
+
+    Empty if it keeps none.
+    """
     handle, shard = open_shard(ranges[0].file, ranges[0].digest, ranges[0].etag, b"")
     handle.close()
     names = list(shard.flat_schema.names)

@@ -1,4 +1,9 @@
-"""Encodes the rows that a step makes as an Arrow file for the store."""
+"""Encodes the rows that a step makes as an Arrow file for the store.
+
+A shard's digest follows from its values alone. A shard that holds JSON values counts as its whole
+table would as a plain Arrow file, whatever is stored of it, so that neither the order nor the keys
+of prepared rows depend on which columns are read.
+"""
 
 import bisect
 import contextlib
@@ -26,10 +31,6 @@ from ..native.kernels import Bytes
 from ..schema.arrays import conform, plain_type
 from ..schema.jsontypes import AS_JSON, TypedView, agree, has_objects, inner_types, typed_array
 from ..storage.handle import Handle
-
-# MERGED:
-# A table as an Arrow file for the store, with a digest that its values alone decide.
-
 
 #: Part of the stored order: record batches are merged into row groups, and those are shuffled.
 _BATCH_BYTES = 1 << 20
@@ -87,12 +88,6 @@ class _Parts(io.RawIOBase):
     def write(self, data: Any) -> int:
         self.parts.append(np.frombuffer(data, np.uint8))
         return len(data)
-
-
-# MERGED:
-# Writes shards that hold JSON values: converted lines, and what `prepare` returned of them.
-#
-# Such a shard counts as its whole table would as a plain Arrow file, whatever is stored of it.
 
 
 def encode_converted(table: JsonTable, digest: bytes) -> list[Bytes]:

@@ -1,7 +1,11 @@
-"""Answers the requests by which a client indexes its data."""
+"""Responds to the requests by which a client builds its dataset.
 
+A new kind of request is a `Message` in `protocol/requests.py`, and a line in `HANDLERS`.
+"""
+
+import contextlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -9,96 +13,114 @@ from msgspec.structs import replace
 from shmloader.protocol import messages, requests, steps, storing
 from shmloader.protocol.recipe import File, RowRange
 
-from ..blocks.stored import keep, recall
+from ..blocks.stored import keep
 from ..blocks.writer import BlockWriter
 from ..collate.resolve import describe, resolve
 from ..formats.identify import read_footers, sample_digest
 from ..listing.source import listing_of
 from ..listing.walk import look_up_files
 from ..monitor import stage
-from ..steps.count import Counter, counter_for
-from ..steps.prepare import derive, digest_rows
+from ..steps.count import counter_for
+from ..steps.prepare import digest_rows, prepare
+from ..storage.cache import Cache, Made
 from ..storage.handle import Corruption
 from .inspect import Examiner, bounds_of, suspicions
 
-_T = TypeVar("_T")
-_request = msgspec.msgpack.Decoder(requests.Request)
+#: Each entry that is being made takes a descriptor.
+_ENTRIES_AT_ONCE = 64
+
+#: Takes a request and its items, and gives a response for each item.
+_Function = Callable[[Any, list[Any]], list[Any]]
 
 
-def respond(asked: bytes, items: list[bytes]) -> list[bytes]:
-    def each(kind: type[_T]) -> list[_T]:
-        return list(map(msgspec.msgpack.Decoder(kind).decode, items))
+class Handler(NamedTuple):
+    """`stage` is what its time counts as in a client's statistics, unless it says so itself."""
 
-    results: list[Any]
-    match request := _request.decode(asked):
-        case requests.LookUp():
-            with stage("read"):
-                results = look_up_files(each(bytes), request.storage)
-        case requests.ListFiles():
-            with stage("read"):
-                results = [listing_of(request, paths) for paths in each(list[bytes])]
-        case requests.ReadFooters():
-            with stage("read"):
-                results = read_footers(each(File), request.storage)
-        case requests.Sample():
-            with stage("read"):
-                results = [sample_digest(file, request.storage) for file in each(File)]
-        case requests.Resolve():
-            results = [
-                _resolved(request, sources) for sources in each(list[requests.SourceSchemas])
-            ]
-        case requests.Describe():
-            results = [describe(variant, request.storage) for variant in each(requests.Variant)]
-        case storing.Recall():
-            results = recall(request, each(storing.Named), respond)
-        case storing.Keep():
-            results = keep(request, each(RowRange))
-        case storing.PrepareRows():
-            results = derive(request, each(storing.PrepareInput))
-        case steps.Convert():
-            from ..steps.convert import convert
-
-            results = convert(request, each(steps.InputRange))
-        case requests.Digest():
-            results = list(map(digest_rows, each(list[RowRange])))
-        case requests.Count():
-            counter = counter_for(request)
-            results = _over(each(RowRange), counter.count, counter)
-        case requests.Bounds():
-            with stage("read"):
-                results = [bounds_of(request, row_range) for row_range in each(RowRange)]
-        case requests.Screen():
-            with stage("read"):
-                results = [suspicions(request.recipe, row_range) for row_range in each(RowRange)]
-        case requests.Diagnose():
-            examiner = Examiner(request)
-            results = _over(each(RowRange), examiner.diagnose, examiner)
-        case _:
-            writer = BlockWriter(request.recipe)
-            results = _over(each(RowRange), lambda row_range: _probe(writer, row_range), writer)
-    return list(map(messages.encode, results))
+    item_type: Any
+    function: _Function
+    stage: str | None = None
 
 
-def _over(
-    ranges: list[RowRange], work: Callable[[RowRange], _T], reader: Counter | BlockWriter | Examiner
-) -> list[_T]:
-    try:
-        with stage("decode"):
-            return list(map(work, ranges))
-    finally:
-        reader.close()
+def respond(encoded: bytes, items: list[bytes]) -> list[bytes]:
+    request = _decode_request(encoded)
+    handler = HANDLERS[type(request)]
+    decoded = list(map(msgspec.msgpack.Decoder(handler.item_type).decode, items))
+    with stage(handler.stage) if handler.stage else contextlib.nullcontext():
+        responses = handler.function(request, decoded)
+    return list(map(messages.encode, responses))
 
 
-def _resolved(
-    request: requests.Resolve, sources: list[requests.SourceSchemas]
-) -> requests.Resolution:
+def _each(function: Callable[[Any, Any], Any]) -> _Function:
+    return lambda request, items: [function(request, item) for item in items]
+
+
+def _resolve(request: requests.Resolve, sources: list[requests.SourceSchemas]) -> Any:
     found = resolve(request, sources)
     return replace(found, recipe=replace(found.recipe, filter=b"", storage=b""))
 
 
-def _probe(writer: BlockWriter, row_range: RowRange) -> str:
-    try:
-        writer.check(row_range)
-    except Corruption as error:
-        return str(error)
-    return ""
+def _convert(request: steps.Convert, inputs: list[steps.InputRange]) -> list[Any]:
+    # Only the workers that convert pay for importing the parsers.
+    from ..steps.convert import convert
+
+    return convert(request, inputs)
+
+
+def _count(request: requests.Count, ranges: list[RowRange]) -> list[Any]:
+    with contextlib.closing(counter_for(request)) as counter:
+        return list(map(counter.count, ranges))
+
+
+def _diagnose(request: requests.Diagnose, ranges: list[RowRange]) -> list[Any]:
+    with contextlib.closing(Examiner(request)) as examiner:
+        return list(map(examiner.diagnose, ranges))
+
+
+def _probe(request: requests.Probe, ranges: list[RowRange]) -> list[Any]:
+    def problem(row_range: RowRange) -> str:
+        try:
+            writer.check(row_range)
+        except Corruption as error:
+            return str(error)
+        return ""
+
+    with contextlib.closing(BlockWriter(request.recipe)) as writer:
+        return list(map(problem, ranges))
+
+
+def _recall(request: storing.Recall, items: list[storing.Named]) -> list[Any]:
+    """Respond from the cache, which first makes the responses that it lacks."""
+
+    def make(indexes: list[int]) -> list[Made]:
+        responses = respond(request.request, [items[index].item for index in indexes])
+        return [Made(response, value=response) for response in responses]
+
+    responses = Cache(request.store).get_or_make_all(
+        [item.name for item in items],
+        make,
+        lambda _, entry: entry.content(),
+        at_once=_ENTRIES_AT_ONCE,
+        waits=request.waits,
+    )
+    return [storing.Busy() if each is None else storing.Recalled(each) for each in responses]
+
+
+HANDLERS: dict[type, Handler] = {
+    requests.LookUp: Handler(bytes, lambda r, urls: look_up_files(urls, r.storage), "read"),
+    requests.ListFiles: Handler(list[bytes], _each(listing_of), "read"),
+    requests.ReadFooters: Handler(File, lambda r, files: read_footers(files, r.storage), "read"),
+    requests.Sample: Handler(File, _each(lambda r, file: sample_digest(file, r.storage)), "read"),
+    requests.Describe: Handler(requests.Variant, _each(lambda r, one: describe(one, r.storage))),
+    requests.Resolve: Handler(list[requests.SourceSchemas], _each(_resolve)),
+    steps.Convert: Handler(steps.InputRange, _convert),
+    storing.PrepareRows: Handler(storing.PrepareInput, prepare),
+    requests.Count: Handler(RowRange, _count, "decode"),
+    requests.Probe: Handler(RowRange, _probe, "decode"),
+    requests.Digest: Handler(list[RowRange], _each(lambda _, ranges: digest_rows(ranges))),
+    storing.Recall: Handler(storing.Named, _recall),
+    storing.Keep: Handler(RowRange, keep),
+    requests.Bounds: Handler(RowRange, _each(bounds_of), "read"),
+    requests.Screen: Handler(RowRange, _each(lambda r, one: suspicions(r.recipe, one)), "read"),
+    requests.Diagnose: Handler(RowRange, _diagnose, "decode"),
+}
+_decode_request = msgspec.msgpack.Decoder(requests.Request).decode

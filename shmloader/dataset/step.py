@@ -1,0 +1,203 @@
+"""Steps: what is done to a source's rows before they are sampled.
+
+A step is a deterministic function from a range of input to rows. The client's half of a step, in
+this folder, cuts the input into ranges and works out the key of each. The worker's half, in
+`workers/steps/`, makes a range's entry unless the cache has it already.
+
+Neighbouring steps fuse, so that only the last one's rows are stored. A filter or a split only puts
+a rule on each file, which the next step applies as it reads. Converting before `prepare` keeps its
+rows only until they are prepared.
+"""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from shmloader.cache.keys import key_of, step_keys
+from shmloader.cache.store import Store
+from shmloader.protocol import messages, requests, storing
+from shmloader.protocol.requests import Tasks, Workers
+from shmloader.protocol.steps import Convert
+from shmloader.spec import Spec
+
+_TASKS_A_WORKER = 32
+
+_Rows = TypeVar("_Rows")
+_Input = TypeVar("_Input")
+_Response = TypeVar("_Response")
+
+
+@dataclass(frozen=True)
+class Context:
+    """What every step works with. `storage` is the pickled `storage_options`."""
+
+    spec: Spec
+    workers: Workers
+    store: Store
+    storage: bytes
+    skips_bad_files: bool
+
+
+class Step(Protocol[_Rows]):
+    def apply(self, rows: _Rows, /) -> _Rows:
+        """Describe a source's rows after this step, given a description of them before it."""
+
+
+class StoredStep(ABC, Generic[_Input, _Response]):
+    """A step whose rows are entries of the store, which may lose them at any time.
+
+    Attributes:
+        request: What workers are asked to do with each input range.
+        made: The input ranges whose rows the dataset has, each with its response.
+    """
+
+    #: What a progress bar calls the work, and what an error calls one task of it.
+    activity: ClassVar[str]
+    work: ClassVar[str]
+    most_inputs_a_task: ClassVar[int]
+    response_type: ClassVar[Any]
+
+    request: storing.PrepareRows | Convert
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.made: list[tuple[_Input, _Response]] = []
+
+    @abstractmethod
+    def label(self, input: _Input) -> str:
+        """The input range, for messages."""
+
+    @abstractmethod
+    def check_same(self, input: _Input, before: _Response, now: Any) -> None:
+        """Raise unless an input range that was run again gave the rows that it gave before."""
+
+    def run(self, inputs: Sequence[_Input]) -> list[_Response | requests.Corrupt]:
+        """Make the rows of any of the input ranges, unless the cache has them."""
+        return self._ask(self.request, inputs)
+
+    def restore(self) -> None:
+        """Make again whatever the store has lost."""
+        again = self.run([input for input, _ in self.made])
+        for (input, before), now in zip(self.made, again, strict=True):
+            self.check_same(input, before, now)
+
+    def _ask(self, request: storing.PrepareRows | Convert, inputs: Sequence[_Input]) -> list[Any]:
+        workers = self.context.workers
+        size = len(inputs) // (_TASKS_A_WORKER * workers.count)
+        size = max(1, min(self.most_inputs_a_task, size))
+        tasks = [
+            (f"the {self.work} of {self.label(inputs[start])}", inputs[start : start + size])
+            for start in range(0, len(inputs), size)
+        ]
+        kinds = self.response_type | requests.Corrupt
+        return ask_cached(workers, request, tasks, kinds, activity=self.activity)
+
+
+def ask_cached(
+    workers: Workers,
+    request: storing.Recall | storing.Keep | storing.PrepareRows | Convert,
+    tasks: Tasks,
+    response_type: Any,
+    **options: Any,
+) -> list[Any]:
+    """Ask first for the entries that no other process is making, and then wait for the rest."""
+    kinds = response_type | storing.Busy
+    responses = workers.ask(request, tasks, kinds, remember=False, **options)
+    busy_tasks, busy_indexes, start = [], [], 0
+    for label, items in tasks:
+        busy = [n for n in range(len(items)) if isinstance(responses[start + n], storing.Busy)]
+        if busy:
+            busy_tasks.append((label, [items[n] for n in busy]))
+            busy_indexes += [start + n for n in busy]
+        start += len(items)
+    if busy_tasks:
+        waiting = replace(request, waits=True)
+        late = workers.ask(waiting, busy_tasks, kinds, remember=False, **options)
+        for index, response in zip(busy_indexes, late, strict=True):
+            responses[index] = response
+    return responses
+
+
+@functools.cache
+def pyarrow_version() -> str:
+    """Part of keys: another pyarrow may read a file that this one refuses, or write other bytes."""
+    from importlib import metadata
+
+    try:
+        return metadata.version("pyarrow")
+    except metadata.PackageNotFoundError:
+        return ""
+
+
+#: The requests whose responses follow from the request and its files alone, with the name of each
+#: one's version.
+_CACHED = {
+    requests.ReadFooters: "footers",
+    requests.Describe: "describe",
+    requests.Resolve: "resolve",
+    requests.Count: "count",
+    requests.Probe: "probe",
+}
+
+
+class CachingWorkers:
+    """`Workers` that keep metadata and counts in the store, from when that is open."""
+
+    def __init__(self, workers: Workers, store: Store) -> None:
+        self._workers, self._store = workers, store
+
+    @property
+    def count(self) -> int:
+        return self._workers.count
+
+    @property
+    def memory_bytes(self) -> int:
+        return self._workers.memory_bytes
+
+    def warn(self, text: str) -> None:
+        self._workers.warn(text)
+
+    def ask(
+        self,
+        request: requests.Request,
+        tasks: Tasks,
+        response_type: Any,
+        *,
+        activity: str = "",
+        remember: bool = True,
+        if_aborted: Callable[[Any], Any] | None = None,
+    ) -> list[Any]:
+        if not self._store.is_open or type(request) not in _CACHED:
+            return self._workers.ask(
+                request,
+                tasks,
+                response_type,
+                activity=activity,
+                remember=remember,
+                if_aborted=if_aborted,
+            )
+        items = [item for _, task in tasks for item in task]
+        keys = step_keys(_CACHED[type(request)], (request, pyarrow_version()), items)
+        self._store.hold(key_of(keys).hex(), keys)
+        by_key = dict(zip(keys, items, strict=True))
+        named = iter(map(storing.Named, keys, map(messages.encode, items)))
+
+        def aborted(item: storing.Named) -> storing.Recalled:
+            assert if_aborted is not None
+            return storing.Recalled(messages.encode(if_aborted(by_key[item.name])))
+
+        responses = ask_cached(
+            self._workers,
+            storing.Recall(self._store.settings, messages.encode(request)),
+            [(label, [next(named) for _ in task]) for label, task in tasks],
+            storing.Recalled,
+            activity=activity,
+            if_aborted=if_aborted and aborted,
+        )
+        decode = msgspec.msgpack.Decoder(response_type).decode
+        return [decode(recalled.response) for recalled in responses]

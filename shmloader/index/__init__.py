@@ -1,1 +1,0 @@
-"""From a `Spec` to manifests, by requests to workers. The client and the commands share it."""
