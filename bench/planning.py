@@ -9,9 +9,10 @@ import numpy as np
 from bench.footprint import MIB
 from bench.report import Target, publish
 from bench.rounds import make_parser
-from shmloader.order.batches import BatchSampler, share_of
-from shmloader.order.manifest import cut_groups, range_bytes
+from shmloader.order.batches import Epochs
+from shmloader.order.manifest import cut_groups
 from shmloader.order.sampler import Settings
+from shmloader.order.windows import SpreadShuffle
 
 RANKS = 1024
 GROUPS = 1_000_000
@@ -23,17 +24,17 @@ RUN_BATCHES = 4
 def plan_epoch(rows: np.ndarray, epoch: int, rank: int) -> int:
     """From row counts to every run and window that the rank asks for. Returns its rows."""
     settings = Settings(RANKS * RANK_ROWS, lanes=RANKS, shuffle=True, remainder="drop")
-    manifest = cut_groups(rows, rows * ROW_BYTES, range_bytes(settings.window_bytes))
-    plan = BatchSampler([manifest], settings)
-    (read,) = share_of(plan, plan.sizes[0], np.arange(RANK_ROWS) + rank * RANK_ROWS).reads
+    manifest = cut_groups(rows, rows * ROW_BYTES, 16 * MIB)
+    order = Epochs(source := SpreadShuffle(manifest, settings, 0), settings)
+    (read,) = order.share_of(0, np.arange(RANK_ROWS) + rank * RANK_ROWS).reads
     planned, windows = 0, set()
-    for step in range(0, plan.steps, RUN_BATCHES):
-        count = min(RUN_BATCHES, plan.steps - step)
-        for cut in plan.cuts(epoch * plan.steps + step, read.lane, count * read.rows)[0]:
+    for step in range(0, order.steps, RUN_BATCHES):
+        count = min(RUN_BATCHES, order.steps - step)
+        for cut in order.slices(epoch * order.steps + step, read.lane, count * read.rows)[0]:
             planned += cut.stop - cut.start
             if cut.window not in windows:
                 windows.add(cut.window)
-                plan.window(cut.window)
+                source.window(cut.window)
     if planned != int(rows.sum()) // settings.batch_size * RANK_ROWS:
         raise RuntimeError(f"rank {rank} planned {planned} rows, which is not its share")
     return planned

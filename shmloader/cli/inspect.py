@@ -224,10 +224,10 @@ def _source(source: SourceRanges, spec: Spec, growth: float) -> dict[str, Any]:
         ),
         "row_groups_per_window": mixing.row_groups_per_window,
         "exact_shuffle": mixing.exact,
-        "balanced_values": len(source.grouping.values)
-        if source.grouping and not source.bucketing
+        "balanced_values": len(set(source.grouping.values))
+        if source.grouping and spec.balance
         else 0,
-        "bucket_rows": source.bucketing.rows if source.bucketing else [],
+        "bucket_rows": source.grouping.bucket_rows if source.grouping else [],
         "packing": spec.pack and packing_of(source, spec.pack),
     }
 

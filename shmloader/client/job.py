@@ -1,9 +1,11 @@
-"""This rank's work as messages, and the memory that it needs."""
+"""One rank's work as messages: the job, each run of batches, and each window.
+
+The functions here size its blocks and its ring. None of them can change the stream.
+"""
 
 import copy
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -15,9 +17,9 @@ from shmloader.dataset.dataset import Dataset, SourceRanges, range_label
 from shmloader.dtypes import dtype_of
 from shmloader.errors import SpecError
 from shmloader.names import MASK, PAGE_BYTES, whole_pages
-from shmloader.order.batches import BatchSampler, Share, WindowId, share_of
-from shmloader.order.indices import BLOCK_SHIFT, Integers, starts_of
-from shmloader.order.sampler import Demand
+from shmloader.order.batches import BatchSampler, Share
+from shmloader.order.indices import Integers
+from shmloader.order.sampler import Demand, Sampler, WindowId
 from shmloader.protocol import messages
 from shmloader.protocol.batches import (
     SHARED_PERMUTATION_ROWS,
@@ -27,49 +29,20 @@ from shmloader.protocol.batches import (
     Run,
     RunPosition,
     Selection,
-    Spans,
     StoredJob,
     WindowRows,
     dense_outputs,
     lay_out,
-    shaped_outputs,
 )
 from shmloader.protocol.blocks import WORD_BYTES, layout_of
 from shmloader.protocol.digests import short_digest
 from shmloader.protocol.messages import MAX_SLOTS
 from shmloader.protocol.ranges import RangeTable
-from shmloader.protocol.recipe import VARIES, Outputs, Padded, Recipe
+from shmloader.protocol.recipe import VARIES, Outputs, Recipe
 from shmloader.protocol.requests import Workers
 from shmloader.spec import Spec
-from shmloader.spec.columns import several_lanes
 
 from .keeping import hold_blocks, store_blocks
-
-# MERGED:
-# What workers need in order to compute a source's global order.
-
-
-def spans_of(index: Dataset, order: BatchSampler, number: int) -> Spans:
-    source = index.sources[number]
-    if (grouping := source.grouping) is not None:
-        sizes, quotas, lengths, codes = (
-            grouping.sizes,
-            grouping.quotas,
-            grouping.lengths,
-            grouping.codes,
-        )
-    else:
-        sizes, quotas = [order.items[number] // order.row_items], [1]
-        lengths, codes = source.manifest.items, np.arange(len(source.manifest)) << BLOCK_SHIFT
-    codes = codes + (index.first_blocks[number] << BLOCK_SHIFT)
-    return Spans(sizes, quotas, starts_of(lengths).tobytes(), codes.tobytes())
-
-
-# MERGED:
-# How much memory a job needs, how large its ring is, and how far ahead it decodes.
-#
-# Nothing here can change the stream.
-
 
 _RUN_BYTES = 24 << 20
 _RUN_BATCHES = 256
@@ -78,6 +51,8 @@ _HELD_SLOTS = 3
 _REMOTE_AHEAD = 2.0
 #: What an Arrow stream of one column takes beside its values.
 _STREAM_BYTES = 512
+#: Lists that are padded to their longest are taken to grow so many times.
+_PADDING = 3
 
 
 class Geometry(NamedTuple):
@@ -110,59 +85,45 @@ def loose_bytes(source: SourceRanges) -> Integers:
     return np.asarray(source.loose_bytes[manifest.group] * part, np.int64)
 
 
-def host_bytes(index: Dataset, rows: int) -> int:
+def host_bytes(dataset: Dataset, rows: int) -> int:
     """What the host columns of a batch are likely to take, with room for larger rows."""
-    if not index.recipe.host:
+    if not dataset.recipe.host:
         return 0
     row_bytes = max(
         int(source.loose_bytes.sum()) / max(1, int(source.metadata.group_rows.sum()))
-        for source in index.sources
+        for source in dataset.sources
     )
-    return int(1.5 * rows * row_bytes) + len(index.recipe.host) * (_STREAM_BYTES + 4 * rows)
+    return int(1.5 * rows * row_bytes) + len(dataset.recipe.host) * (_STREAM_BYTES + 4 * rows)
 
 
-def need_bytes(order: BatchSampler, costs: list[Integers], lanes_read: int) -> int:
-    """The blocks that one batch may need at once: in each lane, the windows that it straddles."""
-    share = max(size.rows for size in order.sizes) // order.settings.lanes
-    all_pages = [-(-cost // PAGE_BYTES) * PAGE_BYTES for cost in costs]
+def need_bytes(dataset: Dataset, order: BatchSampler, costs: list[Integers], lanes: int) -> int:
+    """The blocks that one batch may need at once, for a rank that reads so many lanes."""
+    pages = [-(-cost // PAGE_BYTES) * PAGE_BYTES for cost in costs]
 
     @functools.cache
-    def need(source: int, drawn: int) -> int:
-        if not len(pages := all_pages[source]):
+    def need(sampler: Sampler, items: int) -> int:
+        if not sampler.items:
             return 0
-        rows = int(order.manifests[source].rows.sum())
-        demand = Demand(
-            data_bytes=int(pages.sum()),
-            largest_bytes=int(pages.max()),
-            batch_part=drawn * order.row_items / order.items[source],
-            lanes=lanes_read,
-            permutation_bytes=whole_pages(WORD_BYTES * rows) * (rows > SHARED_PERMUTATION_ROWS),
-        )
-        return whole_pages(order.orders[source].need_bytes(demand))
+        rows = int(dataset.sources[sampler.source].manifest.rows.sum())
+        permutation_bytes = whole_pages(WORD_BYTES * rows) if rows > SHARED_PERMUTATION_ROWS else 0
+        demand = Demand(pages[sampler.source], items, lanes, permutation_bytes)
+        return whole_pages(sampler.need_bytes(demand))
 
-    return max(
-        sum(need(source, math.ceil(share * part)) for source, part in mixture.parts)
-        for mixture in order.stages.mixtures
-    )
+    return max(sum(itertools.starmap(need, draw)) for draw in order.draws())
 
 
 def most_batches(order: BatchSampler) -> int:
     """A limit on a run. Each pass over a source costs a window, however few its rows are."""
-    batch_items = max(size.rows for size in order.sizes) * order.row_items
-    passes = max(
-        sum(
-            batch_items * part / max(order.items[source], 1)
-            for source, part in mixture.parts
-            if not order.orders[source].is_continuous
-        )
-        for mixture in order.stages.mixtures
+    passes = order.settings.lanes * max(
+        sum(items / max(each.items, 1) for each, items in draw if not each.needs_all_blocks)
+        for draw in order.draws()
     )
     return max(1, int(_RUN_PASSES / passes)) if passes else _RUN_BATCHES
 
 
 def ahead_items(order: BatchSampler, workers: int, *, is_remote: bool) -> list[int]:
     """For each source, how far ahead a lane decodes. Remote bytes are asked for sooner."""
-    parts = [source_order.ahead_part(workers, _RUN_BYTES) for source_order in order.orders]
+    parts = [source.ahead_part(workers, _RUN_BYTES) for source in order.sources]
     if is_remote:
         parts = [max(part, min(_REMOTE_AHEAD * part, 1 / order.settings.lanes)) for part in parts]
     return [max(1, int(part * items)) for part, items in zip(parts, order.items, strict=True)]
@@ -205,16 +166,8 @@ def least_geometry(batch_bytes: int, prefetch: int | None) -> Geometry:
     return Geometry(min(prefetch or 1, MAX_SLOTS), 0, whole_pages(batch_bytes), 1)
 
 
-# MERGED:
-# This rank's work, as messages: the job, each run of batches, and each window.
-
-
-#: Lists that are padded to their longest are taken to grow so many times.
-_PADDING = 3
-
-
 class Job:
-    """`rows` are this rank's rows of a global batch of each of the plan's sizes.
+    """`rows` are this rank's rows of a global batch of each of the sampler's sizes.
 
     Attributes:
         batch_bytes: What the largest batch is expected to take.
@@ -225,7 +178,7 @@ class Job:
     def __init__(
         self,
         spec: Spec,
-        index: Dataset,
+        dataset: Dataset,
         order: BatchSampler,
         rows: Sequence[Integers],
         code: tuple[Code, str] | None,
@@ -233,15 +186,14 @@ class Job:
         narrows: bool,
         cache: bool | str,
     ) -> None:
-        _check_lanes(index.recipe, order.settings.lanes)
-        self.order, self.index = order, index
+        self.order, self.index = order, dataset
         self.has_transform = code is not None
-        self.may_be_slow = self.has_transform or bool(index.recipe.images)
-        self.recipe = _narrow(index.recipe, spec) if narrows and code is None else index.recipe
+        self.may_be_slow = self.has_transform or dataset.recipe.is_slow
+        self.recipe = _narrow(dataset.recipe, spec) if narrows and code is None else dataset.recipe
         has_mask = spec.remainder == "pad" or spec.on_error == "mask"
         if has_mask and MASK in self.recipe.names and spec.on_error != "mask":
             raise SpecError(f'remainder="pad" adds "{MASK}", which the data has too; rename that')
-        self._shares = [share_of(order, *pair) for pair in zip(order.sizes, rows, strict=True)]
+        self._shares = [_share(order, n, own, self.recipe) for n, own in enumerate(rows)]
         self._real_rows = [int(share.real.sum()) for share in self._shares]
         self.lanes_read = len(self._shares[0].reads)
         self._config = JobConfig(
@@ -252,25 +204,21 @@ class Job:
             has_mask=has_mask,
             narrows=narrows,
             code=code[0] if code else None,
-            blocks=index.first_blocks[-1],
-            spans=tuple(
-                spans_of(index, order, source_order.source)
-                for source_order in order.orders
-                if source_order.is_continuous
-            ),
+            blocks=dataset.first_blocks[-1],
+            tables=tuple((dataset.first_blocks[each.source], each.table) for each in order.sources),
         )
-        self.varies = self.has_transform or len(self.recipe.host) > len(self.recipe.images)
-        self._costs = [block_bytes(source, self.recipe) for source in index.sources]
+        self.varies = self.has_transform or self.recipe.varies
+        self._costs = [block_bytes(source, self.recipe) for source in dataset.sources]
         self.batch_bytes = max(
-            _batch_bytes(self._outputs(len(own), size.length), index, len(own))
+            _batch_bytes(self._outputs(len(own), size.length), dataset, len(own))
             for size, own in zip(order.sizes, rows, strict=True)
         )
-        self.need_bytes = need_bytes(order, self._costs, self.lanes_read)
+        self.need_bytes = need_bytes(dataset, order, self._costs, self.lanes_read)
         self._most_batches = most_batches(order)
         self._cache, self._code_name = cache, code[1] if code else ""
         self.is_stored = False
         if cache == "disk":
-            self.recipe = replace(self.recipe, store=index.store.settings)
+            self.recipe = replace(self.recipe, store=dataset.store.settings)
 
     @cached_property
     def open(self) -> messages.Open:
@@ -288,7 +236,7 @@ class Job:
 
     @property
     def needs_all_blocks(self) -> bool:
-        return any(source_order.needs_all_blocks for source_order in self.order.orders)
+        return any(source.needs_all_blocks for source in self.order.sources)
 
     def from_store(self) -> "Job | None":
         """The same job for when its blocks do not fit memory, if it may use a store."""
@@ -341,49 +289,49 @@ class Job:
 
     def _outputs(self, rows: int, length: int) -> Outputs:
         dense = dense_outputs(self.recipe, rows, self.order.row_items, self._config.has_mask)
-        return dense + shaped_outputs(self.recipe, rows, length)
+        return dense + self.recipe.collated_arrays(rows, length)
 
     def longest_run(self, start: int) -> int:
         """How many batches from `start` on can share a slot."""
-        most = max(1, min(self.order.full_steps - start % self.order.steps, self._most_batches))
-        return self.order.stages.until_change(start, most)
+        return self.order.run_length(start, self._most_batches)
 
     def run(self, start: int, count: int) -> tuple[Run, list[WindowId]]:
         order = self.order
         epoch, step = divmod(start, order.steps)
         number = order.size_number(start)
         windows: dict[WindowId, int] = {}
-        quotas = order.stages.mixture(start).quotas
-        phase = order.first_row(start) % sum(quotas)
+        quotas, phase, rotates = order.turns(start)
         lanes = []
         for lane, rows, shift in self._shares[number].reads:
-            cuts = [
+            slices = [
                 [(windows.setdefault(w, len(windows)), low, high) for w, low, high in source]
-                for source in order.cuts(start, lane, rows * count, shift)
+                for source in order.slices(start, lane, rows * count, shift)
             ]
-            lanes.append(LaneRun(lane, phase, rows * count, cuts))
-        row = order.first_row(start) * order.settings.lanes % 2**64
-        place = RunPosition(order.place_epoch(start), row, order.stages.batch_size(start))
+            lanes.append(LaneRun(lane, phase, rows * count, slices))
+        key_epoch, row = order.position(start)
+        position = RunPosition(key_epoch, row % 2**64, order.stages.batch_size(start))
         length = order.sizes[number].length
-        return Run(epoch, step, count, number, lanes, length, place, quotas), list(windows)
+        run = Run(epoch, step, count, number, lanes, length, position, quotas, rotates)
+        return run, list(windows)
 
     def ahead(self, start: int, items: list[int]) -> list[WindowId]:
         """The windows to decode ahead, one of each lane at a time."""
-        lanes = [self.order.ahead(start, read.lane, items) for read in self._shares[0].reads]
+        lanes = [self.order.upcoming(start, read.lane, items) for read in self._shares[0].reads]
         alternating = itertools.chain.from_iterable(itertools.zip_longest(*lanes))
         return list(dict.fromkeys(window for window in alternating if window is not None))
 
     def declare(self, serial: int, name: WindowId) -> messages.Declare:
-        source, window = self.index.sources[name.source], self.order.window(name)
-        whole = name.source if self.order.orders[name.source].is_continuous else None
-        if self.is_stored and whole is not None:
-            return messages.Declare(
-                serial, messages.encode(WindowRows([], [], 0, 0, b"", whole)), []
-            )
+        source = self.index.sources[name.source]
+        sampler = self.order.sources[name.source]
+        table = None if sampler.table is None else name[:3]
+        if self.is_stored and table:
+            payload = messages.encode(WindowRows([], [], 0, 0, b"", table=table))
+            return messages.Declare(serial, payload, [])
+        window = sampler.window(name)
         blocks = (window.ranges + self.index.first_blocks[name.source]).tolist()
         counts = source.manifest.rows[window.ranges].tolist()
         payload = messages.encode(
-            WindowRows(blocks, counts, window.skip, window.count, window.key, whole)
+            WindowRows(blocks, counts, window.skip, window.count, window.key, window.tokens, table)
         )
         if self.is_stored:
             return messages.Declare(serial, payload, [])
@@ -406,6 +354,14 @@ class Job:
         return messages.Declare(serial, payload, block_requests)
 
 
+def _share(order: BatchSampler, number: int, rows: Integers, recipe: Recipe) -> Share:
+    """A rank that pads to the longest row of the global batch has to read every lane."""
+    if not recipe.needs_global_batch:
+        return order.share_of(number, rows)
+    whole = order.share_of(number, np.arange(order.sizes[number].rows))
+    return Share(whole.reads, whole.pick[rows], whole.real[rows])
+
+
 def _selection(share: Share, rows: Integers) -> Selection:
     read = sum(read.rows for read in share.reads)
     takes_all = np.array_equal(share.pick, np.arange(read))
@@ -418,19 +374,13 @@ def _selection(share: Share, rows: Integers) -> Selection:
     )
 
 
-def _batch_bytes(outputs: Outputs, index: Dataset, rows: int) -> int:
+def _batch_bytes(outputs: Outputs, dataset: Dataset, rows: int) -> int:
     """A guess where sizes vary. A batch that takes more gets a larger ring."""
     fixed = [output for output in outputs if VARIES not in output[2]]
-    if len(index.recipe.images) == len(index.recipe.host):
+    if not dataset.recipe.varies:
         return lay_out(fixed).size
-    pads = any(isinstance(h.form, Padded) and not h.form.to_bucket for h in index.recipe.host)
-    return lay_out(fixed).size + host_bytes(index, rows) * (_PADDING if pads else 1)
-
-
-def _check_lanes(recipe: Recipe, lanes: int) -> None:
-    for output in recipe.host:
-        if lanes > 1 and isinstance(output.form, Padded):
-            raise several_lanes(output.name, lanes)
+    growth = _PADDING if dataset.recipe.needs_global_batch else 1
+    return lay_out(fixed).size + host_bytes(dataset, rows) * growth
 
 
 def _narrow(recipe: Recipe, spec: Spec) -> Recipe:

@@ -15,8 +15,8 @@ import numpy as np
 
 from shmloader.dataset.dataset import Dataset
 from shmloader.errors import LostEntryError, MemoryBudgetError, TransformError
-from shmloader.order.batches import WindowId
 from shmloader.order.indices import BLOCK_SHIFT, ROW_MASK
+from shmloader.order.sampler import WindowId
 from shmloader.protocol import messages
 from shmloader.protocol.batches import BatchLayout, Written
 from shmloader.text import shown

@@ -1,4 +1,9 @@
-"""Finds a saved state's position in this stream."""
+"""Finds a saved state's position in this stream.
+
+A state records only what lies behind its position: the stages that have begun, and their sources.
+So it loads under any `Spec` that differs in its future alone. While the first stage lasts, it is
+the state of the same `Spec` without schedules.
+"""
 
 import bisect
 import contextlib
@@ -19,15 +24,8 @@ from shmloader.spec import Spec, sizes_that_split
 from . import state
 from .stream import make_sampler
 
-# MERGED:
-# What lies behind a position: the stages that have begun, and their sources.
-#
-# A state records only that, so it loads under any `Spec` that differs in its future alone. While the
-# first stage lasts, it is the state of the same `Spec` without schedules.
-
-
 _DIGEST_CHARACTERS = 16
-#: Marks a state whose split 0.2.0 would have made otherwise; see `legacy.py`. It is never compared.
+#: Marks a state whose split 0.2.0 would have made otherwise. It is never compared.
 SPLIT = "split"
 
 
@@ -117,12 +115,11 @@ def _digest(entries: Sequence[tuple[int, Any]]) -> str:
     return f"(#{short_digest([messages.encode(entries)])[:_DIGEST_CHARACTERS]})"
 
 
-# MERGED:
 # States of 0.2.0 that bring their own index, and so their own order.
 #
 # That release split after `prepare`, knew files by their base names alone, and listed stray files
-# among loose ones. Such a state loads where it had the rows that there are today. Otherwise going on
-# would train on rows that are held out now, or on no images, so it is refused.
+# among loose ones. Such a state loads where it had the rows that there are today. Otherwise going
+# on would train on rows that are held out now, or on no images, so it is refused.
 
 
 def past_of(state: Any, own: Past, spec: Spec, workers: Workers) -> Past:
@@ -151,8 +148,9 @@ def past_of(state: Any, own: Past, spec: Spec, workers: Workers) -> Past:
             else "split files of one name in different folders alike"
         )
         raise StateError(
-            f"The state was saved with another split of {now.metadata.label}: shmloader 0.2.0 {how}. "
-            "This part has other rows now. Start afresh; or, to go on with the old rows, give "
+            f"The state was saved with another split of {now.metadata.label}: shmloader 0.2.0 "
+            f"{how}. This part has other rows now. Start afresh; or, to go on with the old rows, "
+            "give "
             f"dataclasses.replace(spec, subset={dataclasses.replace(spec.subset, legacy=True)!r}), "
             "and legacy=True to the other parts too."
         )

@@ -56,18 +56,13 @@ def identity(spec: Spec, index: Dataset, order: BatchSampler) -> dict[str, Any]:
 
     A setting with no effect on the order is None.
     """
-    settings, orders = order.settings, order.orders[: len(index.sources)]
+    settings, samplers = order.settings, order.sources[: len(index.sources)]
     filters = [source.filter_digest for source in index.sources]
-    windows = [
-        array.astype("<i8").tobytes()
-        for source_order in orders
-        if not source_order.is_fixed
-        for array in (source_order.manifest.size, source_order.manifest.items)
-    ]
+    windows = [part for sampler in samplers for part in sampler.fingerprint()]
     remainder = "drop" if spec.remainder == "drop" else "keep or pad"
-    later = {"balance": spec.balance and _strata(index)} if spec.shuffle == "global" else {}
+    later = {"balance": spec.balance and _groups_digest(index)} if spec.shuffle == "global" else {}
     if spec.buckets is not None:
-        later["buckets"] = _strata(index, spec.buckets.batch_sizes(settings.batch_size))
+        later["buckets"] = _groups_digest(index, spec.buckets.batch_sizes(settings.batch_size))
     return {
         "batch_size": settings.batch_size,
         "shuffle": spec.shuffle,
@@ -79,7 +74,7 @@ def identity(spec: Spec, index: Dataset, order: BatchSampler) -> dict[str, Any]:
         "weights": short_digest([messages.encode(settings.quotas)]),
         "filter": short_digest([messages.encode(filters)]) if any(filters) else None,
         "data": index.data_digest,
-        "items": sum(order.items[: len(orders)]),
+        "items": sum(order.items[: len(samplers)]),
         "windows": short_digest(windows),
         **later,
         **({_JSON: ", ".join(map(quoted, index.json_outputs))} if index.json_outputs else {}),
@@ -87,9 +82,14 @@ def identity(spec: Spec, index: Dataset, order: BatchSampler) -> dict[str, Any]:
     }
 
 
-def _strata(index: Dataset, batch_sizes: Sequence[int] = ()) -> str:
-    grouping = [source.grouping for source in index.sources if source.grouping is not None]
-    parts = (messages.encode((each.values, each.sizes, each.quotas)) for each in grouping)
+def _groups_digest(index: Dataset, batch_sizes: Sequence[int] = ()) -> str:
+    parts = [
+        messages.encode((each.values, each.sizes, each.quotas))
+        if not each.buckets
+        else messages.encode((each.buckets, each.sizes, []))
+        for source in index.sources
+        if (each := source.grouping) is not None
+    ]
     rule = index.recipe.grouping
     assert rule is not None
     own = (

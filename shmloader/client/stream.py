@@ -1,8 +1,11 @@
-"""This rank's stream: the job that suits its ranks and lanes, and each batch by index."""
+"""One rank's stream: the samplers that a `Spec` implies, the job that suits the ranks and lanes,
+and each batch by index."""
 
+import dataclasses
 import itertools
 import math
 import sys
+from fractions import Fraction
 from typing import Any, NamedTuple, TypeVar
 
 from shmloader import checks
@@ -11,9 +14,11 @@ from shmloader.dataset.source import label_of
 from shmloader.dtypes import dtype_of
 from shmloader.errors import SpecError, TransformError
 from shmloader.order import mixing
-from shmloader.order.batches import BatchSampler
+from shmloader.order.batches import BatchSampler, Endless, Epochs
 from shmloader.order.buckets import BucketSampler
-from shmloader.order.sampler import Settings
+from shmloader.order.groups import GlobalShuffle, Groups, GroupSampler, GroupWindows
+from shmloader.order.sampler import Sampler, Settings
+from shmloader.order.windows import window_sampler
 from shmloader.protocol.batches import BatchLayout, Code
 from shmloader.spec import Mix, Spec, batch_sizes, given_lanes, listed_sources, mix_of
 from shmloader.text import quoted
@@ -24,23 +29,12 @@ from .outputs import Batch, NumpyOutput, Split, marked
 from .ring import Bytes, Reader
 from .session import Session
 
-# MERGED:
-# The plan that a `Spec` and its index imply.
-
+_MOST_KINDS = 1 << 16
 
 _T = TypeVar("_T")
 
 
-def make_sampler(spec: Spec, index: Dataset, lanes: int) -> BatchSampler:
-    if spec.steps_per_epoch is not None or spec.balance is not None:
-        for source in index.sources:
-            if not len(source.manifest):
-                selects = index.recipe.selects or source.metadata.drops_rows
-                empty = "empty after the filter" if selects else "empty"
-                raise SpecError(
-                    f"{source.metadata.label} is {empty}, so it cannot feed an endless stream; "
-                    "remove it or give it data"
-                )
+def make_sampler(spec: Spec, dataset: Dataset, lanes: int) -> BatchSampler:
     sizes, quotas = _changes(batch_sizes(spec)), _changes(_quotas(mix_of(spec)))
     settings = Settings(
         batch_size=sizes[0][1],
@@ -50,14 +44,68 @@ def make_sampler(spec: Spec, index: Dataset, lanes: int) -> BatchSampler:
         window_bytes=checks.size("shuffle_window", spec.shuffle_window),
         remainder=spec.remainder,
         pack_length=spec.pack.length if spec.pack and spec.pack.split else None,
-        steps_per_epoch=_steps(spec, index),
+        steps_per_epoch=spec.steps_per_epoch,
         quotas=quotas[0][1],
         later_sizes=sizes[1:],
         later_quotas=quotas[1:],
+        is_released=True,
     )
-    if (bucketing := index.sources[0].bucketing) is not None:
-        return BucketSampler(index.sources[0].manifest, settings, bucketing)
-    return BatchSampler([source.manifest for source in index.sources], settings)
+    if spec.steps_per_epoch is not None or spec.balance is not None or len(dataset.sources) > 1:
+        _check_none_empty(dataset)
+        steps = spec.steps_per_epoch or _steps_of_first_pass(spec, dataset, settings)
+        settings = dataclasses.replace(settings, steps_per_epoch=steps)
+    sources = [source_sampler(spec, each, settings, n) for n, each in enumerate(dataset.sources)]
+    grouped = [source for source in sources if isinstance(source, GroupSampler)]
+    if spec.buckets is not None and grouped and grouped[0].groups.buckets:
+        rule = dataset.recipe.grouping
+        lengths = [int(n) if rule and rule.are_lists else 0 for n in spec.buckets.lengths]
+        return BucketSampler(grouped, settings, lengths, spec.buckets.batch_sizes)
+    return Endless(sources, settings) if settings.is_endless else Epochs(sources[0], settings)
+
+
+def source_sampler(spec: Spec, source: SourceRanges, settings: Settings, number: int) -> Sampler:
+    manifest, groups = source.manifest, source.grouping
+    if spec.shuffle == "global":
+        return GlobalShuffle(manifest, settings, number, groups or Groups.whole(manifest))
+    if groups is not None:
+        return GroupWindows(manifest, settings, number, groups, _sizes(spec, settings.batch_size))
+    return window_sampler(manifest, settings, number)
+
+
+def _sizes(spec: Spec, batch_size: int) -> list[int]:
+    """The rows of a full batch; with buckets, of each one's."""
+    return spec.buckets.batch_sizes(batch_size) if spec.buckets else [batch_size]
+
+
+def _check_none_empty(dataset: Dataset) -> None:
+    for source in dataset.sources:
+        if not len(source.manifest):
+            selects = dataset.recipe.selects or source.metadata.drops_rows
+            empty = "empty after the filter" if selects else "empty"
+            raise SpecError(
+                f"{source.metadata.label} is {empty}, so it cannot feed an endless stream; "
+                "remove it or give it data"
+            )
+
+
+def _steps_of_first_pass(spec: Spec, dataset: Dataset, settings: Settings) -> int:
+    """The full batches of an endless stream until a source has given as many rows as it has."""
+    sizes, total = _sizes(spec, settings.batch_size), sum(settings.quotas)
+    batches_a_row, ends = Fraction(0), []
+    for source, quota in zip(dataset.sources, settings.quotas, strict=True):
+        part, groups = Fraction(quota, total), source.grouping
+        weights = groups.bucket_weights if groups and groups.buckets else {0: Fraction(1)}
+        batches_a_row += part * sum(weight / sizes[bucket] for bucket, weight in weights.items())
+        rows = int(source.manifest.items.sum()) // settings.row_items
+        ends.append((rows / part, rows, source.metadata.label))
+    drawn, rows, label = min(ends)
+    if not (steps := int(drawn * batches_a_row)):
+        raise SpecError(
+            f"The {rows} rows of {label} do not last for one batch of {settings.batch_size}; say "
+            "how long an epoch is with steps_per_epoch",
+            code="no_batches",
+        )
+    return steps
 
 
 def _quotas(mix: Mix) -> dict[int, tuple[int, ...]]:
@@ -78,24 +126,6 @@ def _changes(schedule: dict[int, _T]) -> tuple[tuple[int, _T], ...]:
     return tuple(next(entries) for _, entries in runs)
 
 
-def _steps(spec: Spec, index: Dataset) -> int | None:
-    """A balanced stream has no end of its own, so by default an epoch is as long as the data."""
-    if spec.balance is None or spec.steps_per_epoch is not None:
-        return spec.steps_per_epoch
-    rows = int(index.sources[0].manifest.rows.sum())
-    size = batch_sizes(spec)[0]
-    if rows < size:
-        raise SpecError(
-            f"The {rows} rows do not fill one batch of {size}; say how long a balanced "
-            "epoch is with steps_per_epoch"
-        )
-    return rows // size
-
-
-# MERGED:
-# How far each source of a mix has come.
-
-
 def sources_progress(spec: Spec, order: BatchSampler, index: int) -> list[dict[str, Any]]:
     """In the order in which the sources were given, over all ranks' batches before `index`."""
     mix = mix_of(spec)
@@ -109,10 +139,6 @@ def sources_progress(spec: Spec, order: BatchSampler, index: int) -> list[dict[s
         passes = rows * order.row_items / items
         found.append({**name, "source": label_of(source.paths), "rows": rows, "passes": passes})
     return found
-
-
-# MERGED:
-# How well the windows of `shuffle=True` mix a source.
 
 
 #: With fewer row groups in a batch's windows, it shows the order of the files.
@@ -140,17 +166,10 @@ def poor_mixing(source: SourceRanges, spec: Spec, lanes_read: int) -> str:
     if not spec.shuffle or exact or drawn >= WELL_MIXED_GROUPS:
         return ""
     return (
-        f"A shuffle window holds only {groups:g} row groups of {source.metadata.label}, so rows that "
-        'are stored together stay together. Use shuffle="global"; or, for data too large to '
-        "store, more lanes or a larger shuffle_window."
+        f"A shuffle window holds only {groups:g} row groups of {source.metadata.label}, so "
+        'rows that are stored together stay together. Use shuffle="global"; or, for data '
+        "too large to store, more lanes or a larger shuffle_window."
     )
-
-
-# MERGED:
-# This rank's stream: the job that suits its ranks and lanes, and each batch by index.
-
-
-_MOST_KINDS = 1 << 16
 
 
 class Stream:
@@ -163,14 +182,14 @@ class Stream:
     def __init__(
         self,
         spec: Spec,
-        index: Dataset,
+        dataset: Dataset,
         session: Session,
         output: NumpyOutput,
         code: tuple[Code, str] | None,
         given_ranks: tuple[int | None, int | None],
         cache: bool | str,
     ) -> None:
-        self._spec, self._index, self._session = spec, index, session
+        self._spec, self._dataset, self._session = spec, dataset, session
         self._output = output
         self._has_transform = spec.transform is not None
         self._inline: Any = None
@@ -275,17 +294,17 @@ class Stream:
                 )
 
     def _default_lanes(self, world_size: int) -> int:
-        sizes = batch_sizes(self._spec).values()
+        sizes = [n for size in batch_sizes(self._spec).values() for n in _sizes(self._spec, size)]
         by_ranks = self._spec.shuffle is True or self._spec.lanes == "ranks"
         return math.gcd(world_size, *sizes) if by_ranks else 1
 
     def _start(self, found: tuple[int, int], lanes: int | None, narrows: bool) -> Job:
         spec = self._spec
-        order = make_sampler(spec, self._index, lanes or self._default_lanes(found[1]))
+        order = make_sampler(spec, self._dataset, lanes or self._default_lanes(found[1]))
         rows = self._output.rows(Split(order.sizes, *found, self._has_transform))
         is_inline = self._has_transform and self._code is None
         in_pool = narrows and not is_inline
-        job = Job(spec, self._index, order, rows, self._code, narrows=in_pool, cache=self._cache)
+        job = Job(spec, self._dataset, order, rows, self._code, narrows=in_pool, cache=self._cache)
         if not self._has_transform:
             outputs = _marked_outputs(job, 0)
             for name, dtype, _ in outputs:

@@ -1,14 +1,15 @@
-"""The groups of a source's rows, by balanced value or by bucket: their sizes, and where their rows lie."""
+"""The groups of a source's rows, by balanced value and by bucket, from the counts of its ranges."""
 
 import zlib
-from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 
 from shmloader.errors import SpecError
 from shmloader.order import mixing
-from shmloader.order.buckets import Bucketing, arrivals_of
-from shmloader.order.indices import BLOCK_SHIFT, Integers, starts_of
+from shmloader.order.buckets import arrivals_of
+from shmloader.order.groups import Groups
+from shmloader.order.indices import BLOCK_SHIFT, starts_of
 from shmloader.protocol.recipe import GroupRule
 from shmloader.protocol.requests import GroupCounts, Workers
 from shmloader.spec import Balance, Spec
@@ -25,21 +26,7 @@ MAX_SPANS = 1 << 24
 Key = int | str
 
 
-@dataclass(frozen=True)
-class Grouping:
-    """A *span* is one stratum's rows in one range. Spans are sorted by stratum, then by range.
-
-    Attributes:
-        values, sizes, quotas: For each stratum that is drawn from.
-        lengths: Each span's rows.
-        codes: Its range and its first row, once that range's rows are sorted by stratum.
-    """
-
-    values: list[Key]
-    sizes: list[int]
-    quotas: list[int]
-    lengths: Integers
-    codes: Integers
+Grouping = Groups
 
 
 def balanced_groups(tallies: list[GroupCounts], balance: Balance, label: str) -> Grouping:
@@ -84,7 +71,7 @@ def gathered(tallies: list[GroupCounts], values: list[Key], quotas: list[int]) -
     stratum, length, code = map(np.concatenate, (grouping, lengths, codes))
     spans = np.argsort(stratum, kind="stable")[np.count_nonzero(stratum < 0) :]
     sizes = np.add.reduceat(length[spans], np.flatnonzero(np.diff(stratum[spans], prepend=-1)))
-    return Grouping(values, sizes.tolist(), quotas, length[spans], code[spans])
+    return Grouping(values, sizes.tolist(), quotas, [], {}, length[spans], code[spans])
 
 
 def _shares(present: list[Key], balance: Balance, about: str) -> dict[Key, float]:
@@ -121,7 +108,7 @@ def _listed(values: list[Key]) -> str:
 
 def buckets_of(
     workers: Workers, tallies: list[GroupCounts], spec: Spec, rule: GroupRule
-) -> tuple[Grouping, Bucketing] | tuple[None, None]:
+) -> tuple[Grouping, Grouping] | tuple[None, None]:
     """`tallies` are those of the ranges that have rows. Dropped rows are in no bucket."""
     assert spec.buckets is not None and isinstance(spec.batch_size, int)
     numbers = {value for group_counts in tallies for value in group_counts.values}
@@ -137,12 +124,12 @@ def buckets_of(
                 f'batch of {batch_sizes[number]}, so none ever comes; use remainder="pad".'
             )
     ranges = (np.frombuffer(zlib.decompress(t.sequence), np.uint16) for t in tallies if t.sequence)
-    bucketing = Bucketing(
-        [int(rule.lengths[number]) * rule.are_lists for number in present],
-        [batch_sizes[number] for number in present],
-        grouping.sizes,
-        grouping.lengths,
-        grouping.codes,
-        np.searchsorted(present, arrivals_of(ranges, batch_sizes)),
+    weights = {
+        n: Fraction(rows, sum(grouping.sizes))
+        for n, rows in zip(present, grouping.sizes, strict=True)
+    }
+    arrivals = None if spec.shuffle else arrivals_of(ranges, batch_sizes)
+    grouping = grouping._replace(
+        quotas=[1] * len(present), buckets=present, bucket_weights=weights, arrivals=arrivals
     )
-    return grouping, bucketing
+    return grouping, grouping

@@ -320,7 +320,8 @@ class Evaluation:
         own = batch[MASK].tolist() if MASK in batch else [True] * row_count(batch)
         real = np.concatenate(list(dict(gather_object([(self._data_rank, own)])).values()))
         order = self._order
-        shares = order.share if len(real) == order.settings.batch_size else order.extras
+        number = 0 if len(real) == order.settings.batch_size else len(order.sizes) - 1
+        shares = order.lane_rows(number)
         return list(np.arange(order.settings.lanes).repeat(shares)[real])
 
 

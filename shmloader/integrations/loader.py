@@ -118,14 +118,7 @@ class Dataset(torch.utils.data.Dataset):  # type: ignore[misc]
 
     def __len__(self) -> int:
         """The real rows of an epoch, over all ranks. With a schedule, of the first."""
-        order = self.lazy.order
-        if self.lazy.spec.buckets is not None:
-            return sum(
-                order.sizes[order.size_number(step)].real_rows for step in range(order.steps)
-            )
-        if order.endless:
-            return order.stages.first_row(order.steps) * order.settings.lanes
-        return order.full_steps * order.settings.batch_size + order.rest
+        return self.lazy.order.epoch_rows()
 
     def __getitem__(self, index: Any) -> NoReturn:
         raise SpecError(NO_ROWS)

@@ -1,24 +1,35 @@
-"""Arrays of row numbers, and their keyed permutations."""
+"""Arrays of row numbers, and their keyed permutations. All results are stored formats.
+
+Every random choice has a key of its own. `shuffle` permutes an array with `RandomState`, whose
+output NumPy keeps fixed.
+
+`permute` needs no table. It splits a number into a high and a low half, and in each round adds a
+keyed hash of one half to the other. That can be undone, so it permutes all numbers of that many
+bits (a Feistel network). A result beyond the size goes through again until it is within it (cycle
+walking). Adding, unlike the usual XOR, also gives odd permutations. Small halves get more rounds,
+since each round mixes them less. All arithmetic is modulo 2**64, and `workers/native/_order.c`
+computes the same.
+"""
 
 import enum
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-# MERGED:
-# Every random choice of the stream, each from its own key.
-#
-# Shuffles use `RandomState`, whose output NumPy keeps fixed; `Generator` methods may change.
-
-
 Integers = NDArray[np.int64]
+Words = NDArray[np.uint64]
 
 #: A row is named by a *code*: its block's number, shifted by this, plus its row in the block.
 BLOCK_SHIFT = 32
 ROW_MASK = (1 << BLOCK_SHIFT) - 1
 _TILE_ROWS = 1 << 16
+
+_STRIDE = 0x9E3779B97F4A7C15
+_LEAST_BITS = 6
+_SMALL_BITS = 16
+_ROUNDS, _SMALL_ROUNDS = 6, 12
+_POWERS = 1 << np.arange(63, dtype=np.int64)
 
 
 class Purpose(enum.IntEnum):
@@ -30,6 +41,8 @@ class Purpose(enum.IntEnum):
     SUBSET_VALUES = 13
     IMAGES = 31
     BATCHES = 14
+    SPREAD = 15
+    ROTATION = 16
 
 
 def make_key(purpose: Purpose, *numbers: int) -> bytes:
@@ -44,6 +57,13 @@ def seed_sequence(key: bytes) -> np.random.SeedSequence:
 def shuffle(key: bytes, values: NDArray[Any]) -> None:
     """Shuffle in place, uniformly."""
     np.random.RandomState(seed_sequence(key).generate_state(8)).shuffle(values)
+
+
+def starts_of(lengths: Integers) -> Integers:
+    """Where each of some consecutive things starts, and where the last one ends."""
+    starts = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=starts[1:])
+    return starts
 
 
 def ramps(starts: Integers, lengths: Integers) -> Integers:
@@ -67,27 +87,6 @@ def write_row_codes(
         skip = 0
     if key:
         shuffle(key, out)
-
-
-# MERGED:
-# A keyed permutation of the numbers below any size, which needs no table. A stored format.
-#
-# A number is split into a high and a low half. In each round one half gets a keyed hash of the other
-# added to it, which can be undone, so the whole is a permutation of all numbers of that many bits (a
-# Feistel network). A result beyond the size goes through again until it is within it (cycle
-# walking). Adding, unlike the usual XOR, also gives odd permutations; and small halves get more
-# rounds, since each round mixes them less.
-#
-# All arithmetic is modulo 2**64. `workers/native/_order.c` computes the same.
-
-
-Words = NDArray[np.uint64]
-
-_STRIDE = 0x9E3779B97F4A7C15
-_LEAST_BITS = 6
-_SMALL_BITS = 16
-_ROUNDS, _SMALL_ROUNDS = 6, 12
-_POWERS = 1 << np.arange(63, dtype=np.int64)
 
 
 def mix(values: Words) -> Words:
@@ -116,8 +115,8 @@ def permute(ordinals: Integers, sizes: Integers, keys: Words) -> Integers:
     Each pass has its own permutation. There is one size and key for all, or one for each ordinal.
     """
     sizes = np.broadcast_to(sizes, ordinals.shape)
-    turns, values = np.divmod(ordinals, sizes)
-    keys = derive(keys, turns)
+    passes, values = np.divmod(ordinals, sizes)
+    keys = derive(keys, passes)
     bits = np.maximum(_POWERS.searchsorted(sizes), _LEAST_BITS)
     for rounds, chosen in ((_ROUNDS, bits > _SMALL_BITS), (_SMALL_ROUNDS, bits <= _SMALL_BITS)):
         left = np.flatnonzero(chosen)
@@ -137,42 +136,3 @@ def _encipher(values: Words, bits: Words, keys: Words, rounds: int) -> Words:
         high = (high + (mix(keys + (low | np.uint64(number << 32))) >> 32)) & high_mask
         low = (low + (mix(keys + (high | np.uint64(number + 1 << 32))) >> 32)) & low_mask
     return np.asarray(high << low_bits | low, np.uint64)
-
-
-# MERGED:
-# One pass over one source: its ranges in sequence, cut into windows.
-#
-# Positions count items. A window covers a range of them, and shuffles the rows inside that range.
-
-
-@dataclass(frozen=True)
-class Pass:
-    """`ranges` indexes the manifest; `edges` and `cuts` are where ranges and windows start."""
-
-    ranges: Integers
-    edges: Integers
-    cuts: Integers
-
-    def overlaps(self, start: int, stop: int) -> list[tuple[int, int, int]]:
-        """Positions `start` to `stop` as (window, start in it, stop in it)."""
-        found = []
-        window = int(self.cuts.searchsorted(start, "right")) - 1
-        while start < stop:
-            low, high = self.cuts[window : window + 2].tolist()
-            found.append((window, start - low, min(stop, high) - low))
-            start, window = high, window + 1
-        return found
-
-    def window(self, index: int) -> tuple[Integers, int, int]:
-        """A window's ranges, the items of the first that it skips, and its items."""
-        low, high = self.cuts[index : index + 2].tolist()
-        first = int(self.edges.searchsorted(low, "right")) - 1
-        last = int(self.edges.searchsorted(high, "left"))
-        return self.ranges[first:last], low - int(self.edges[first]), high - low
-
-
-def starts_of(lengths: Integers) -> Integers:
-    """Where each of some consecutive things starts, and where the last one ends."""
-    starts = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=starts[1:])
-    return starts

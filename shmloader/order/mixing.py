@@ -1,26 +1,27 @@
-"""Weighted choice, and its schedules."""
+"""Weighted choice: of a `Mix`'s sources, a `Balance`'s values and the buckets. A stored format.
+
+The choices are split in two, again and again, and at each split rows go left or right as a line of
+that slope is drawn on a grid. So any prefix is within half a row a split of the weights, and its
+counts have a closed form. Each lane starts the line at another height, so that lanes do not all
+round the same way in one batch.
+
+`Stages` applies schedules. The batch sizes map a batch's index to a row of each lane. The weights
+map that row to a count for each source: the totals of all earlier stages, and what the quotas give
+within this one. Quotas always go by the lane's own row numbers, as if the stage's weights had held
+from the start, so that a stage of few rows does not always round a small weight down.
+"""
 
 import bisect
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from . import indices
-from .indices import Integers, Purpose, Words, derive, key_of, starts_of
+from .indices import Integers, Purpose, Words, derive, key_of
 from .sampler import Settings
-
-# MERGED:
-# Which source each row of a mix comes from.
-#
-# The sources are split in two, again and again, and at each split rows go left or right as a line
-# of that slope is drawn on a grid. So any prefix is within half a row a split of the weights, and
-# its counts have a closed form. Each lane starts the line at another height, so that lanes do not
-# all round the same way in one batch.
-
 
 _MOST_ROWS_A_PERIOD = 1 << 30
 _LARGEST_DENOMINATOR = 10**6
@@ -29,7 +30,7 @@ _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19)
 _N = TypeVar("_N", int, Integers)
 
 
-def quotas(weights: Sequence[float]) -> list[int]:
+def quotas(weights: Sequence[float | Fraction]) -> list[int]:
     """Positive weights as the smallest integers in the same ratio.
 
     The weights that people write are exact; any others are kept to about nine digits.
@@ -67,8 +68,16 @@ class Pattern:
 
     def locate(self, rows: Integers) -> tuple[Integers, Integers]:
         """For each row: its source, and how many of the lane's earlier rows come from that."""
+        period = int(self._sums[-1])
+        periods, rows = np.divmod(rows, period)
+        if period < len(rows):
+            sources, ordinals = (each.take(rows) for each in self._descend(np.arange(period)))
+        else:
+            sources, ordinals = self._descend(rows)
+        return sources, ordinals + periods * self._shares.take(sources)
+
+    def _descend(self, rows: Integers) -> tuple[Integers, Integers]:
         sums = self._sums
-        periods, rows = np.divmod(rows, sums[-1])
         # Each row goes down the splits, between sources `low` and `high`.
         low, high = np.zeros_like(rows), np.full_like(rows, len(self._shares))
         for depth in range((len(self._shares) - 1).bit_length()):
@@ -79,7 +88,25 @@ class Pattern:
             goes_left = rest + slope >= total
             rows = np.where(goes_left, lefts, rows - lefts)
             low, high = np.where(goes_left, low, middle), np.where(goes_left, middle, high)
-        return low, np.asarray(rows + periods * self._shares[low], np.int64)
+        return low, rows
+
+
+def rotated(kinds: Integers, seed: int, lane: int, batch_keys: Words) -> Integers:
+    """Which of a lane's rows comes at each place of some batches, whose rows are of these `kinds`.
+
+    A pattern of quotas may repeat with every batch, and would then give each rank the same sources
+    for ever. So each batch starts its pattern at a keyed place. It keeps its rows, and the rows of
+    one kind keep their order. `kinds` and the result are `[batch, row]`.
+    """
+    count, width = kinds.shape
+    shifts = (derive(key_of(Purpose.ROTATION, seed, lane), batch_keys) >> 1).view(np.int64) % width
+    firsts = np.arange(count)[:, None] * width
+    narrow = kinds.astype(np.min_scalar_type(kinds.max()))  # NumPy sorts these by counting.
+    places = np.arange(width) + shifts[:, None]
+    moved = narrow.take(firsts + places - width * (places >= width))
+    rows = np.empty(kinds.shape, np.int64)
+    rows.put(firsts + moved.argsort(1, "stable"), firsts + narrow.argsort(1, "stable"))
+    return rows
 
 
 def _height(total: _N, lane: int, lanes: int, depth: int) -> _N:
@@ -88,15 +115,6 @@ def _height(total: _N, lane: int, lanes: int, depth: int) -> _N:
     # An irrational stride for each depth keeps the splits from rounding in step with each other.
     stride = math.isqrt(_PRIMES[(depth - 1) % len(_PRIMES)] << 64)
     return total * ((lane * stride + (1 << 31)) % (1 << 32)) >> 32
-
-
-# MERGED:
-# What the schedules say of a batch: its size, its sources, and how far each of those has come.
-#
-# The batch sizes map a batch's index to a row of each lane. The weights map that row to a count for
-# each source: the totals of all earlier stages, and what the quota rule gives within this one. The
-# rule is always applied to the lane's own row numbers, as if the stage's weights had held from the
-# start, so that a stage of few rows does not always round a small weight down.
 
 
 class Mixture(NamedTuple):
@@ -114,7 +132,8 @@ class Mixture(NamedTuple):
 
 class Stages:
     """Attributes:
-    mixtures: Each stage's, of the schedule of weights.
+    mixtures: One for each entry in the schedule of weights.
+    changes: The batches at which the size or the weights change, and 0.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -126,7 +145,7 @@ class Stages:
         self._mix_starts, all_quotas = zip(*settings.quota_schedule, strict=True)
         self.mixtures = [_mixture(quotas) for quotas in all_quotas]
         self._sources = max(map(len, all_quotas))
-        self._changes = sorted({*self._size_starts, *self._mix_starts})
+        self.changes = sorted({*self._size_starts, *self._mix_starts})
         # For each lane that was asked about: each source's rows before each stage reached so far.
         self._totals: dict[int, list[list[int]]] = {}
 
@@ -138,8 +157,8 @@ class Stages:
 
     def until_change(self, index: int, most: int) -> int:
         """How many batches from `index` on have its size and its weights, up to `most`."""
-        after = bisect.bisect(self._changes, index)
-        return min(most, self._changes[after] - index) if after < len(self._changes) else most
+        after = bisect.bisect(self.changes, index)
+        return min(most, self.changes[after] - index) if after < len(self.changes) else most
 
     def first_row(self, index: int) -> int:
         """Where batch `index` starts in each endless lane."""
@@ -172,47 +191,3 @@ class Stages:
 def _mixture(quotas: Sequence[int]) -> Mixture:
     sources = tuple(source for source, share in enumerate(quotas) if share)
     return Mixture(sources, tuple(quotas[source] for source in sources))
-
-
-# MERGED:
-# The global order: which item of a source stands at each place. A stored format.
-#
-# A source's rows are split into *strata*: one, unless values are balanced or lengths bucketed.
-# Places go to the strata by quota, as a mix's rows go to its sources. Each stratum is an endless
-# sequence of passes over its rows, numbered in file order, and each pass is one keyed permutation of
-# those numbers.
-
-
-#: Without quotas, each stratum has so many places of its own, and the plan chooses among them.
-STRATUM_PLACES = 1 << 52
-
-Permute = Callable[[Integers, Integers, Words], Integers]
-
-
-class Draws:
-    """`sizes` are the rows of each stratum, and `quotas` their shares of the places."""
-
-    def __init__(
-        self,
-        seed: int,
-        source: int,
-        sizes: Sequence[int],
-        quotas: Sequence[int],
-        permute: Permute = indices.permute,
-    ) -> None:
-        self._sizes = np.array(sizes, np.int64)
-        self._firsts = starts_of(self._sizes)
-        self._keys = derive(key_of(Purpose.GLOBAL, seed, source), np.arange(len(sizes)))
-        self._pattern, self._permute = Pattern(quotas) if quotas else None, permute
-
-    def numbers(self, places: Integers) -> Integers:
-        """The row at each place, numbered through all strata in turn."""
-        if len(self._sizes) == 1:
-            return self._permute(places, self._sizes, self._keys)
-        if self._pattern is None:
-            grouping, ordinals = np.divmod(places, STRATUM_PLACES)
-        else:
-            grouping, ordinals = self._pattern.locate(places)
-        return self._firsts[grouping] + self._permute(
-            ordinals, self._sizes[grouping], self._keys[grouping]
-        )

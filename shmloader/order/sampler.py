@@ -1,14 +1,22 @@
-"""The interface of samplers."""
+"""The interface of samplers: pure maps from the positions of a lane to the rows of one source.
+
+A position counts *items*: rows, or tokens if `Pack` cuts documents. A sampler does not list rows.
+It names slices of *windows*, which are row ranges that are decoded together, and workers then find
+the rows in those. `batches.py` has the samplers of batches, which stand on these.
+
+To add one, implement `Sampler`, and choose it in `source_sampler` of `client/stream.py`.
+"""
 
 import abc
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .indices import Integers, Pass
-from .manifest import Manifest
+import numpy as np
 
-# MERGED:
-# The settings that the order depends on.
+from .indices import Integers
+
+#: What `shuffle_window` was by default in releases up to 0.2.
+RELEASED_WINDOW_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -17,23 +25,29 @@ class Settings:
 
     `batch_size` and `quotas` hold from the first batch. Each of `later_sizes` and `later_quotas`
     replaces them from the batch with its index on. Quotas go by a source's number, and may be 0.
+    `is_released` asks for the order of releases up to 0.2, which their states go on in.
     """
 
     batch_size: int
     lanes: int = 1
     shuffle: bool | str = False
     seed: int = 0
-    window_bytes: int = 256 << 20
+    window_bytes: int | None = None
     remainder: str = "keep"
     pack_length: int | None = None
     steps_per_epoch: int | None = None
     quotas: tuple[int, ...] = (1,)
     later_sizes: tuple[tuple[int, int], ...] = ()
     later_quotas: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    is_released: bool = False
 
     @property
     def is_endless(self) -> bool:
         return self.steps_per_epoch is not None
+
+    @property
+    def row_items(self) -> int:
+        return self.pack_length or 1
 
     @property
     def size_schedule(self) -> list[tuple[int, int]]:
@@ -43,50 +57,106 @@ class Settings:
     def quota_schedule(self) -> list[tuple[int, tuple[int, ...]]]:
         return [(0, self.quotas), *self.later_quotas]
 
+    def epoch_rows(self, items: int) -> int:
+        """The rows of an epoch that is one pass over so many items."""
+        rows = -(-items // self.row_items)
+        return rows - rows % self.batch_size if self.remainder == "drop" else rows
 
-# MERGED:
-# What an order must be able to say about one source.
+
+class WindowId(NamedTuple):
+    """Windows that all passes or all lanes share have 0 for that field."""
+
+    source: int
+    pass_number: int
+    lane: int
+    number: int
+
+
+class Slice(NamedTuple):
+    """Items `start` to `stop` of a window, in its shuffled order."""
+
+    window: WindowId
+    start: int
+    stop: int
+
+
+class Window(NamedTuple):
+    """`count` rows of some row ranges, after the first `skip`; shuffled by `key`, if any.
+
+    Attributes:
+        tokens: If it has only some tokens of its first and last range: where those start and stop.
+    """
+
+    ranges: Integers
+    skip: int = 0
+    count: int = 0  # type: ignore[assignment]
+    key: bytes = b""
+    tokens: tuple[int, int] | None = None
+
+
+class RowTable(NamedTuple):
+    """What workers need in order to compute rows by `groups.RowMap`. See `groups.Groups`.
+
+    Attributes:
+        starts, codes: As int64: the first item of each span, then their total; and its code.
+        windows: Those of a lane in each pass. With 0, a pass is one permutation for all lanes.
+    """
+
+    sizes: list[int]
+    quotas: list[int]
+    buckets: list[int]
+    starts: bytes
+    codes: bytes
+    windows: int = 0
+    shuffles: bool = True
 
 
 class Demand(NamedTuple):
-    """What one rank asks of a source.
+    """What one batch of a rank asks of a source.
 
     Attributes:
-        data_bytes, largest_bytes: All of the source's blocks, and the largest of them.
-        batch_part: The part of the source that one batch takes from one lane.
-        lanes: The lanes that the rank reads.
-        permutation_bytes: What it would take to keep a permutation of all its rows.
+        block_bytes: The block of each of the source's row ranges.
+        items, lanes: What the batch takes from a lane, and the lanes that the rank reads.
+        permutation_bytes: What it would take to keep a permutation of all the source's rows.
+        start: The first of the positions that such batches take.
     """
 
-    data_bytes: int
-    largest_bytes: int
-    batch_part: float
+    block_bytes: Integers
+    items: int
     lanes: int
     permutation_bytes: int
+    start: int = 0
 
 
-class Order(abc.ABC):
+class Sampler(abc.ABC):
     """Attributes:
-    is_fixed: Whether every pass has the same windows.
-    is_keyed: Whether each pass has its own order within them.
-    needs_all_blocks: Whether any batch may draw on any block, however large the source is.
-    is_continuous: Whether all passes lie in one window, one after the other.
-    items: The places of one pass.
+    source: Its source's number, which keys its shuffle.
+    items: The positions of one pass, in all lanes.
+    needs_all_blocks: Whether any batch may draw on any row range, however large the source is.
+    is_balanced: Whether groups of its rows take turns.
+    table: Set if workers compute its rows by this, and need only the `ranges` of its windows.
     """
 
-    is_fixed: bool
-    is_keyed: bool
+    source: int
+    items: int
     needs_all_blocks = False
-    is_continuous = False
-
-    def __init__(self, manifest: Manifest, settings: Settings, source: int) -> None:
-        self.manifest, self.settings, self.source = manifest, settings, source
-        self.items = int(manifest.items.sum())
-        self.size = int(manifest.size.sum())
+    is_balanced = False
+    table: RowTable | None = None
 
     @abc.abstractmethod
-    def arrange(self, turn: int, lane_starts: Integers) -> Pass:
-        """The ranges and windows of the `turn`-th pass."""
+    def slices(self, lane: int, start: int, stop: int, first_pass: int = 0) -> list[Slice]:
+        """Positions `start` to `stop` of a lane, counted from the start of `first_pass`."""
+
+    @abc.abstractmethod
+    def window(self, name: WindowId) -> Window: ...
+
+    def upcoming(self, lane: int, start: int, stop: int, first_pass: int = 0) -> list[WindowId]:
+        """The windows to decode ahead of these positions, soonest first."""
+        return [each.window for each in self.slices(lane, start, stop, first_pass)]
+
+    def fingerprint(self) -> list[bytes]:
+        """What decides the order besides the files and the settings. States hold its digest."""
+        return []
 
     @abc.abstractmethod
     def need_bytes(self, demand: Demand) -> int:
@@ -95,3 +165,9 @@ class Order(abc.ABC):
     @abc.abstractmethod
     def ahead_part(self, workers: int, run_bytes: int) -> float:
         """The part of the source that a lane decodes ahead. This cannot change the stream."""
+
+
+def deal(total: int, lanes: int, first: int = 0) -> Integers:
+    """How many of `total` things each lane gets, if they are dealt in turn from lane `first`."""
+    dealt: Integers = total // lanes + ((np.arange(lanes) - first) % lanes < total % lanes)
+    return dealt

@@ -1,4 +1,7 @@
-"""The hashes that decide which part of a split a row is in, and that show which rows passed a filter."""
+"""The hashes that decide which part of a split a row is in. They are stored formats.
+
+A hash has 64 bits, of which the top 53 are read as a number from 0 up to 1.
+"""
 
 import hashlib
 import re
@@ -9,12 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .indices import Integers, Purpose, Words, derive, key_of, mix
-
-# MERGED:
-# The hash that decides which part of a split a row is in. A stored format.
-#
-# It is 64 bits, of which the top 53 are read as a number from 0 up to 1.
-
 
 _FRACTION_BITS = 53
 _INTEGER = re.compile(rb"0|-?[1-9][0-9]{0,18}")
@@ -55,12 +52,8 @@ def within(hashes: Words, start: float, stop: float) -> NDArray[np.bool_]:
     return np.asarray((start <= fractions) & (fractions < stop))
 
 
-# MERGED:
-# Tells which rows passed a filter, in a number that a state can hold.
-
-
 def row_checksum(numbers: np.ndarray[Any, Any]) -> int:
-    """A sum of hashed row numbers. Saved states depend on it."""
+    """A sum of hashed row numbers, by which a state knows which rows passed a filter."""
     mixed = (numbers.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0xD6E8FEB86659FD93)
     return int((mixed ^ (mixed >> np.uint64(29))).sum(dtype=np.uint64))

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 
 from shmloader.dtypes import dtype_of
 from shmloader.names import MASK
+from shmloader.order.sampler import RowTable
 
 from .blocks import aligned, layout_of
 from .messages import Failure, Record
 from .ranges import RangeTable
-from .recipe import Outputs, Padded, Recipe
+from .recipe import Outputs, Recipe
 
 #: A window with more rows has its permutation computed once; a smaller one, by each worker.
 SHARED_PERMUTATION_ROWS = 1 << 14
@@ -61,20 +62,6 @@ class StoredJob(Record, frozen=True):
     largest_bytes: int
 
 
-class Spans(Record, frozen=True):
-    """Where the items of a source lie, for its global order. See `plan.draws`.
-
-    They are numbered through its strata in turn. A span is consecutive numbers in one block:
-    `starts` holds, as int64, each one's first number and then their total, and `codes` the code
-    that its first number has.
-    """
-
-    sizes: list[int]
-    quotas: list[int]
-    starts: bytes
-    codes: bytes
-
-
 class JobConfig(Record, frozen=True):
     """All that decides a batch's bytes, but for the run and the blocks.
 
@@ -91,7 +78,8 @@ class JobConfig(Record, frozen=True):
     code: Code | None
     blocks: int
     stored: StoredJob | None = None
-    spans: tuple[Spans, ...] = ()
+    #: Each source's first block, and its sampler's table if that has one.
+    tables: tuple[tuple[int, RowTable | None], ...] = ()
 
 
 class WindowRows(Record, frozen=True):
@@ -105,26 +93,28 @@ class WindowRows(Record, frozen=True):
     skip: int
     count: int
     key: bytes
-    #: Set if the window is all of this source, in the global order. The store needs no `blocks`.
-    source: int | None = None
+    #: If it has only some tokens of its first and last block: where those start and stop.
+    tokens: tuple[int, int] | None = None
+    #: If a table gives its rows: its source, pass and lane. The store then needs no `blocks`.
+    table: tuple[int, int, int] | None = None
 
 
 class LaneRun(Record, frozen=True):
     """`rows` consecutive rows of a lane, from its row `phase` (modulo the period of the quotas).
 
-    For each quota of the run, `cuts` lists (index of a window in the task, first item, end item).
+    For each quota of the run, `slices` lists (index of a window in the task, first item, end item).
     """
 
     lane: int
     phase: int
     rows: int
-    cuts: list[list[tuple[int, int, int]]]
+    slices: list[list[tuple[int, int, int]]]
 
 
 class RunPosition(Record, frozen=True):
-    """Where a run starts in the global stream, and how many places each of its batches takes.
+    """Where a run starts in the global stream, and how many rows each of its batches takes.
 
-    Places are counted afresh in each `epoch`. An endless stream is all one, epoch 0.
+    Rows are counted afresh in each `epoch`. An endless stream is all one, epoch 0.
     """
 
     epoch: int
@@ -135,7 +125,7 @@ class RunPosition(Record, frozen=True):
 class Run(Record, frozen=True):
     """Consecutive batches of one epoch, one size and one stage, for one slot.
 
-    `selection` is the number of the assembly's that they use. A bucket's batches have its `length`.
+    `selection` is the number of the job's that they use. A bucket's batches have its `length`.
     """
 
     epoch: int
@@ -147,6 +137,8 @@ class Run(Record, frozen=True):
     place: RunPosition | None = None
     #: Those of the sources that have a weight in its stage.
     quotas: tuple[int, ...] = (1,)
+    #: Whether each batch starts their pattern at another row; see `mixing.rotated`.
+    rotates: bool = False
 
 
 class Text(Record, frozen=True):
@@ -192,8 +184,8 @@ class Written(Record, frozen=True):
     """What a slot holds: for each layout, so many batches, back to back.
 
     If they did not fit, there are none, and `need_bytes` is the size of the largest one seen.
-    There are none either after a `failure` of the transform or a shaper; `failed_rows` then holds the
-    int64 codes of the rows in question, with `ROW_MASK` for one known only by its block.
+    There are none either after a `failure` of the transform or a collator; `failed_rows` then holds
+    the int64 codes of the rows in question, with `ROW_MASK` for one known only by its block.
     """
 
     layouts: list[tuple[BatchLayout, int]]
@@ -211,17 +203,6 @@ def dense_outputs(recipe: Recipe, rows: int, row_items: int, has_mask: bool) -> 
     outputs = layout_of(recipe).outputs(rows, row_items)
     if has_mask and MASK not in recipe.names:
         outputs.append((MASK, "bool", (rows,)))
-    return outputs
-
-
-def shaped_outputs(recipe: Recipe, rows: int, length: int = 0) -> Outputs:
-    """The outputs that are made batch by batch, in a bucket of `length`. A size may be `VARIES`."""
-    outputs: Outputs = []
-    for host in recipe.host:
-        if length and isinstance(host.form, Padded) and host.form.to_bucket:
-            outputs += host.form.outputs(host.name, rows, length)
-        elif host.form:
-            outputs += host.form.outputs(host.name, rows)
     return outputs
 
 

@@ -8,10 +8,10 @@ import pytest
 from order import global_reference as reference
 
 from shmloader.order import indices
-from shmloader.order.batches import BatchSampler
+from shmloader.order.groups import Groups, RowMap
 from shmloader.order.manifest import cut_groups
-from shmloader.order.mixing import Draws
 from shmloader.order.sampler import Settings
+from shmloader.order.windows import RowGroupShuffle
 from shmloader.workers.native import kernels
 
 #: Every statistic must lie within so many standard deviations of a uniform shuffle's mean.
@@ -19,19 +19,19 @@ BOUND = 4.5
 
 
 def global_passes(size, count, seed=0):
-    draws = Draws(seed, 0, [size], [1], kernels.permute)
-    return draws.numbers(np.arange(size * count)).reshape(count, size)
+    manifest = cut_groups(np.array([size]), np.array([size]), size)
+    rows = RowMap(Groups.whole(manifest).table(), seed, 0, 1, 1, kernels.permute)
+    return rows.items(0, 0, *rows.groups(0, 0, size * count)).reshape(count, size)
 
 
 def windowed_passes(size, count):
     groups = np.full(size // 16, 16)
-    plan = BatchSampler(
-        [cut_groups(groups, groups * 8, 1024)], Settings(size, shuffle=True, window_bytes=size * 2)
-    )
+    settings = Settings(size, shuffle=True, window_bytes=size * 2)
+    sampler = RowGroupShuffle(cut_groups(groups, groups * 8, 1024), settings, 0)
     found = []
     for epoch in range(count):
-        for name, _, _ in plan.cuts(epoch, 0, size)[0]:
-            window = plan.window(name)
+        for name, _, _ in sampler.slices(0, 0, size, epoch):
+            window = sampler.window(name)
             rows = indices.ramps(window.ranges * 16, np.full(len(window.ranges), 16))
             indices.shuffle(window.key, rows)
             found.append(rows)

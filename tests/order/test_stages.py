@@ -1,14 +1,13 @@
-"""Schedules in the plan, over seeded random manifests."""
+"""Schedules in the order, over seeded random manifests."""
 
 import itertools
 from dataclasses import replace
 
 import numpy as np
 from order import staged_reference
-from order.test_plan import manifest_of, rows_of
+from order.test_samplers import manifest_of, rows_of, sampler_of
 
 from shmloader.order import mixing
-from shmloader.order.batches import BatchSampler
 from shmloader.order.mixing import Stages
 from shmloader.order.sampler import Settings
 
@@ -40,24 +39,24 @@ def test_each_source_goes_on_where_it_was_whichever_batch_is_planned_first():
         )
         places = staged_reference.numbered(weights)
         manifests = [manifest_of([1, *rng.choice([2, 13, 40], 3)], window) for _ in places]
-        plan, lane = BatchSampler(manifests, settings), int(rng.integers(lanes))
+        order, lane = sampler_of(manifests, settings), int(rng.integers(lanes))
 
         found = {}
         for index in rng.permutation(END + 3).tolist():
             rows = staged_reference.entry_at(sizes, index) // lanes
             cuts = zip(
-                plan.stages.mixture(index).sources, plan.cuts(index, lane, rows), strict=True
+                order.stages.mixture(index).sources, order.slices(index, lane, rows), strict=True
             )
-            found[index] = {source: rows_of(plan, own) for source, own in cuts}
+            found[index] = {source: rows_of(order, own) for source, own in cuts}
 
         picks = list(itertools.islice(staged_reference.lane_picks(weights, sizes, lane, lanes), 17))
         even = replace(settings, quotas=(1,) * len(places), later_quotas=(), later_sizes=())
-        fixed = BatchSampler(manifests, even)
+        fixed = sampler_of(manifests, even)
         for number, place in enumerate(places):
             own = [found[index].get(number, []) for index in range(END + 3)]
             assert [len(rows) for rows in own] == [batch.count(place) for batch in picks], seed
             drawn = [row for rows in own for row in rows]
-            unstaged = rows_of(fixed, fixed.cuts(0, lane, len(drawn) * len(places))[number])
+            unstaged = rows_of(fixed, fixed.slices(0, lane, len(drawn) * len(places))[number])
             assert drawn == unstaged, seed
 
 

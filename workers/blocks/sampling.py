@@ -1,20 +1,24 @@
-"""The workers' side of the samplers: from positions in windows to rows, and the group of each row."""
+"""The workers' side of the samplers in `shmloader/order/`.
+
+A run names slices of windows for each lane and source. `select_rows` finds this rank's rows among
+those, and a view of each window says which row of which block stands at each of its positions.
+When a block is written, `GroupsOfRange` finds the balanced value and the bucket of each row.
+"""
 
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from shmloader.errors import DataError
 from shmloader.order import mixing
+from shmloader.order.groups import RowMap
 from shmloader.order.indices import BLOCK_SHIFT, Integers
-from shmloader.order.mixing import Draws
 from shmloader.protocol import messages
 from shmloader.protocol.batches import JobConfig, LaneRun, Run, Selection, WindowRows
 from shmloader.protocol.recipe import GroupRule, RowRange
@@ -27,61 +31,79 @@ from ..schema.arrays import NUMPY, decoded, from_numpy, is_text, list_parts, nul
 from ..storage.handle import name_of
 from .access import Blocks, Permutation, write_permutation
 
-# MERGED:
-# From the ranges of windows that a run names to this rank's rows of each of its batches.
-
-
 #: Each is the index of a window in the task, the first item in it, and the end.
-Cuts = list[tuple[int, int, int]]
-#: Names the rows that some cuts give: all, or those with these rising numbers among them.
-Locate = Callable[[Cuts, Integers | None], Integers]
+Slices = list[tuple[int, int, int]]
+#: Names the rows that some slices give: all, or those with these rising numbers among them.
+Locate = Callable[[Slices, Integers | None], Integers]
+
+_window_rows = msgspec.msgpack.Decoder(WindowRows)
+_EXTRA_VIEWS = 2
 
 
 class RowRequest(NamedTuple):
     run: Run
     config: JobConfig
     selection: Selection
+    views: "Sequence[WindowView]" = ()
 
 
 def select_rows(request: RowRequest, locate: Locate) -> Integers:
     """This rank's rows as `[batch, row]`. The rows of other ranks are never located."""
-    run, _, selection = request
+    run, selection = request.run, request.selection
+
+    def lane_rows(lane: LaneRun, wanted: Integers | None) -> Integers:
+        if not run.rotates:
+            return _mixed_rows(lane, request, wanted, locate)
+        positions = _rotation(lane, request)
+        if wanted is None:
+            return _mixed_rows(lane, request, None, locate)[positions]
+        rows, rising = np.empty_like(wanted), np.argsort(positions := positions[wanted])
+        rows[rising] = _mixed_rows(lane, request, positions[rising], locate)
+        return rows
+
     if not selection.pick:
-        lanes = [_lane_rows(lane, request, None, locate) for lane in run.lanes]
-        shaped = [rows.reshape(run.count, -1) for rows in lanes]
+        shaped = [lane_rows(lane, None).reshape(run.count, -1) for lane in run.lanes]
         return shaped[0] if len(shaped) == 1 else np.concatenate(shaped, axis=1)
     pick, first = np.frombuffer(selection.pick, np.int64), 0
     rows = np.empty((run.count, len(pick)), np.int64)
     for lane in run.lanes:
         width = lane.rows // run.count
-        own = (first <= pick) & (pick < first + width)
-        wanted = np.arange(run.count)[:, None] * width + (pick[own] - first)
-        rows[:, own] = _lane_rows(lane, request, wanted.ravel(), locate).reshape(run.count, -1)
+        if (own := (first <= pick) & (pick < first + width)).any():
+            wanted = np.arange(run.count)[:, None] * width + (pick[own] - first)
+            rows[:, own] = lane_rows(lane, wanted.ravel()).reshape(run.count, -1)
         first += width
     return rows
 
 
-def _lane_rows(
+def _mixed_rows(
     lane: LaneRun, request: RowRequest, wanted: Integers | None, locate: Locate
 ) -> Integers:
-    if len(lane.cuts) == 1:
-        return locate(lane.cuts[0], wanted)
+    if len(lane.slices) == 1:
+        return locate(lane.slices[0], wanted)
     wanted = np.arange(lane.rows) if wanted is None else wanted
-    place = (request.run.quotas, lane.lane, request.config.lanes)
-    sources, ordinals = mixing.Pattern(*place).locate(lane.phase + wanted)
+    pattern = (request.run.quotas, lane.lane, request.config.lanes)
+    sources, ordinals = mixing.Pattern(*pattern).locate(lane.phase + wanted)
     rows = np.empty_like(wanted)
-    for source, earlier in enumerate(mixing.counts(*place, lane.phase)):
-        if lane.cuts[source] and (own := sources == source).any():
-            rows[own] = locate(lane.cuts[source], ordinals[own] - earlier)
+    for source, earlier in enumerate(mixing.counts(*pattern, lane.phase)):
+        if lane.slices[source] and (own := sources == source).any():
+            rows[own] = locate(lane.slices[source], ordinals[own] - earlier)
     return rows
 
 
-# MERGED:
-# A window as the assemble task sees it: which row stands at each of its places.
-
-
-_rows = msgspec.msgpack.Decoder(WindowRows)
-_EXTRA_VIEWS = 2
+def _rotation(lane: LaneRun, request: RowRequest) -> Integers:
+    """Rows are of one kind if they have one source, and one balanced value."""
+    run, config, _, views = request
+    pattern = mixing.Pattern(run.quotas, lane.lane, config.lanes)
+    kinds = sources = pattern.locate(lane.phase + np.arange(lane.rows))[0]
+    for source, slices in enumerate(lane.slices):
+        own = [(views[number], start, stop) for number, start, stop in slices]
+        groups = [view.groups(*ends) for view, *ends in own if isinstance(view, TableView)]
+        if groups:
+            kinds = kinds.copy() if kinds is sources else kinds
+            kinds[sources == source] += len(lane.slices) * np.concatenate(groups)
+    assert run.place is not None
+    firsts = np.uint64(run.place.row) + np.arange(run.count, dtype=np.uint64) * run.place.batch_rows
+    return mixing.rotated(kinds.reshape(run.count, -1), config.seed, lane.lane, firsts).ravel()
 
 
 class WindowView:
@@ -101,7 +123,7 @@ class WindowView:
         self._blocks.enter(self.window, self._numbers, self._allocations)
 
     def codes(self, start: int, stop: int, chosen: Integers | None = None) -> Integers:
-        """The rows at these places; or only those that are `chosen`, counted from `start`."""
+        """The rows at these positions; or only those that are `chosen`, counted from `start`."""
         window = self.window
         if not window.key and len(window.blocks) == 1:
             first = (window.blocks[0] << BLOCK_SHIFT) + window.skip + start
@@ -118,33 +140,52 @@ class WindowView:
         return lambda start, stop: codes[start:stop]
 
 
-class GlobalView(WindowView):
-    """All of a source. Its places go on through pass after pass.
+class _Table:
+    """A source's `RowMap`, and the codes of its spans among all the job's blocks."""
 
-    Attributes:
-        starts, firsts: Each span's first item, numbered through the source, and that item's code.
-    """
+    def __init__(self, config: JobConfig, source: int) -> None:
+        first_block, table = config.tables[source]
+        assert table is not None
+        self.rows = RowMap(
+            table, config.seed, source, config.lanes, config.row_items, kernels.permute
+        )
+        self.codes = self.rows.codes + (first_block << BLOCK_SHIFT)
+        self.shifts = self.codes - self.rows.starts[:-1]
+
+
+class TableView(WindowView):
+    """A window whose rows are computed from their positions. See `order/groups.py`."""
 
     def __init__(
-        self, window: WindowRows, allocations: bytes, blocks: Blocks, config: JobConfig
+        self, window: WindowRows, allocations: bytes, blocks: Blocks, table: _Table
     ) -> None:
         super().__init__(window, allocations, blocks)
-        assert window.source is not None
-        sizes, quotas, starts, codes = astuple(config.spans[window.source])
-        self._draws = Draws(config.seed, window.source, sizes, quotas, kernels.permute)
-        self.starts, self.firsts = np.frombuffer(starts, np.int64), np.frombuffer(codes, np.int64)
+        assert window.table is not None
+        self.table, (_, self._first_pass, self._lane) = table, window.table
 
-    def numbers(self, start: int, stop: int, chosen: Integers | None) -> Integers:
-        return self._draws.numbers(np.arange(start, stop) if chosen is None else start + chosen)
+    def groups(self, start: int, stop: int) -> Integers:
+        return np.broadcast_arrays(*self.table.rows.groups(self._lane, start, stop))[0]
+
+    def items(self, start: int, stop: int, chosen: Integers | None) -> Integers:
+        """The first item of each row, numbered through the table's spans."""
+        rows, lane = self.table.rows, self._lane
+        return rows.items(lane, self._first_pass, *rows.groups(lane, start, stop, chosen))
 
     def codes(self, start: int, stop: int, chosen: Integers | None = None) -> Integers:
-        numbers = self.numbers(start, stop, chosen)
-        numbers += self._shifts.take(kernels.find_spans(self.starts, numbers))
-        return numbers
+        items = self.items(start, stop, chosen)
+        items += self.table.shifts.take(kernels.find_spans(self.table.rows.starts, items))
+        return items
 
-    @cached_property
-    def _shifts(self) -> Integers:
-        return self.firsts - self.starts[: len(self.firsts)]
+    # SHIM
+    def numbers(self, start: int, stop: int, chosen: Integers | None) -> Integers:
+        length = self.table.rows._row_items
+        return self.items(start * length, stop * length, chosen) // length
+
+    starts = property(lambda self: self.table.rows.starts)
+    firsts = property(lambda self: self.table.codes)
+
+
+GlobalView, Cuts = TableView, Slices
 
 
 class WindowViews:
@@ -153,6 +194,7 @@ class WindowViews:
     def __init__(self, blocks: Blocks, config: JobConfig) -> None:
         self._blocks, self._config = blocks, config
         self._views: OrderedDict[int, WindowView] = OrderedDict()
+        self._tables: dict[int, _Table] = {}
 
     def of(self, placements: Sequence[messages.Placement]) -> list[WindowView]:
         views = []
@@ -166,26 +208,31 @@ class WindowViews:
         return views
 
     def _view(self, placement: messages.Placement) -> WindowView:
-        window = _rows.decode(placement.payload)
-        if window.source is None:
+        window = _window_rows.decode(placement.payload)
+        if window.table is None:
             return WindowView(window, placement.allocations, self._blocks)
-        return GlobalView(window, placement.allocations, self._blocks, self._config)
+        if (source := window.table[0]) not in self._tables:
+            self._tables[source] = _Table(self._config, source)
+        return TableView(window, placement.allocations, self._blocks, self._tables[source])
 
 
-def codes_of(views: list[WindowView], cuts: Cuts, wanted: Integers | None) -> Integers:
-    parts, first = [], 0
-    for view, start, stop in cuts:
-        chosen = None
+def chosen_in(
+    slices: Slices, wanted: Integers | None, row_items: int = 1
+) -> Iterator[tuple[int, int, int, Integers | None]]:
+    """Each slice, with its own `wanted` rows, counted from its start."""
+    first = 0
+    for view, start, stop in slices:
+        end, chosen = first + (stop - start) // row_items, None
         if wanted is not None:
-            low, high = wanted.searchsorted([first, first + stop - start]).tolist()
+            low, high = wanted.searchsorted([first, end]).tolist()
             chosen = wanted[low:high] - first
-        parts.append(views[view].codes(start, stop, chosen))
-        first += stop - start
+        yield view, start, stop, chosen
+        first = end
+
+
+def codes_of(views: list[WindowView], slices: Slices, wanted: Integers | None) -> Integers:
+    parts = [views[n].codes(start, stop, own) for n, start, stop, own in chosen_in(slices, wanted)]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-
-# MERGED:
-# Which bucket each row falls in.
 
 
 def buckets_of(rule: GroupRule, row_range: RowRange, chunk: Chunk) -> Integers:
@@ -220,10 +267,6 @@ def _sizes(column: Any, is_list: bool) -> NDArray[np.float64]:
     if (nulls := null_mask(column)) is not None:
         sizes[nulls] = np.nan
     return sizes
-
-
-# MERGED:
-# A range's rows by stratum: how many each has, and their sequence when sorted by it.
 
 
 class GroupsOfRange:

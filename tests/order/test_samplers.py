@@ -8,9 +8,10 @@ import pytest
 from order.reference import endless_lane, epoch_batches
 
 from shmloader.order import indices
-from shmloader.order.batches import BatchSampler, share_of
+from shmloader.order.batches import Endless, Epochs
 from shmloader.order.manifest import cut_groups, range_bytes
 from shmloader.order.sampler import Settings
+from shmloader.order.windows import window_sampler
 
 SEEDS = range(60)
 
@@ -20,7 +21,12 @@ def manifest_of(rows, window_bytes):
     return cut_groups(rows, rows * 8, range_bytes(window_bytes))
 
 
-def random_plan(seed, **overrides):
+def sampler_of(manifests, settings):
+    sources = [window_sampler(each, settings, number) for number, each in enumerate(manifests)]
+    return Endless(sources, settings) if settings.is_endless else Epochs(sources[0], settings)
+
+
+def random_order(seed, **overrides):
     rng = np.random.default_rng(seed)
     lanes = int(rng.choice([1, 2, 3, 8]))
     settings = Settings(
@@ -30,16 +36,18 @@ def random_plan(seed, **overrides):
         seed=seed,
         window_bytes=int(rng.choice([64, 400, 1 << 20])),
         remainder=str(rng.choice(["keep", "drop", "pad"])),
+        is_released=seed % 3 == 0,
     )
     rows = [1, *rng.choice([0, 1, 2, 13, 40, 150], rng.integers(0, 12))]
-    return BatchSampler([manifest_of(rows, settings.window_bytes)], replace(settings, **overrides))
+    return sampler_of([manifest_of(rows, settings.window_bytes)], replace(settings, **overrides))
 
 
-def rows_of(plan, cuts):
-    """The rows that these cuts name, numbered in file order."""
+def rows_of(order, slices):
+    """The rows that these slices name, numbered in file order."""
     found = []
-    for name, start, stop in cuts:
-        window, manifest = plan.window(name), plan.manifests[name.source]
+    for name, start, stop in slices:
+        source = order.sources[name.source]
+        window, manifest = source.window(name), source.manifest
         counts = manifest.rows[window.ranges].tolist()
         codes = np.empty(window.count, np.int64)
         indices.write_row_codes(list(range(len(counts))), counts, window.skip, window.key, codes)
@@ -49,69 +57,71 @@ def rows_of(plan, cuts):
     return found
 
 
-def batch_of(plan, index, held=None):
+def batch_of(order, index, held=None):
     """Some rows of a global batch, as (row, is real)."""
-    is_short = index % plan.steps == plan.full_steps
-    size = plan.rest if is_short and plan.settings.remainder == "keep" else plan.settings.batch_size
+    is_short = index % order.steps == order.full_steps
+    size = (
+        order.rest if is_short and order.settings.remainder == "keep" else order.settings.batch_size
+    )
     rows = np.arange(size) if held is None else held[held < size]
     if not len(rows):
         return []
-    share = share_of(plan, plan.sizes[is_short], rows)
-    read = [row for lane in share.reads for row in rows_of(plan, plan.cuts(index, *lane)[0])]
+    share = order.share_of(int(is_short), rows)
+    read = [row for lane in share.reads for row in rows_of(order, order.slices(index, *lane)[0])]
     return [(read[pick], bool(real)) for pick, real in zip(share.pick, share.real, strict=True)]
 
 
-def epoch_of(plan, epoch):
-    return [batch_of(plan, epoch * plan.steps + step) for step in range(plan.steps)]
+def epoch_of(order, epoch):
+    return [batch_of(order, epoch * order.steps + step) for step in range(order.steps)]
 
 
 def test_an_epoch_gives_each_row_once_but_for_a_dropped_remainder():
     for seed in SEEDS:
-        plan = random_plan(seed)
-        total, size = plan.items[0], plan.settings.batch_size
-        rows = [row for batch in epoch_of(plan, 3) for row, real in batch if real]
-        dropped = total % size if plan.settings.remainder == "drop" else 0
+        order = random_order(seed)
+        total, size = order.items[0], order.settings.batch_size
+        rows = [row for batch in epoch_of(order, 3) for row, real in batch if real]
+        dropped = total % size if order.settings.remainder == "drop" else 0
         assert len(set(rows)) == len(rows) == total - dropped, seed
 
 
 def test_unshuffled_lanes_are_equal_runs_of_file_order():
     for seed in SEEDS:
-        plan = random_plan(seed, shuffle=False)
-        settings = plan.settings
+        order = random_order(seed, shuffle=False)
+        settings = order.settings
         expected = epoch_batches(
-            range(plan.items[0]), settings.batch_size, settings.lanes, settings.remainder
+            range(order.items[0]), settings.batch_size, settings.lanes, settings.remainder
         )
-        assert epoch_of(plan, 1) == expected, seed
+        assert epoch_of(order, 1) == expected, seed
 
 
 def test_a_share_of_any_rows_is_those_rows_of_the_global_batch():
     for seed in SEEDS:
-        plan = random_plan(seed)
-        held = np.flatnonzero(np.random.default_rng(seed).random(plan.settings.batch_size) < 0.5)
-        for index in range(max(plan.steps - 2, 0), plan.steps):
-            whole = batch_of(plan, index)
-            assert batch_of(plan, index, held) == [whole[n] for n in held if n < len(whole)], seed
+        order = random_order(seed)
+        held = np.flatnonzero(np.random.default_rng(seed).random(order.settings.batch_size) < 0.5)
+        for index in range(max(order.steps - 2, 0), order.steps):
+            whole = batch_of(order, index)
+            assert batch_of(order, index, held) == [whole[n] for n in held if n < len(whole)], seed
 
 
 def test_a_batch_does_not_depend_on_which_were_planned_before():
     for seed in SEEDS:
-        plan = random_plan(seed)
-        indexes = np.random.default_rng(seed).permutation(plan.steps * 6)[:12].tolist()
-        assert [batch_of(plan, n) for n in indexes] == [
-            batch_of(random_plan(seed), n) for n in indexes
+        order = random_order(seed)
+        indexes = np.random.default_rng(seed).permutation(order.steps * 6)[:12].tolist()
+        assert [batch_of(order, n) for n in indexes] == [
+            batch_of(random_order(seed), n) for n in indexes
         ], seed
 
 
 def test_endless_lanes_deal_out_each_pass_exactly():
     for seed in SEEDS:
-        plan = random_plan(seed, steps_per_epoch=5)
-        total, lanes = plan.items[0], plan.settings.lanes
+        order = random_order(seed, steps_per_epoch=5)
+        total, lanes = order.items[0], order.settings.lanes
         seen = []
         for lane in range(lanes):
             count = len(range(lane, 3 * total, lanes))
-            rows = rows_of(plan, plan.cuts(0, lane, count)[0])
+            rows = rows_of(order, order.slices(0, lane, count)[0])
             seen += rows
-            if not plan.settings.shuffle:
+            if not order.settings.shuffle:
                 expected = endless_lane(lambda turn, total=total: range(total), lane, lanes)
                 assert rows == list(itertools.islice(expected, count)), seed
         assert sorted(seen) == sorted([*range(total)] * 3), seed
@@ -119,21 +129,21 @@ def test_endless_lanes_deal_out_each_pass_exactly():
 
 def test_windows_stay_near_their_size_and_inside_one_lane():
     rows = np.random.default_rng(0).integers(1, 300, 400)
-    plan = BatchSampler([manifest_of(rows, 4096)], Settings(64, 8, True, window_bytes=4096))
-    manifest, owners = plan.manifests[0], {}
+    order = sampler_of([manifest_of(rows, 4096)], Settings(64, 8, True, window_bytes=4096))
+    manifest, owners = order.sources[0].manifest, {}
     for lane in range(8):
-        names = [cut.window for cut in plan.cuts(0, lane, plan.full_steps * plan.share)[0]]
-        sizes = [manifest.size[plan.window(name).ranges].sum() for name in names]
+        names = [cut.window for cut in order.slices(0, lane, order.full_steps * 8)[0]]
+        sizes = [manifest.size[order.sources[0].window(name).ranges].sum() for name in names]
         assert max(sizes) <= 1.5 * 4096
-        assert sum(sizes) <= 1.1 * plan.orders[0].size / 8
+        assert sum(sizes) <= 1.1 * order.sources[0].size / 8
         assert all(owners.setdefault(name, lane) == lane for name in names)
 
 
 def test_one_window_puts_every_row_everywhere_equally_often():
-    plan = BatchSampler([manifest_of([2, 1, 3], 1 << 20)], Settings(6, shuffle=True))
+    order = sampler_of([manifest_of([2, 1, 3], 1 << 20)], Settings(6, shuffle=True))
     counts = np.zeros((6, 6))
     for epoch in range(1200):
-        counts[np.arange(6), [row for row, _ in batch_of(plan, epoch)]] += 1
+        counts[np.arange(6), [row for row, _ in batch_of(order, epoch)]] += 1
     assert ((counts - 200) ** 2 / 200).sum() < 65  # 25 degrees of freedom.
 
 
@@ -141,7 +151,7 @@ def test_one_window_puts_every_row_everywhere_equally_often():
 def test_no_two_seeds_and_epochs_share_an_order(window_bytes):
     manifest = manifest_of([20] * 10, window_bytes)
     orders = {
-        tuple(batch_of(BatchSampler([manifest], Settings(200, 1, True, seed, window_bytes)), epoch))
+        tuple(batch_of(sampler_of([manifest], Settings(200, 1, True, seed, window_bytes)), epoch))
         for seed in range(4)
         for epoch in range(4)
     }
