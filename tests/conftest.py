@@ -1,11 +1,13 @@
 import contextlib
 import os
 import time
+from pathlib import Path
 
 import pytest
 
 from support.data import write_shards
 from support.leaks import holdings, left_since
+from support.pool import in_process_pools
 
 # Set before JAX starts: several CPU devices for the sharding tests, beside a GPU if there is one.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
@@ -19,6 +21,18 @@ os.environ.pop("SHMLOADER_ADDRESS", None)
 os.environ.pop("SHMLOADER_STORE", None)
 
 SETTLE_SECONDS = 5
+
+#: Tests of logic, whose clients get the pool of `support/pool.py`. The marks below override this.
+IN_PROCESS = ("workers/listing/test_listing.py", "workers/schema")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-pools", action="store_true", help="give every test real processes")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "in_process: clients get a pool with no processes")
+    config.addinivalue_line("markers", "real_pool: clients get a supervisor and worker processes")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -51,6 +65,16 @@ def nothing_left_behind():
     while (left := left_since(before)) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert not left, f"left behind: {sorted(left)}"
+
+
+@pytest.fixture(autouse=True)
+def pool_kind(request, nothing_left_behind):
+    node, tests = request.node, Path(__file__).parent
+    is_listed = any(node.path.is_relative_to(tests / path) for path in IN_PROCESS)
+    is_wanted = is_listed or node.get_closest_marker("in_process")
+    is_refused = node.get_closest_marker("real_pool") or request.config.getoption("--real-pools")
+    with in_process_pools() if is_wanted and not is_refused else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session")
