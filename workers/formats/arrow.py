@@ -1,10 +1,17 @@
-"""Arrow IPC files and streams, and Feather."""
+"""Arrow IPC files (Feather too) and streams.
+
+Neither keeps row counts in a footer, so they are indexed by their message headers, which pyarrow
+hides and this module parses. Small record batches are merged into row groups, since some writers
+put only a thousand rows in each. Headers that contradict themselves are refused before rows are
+lost or memory is asked for.
+"""
 
 import bisect
 import contextlib
 import copy
 import struct
-from collections.abc import Collection, Iterator
+import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,31 +20,46 @@ from pyarrow import types
 
 from shmloader.errors import DataError
 from shmloader.order import manifest
-from shmloader.protocol.recipe import FieldPath
 from shmloader.text import quoted
 
 from ..schema.arrays import Node
 from ..storage.handle import Corruption, Handle, JoinedRanges
 from .shard import (
     MAX_METADATA_BYTES,
-    Bookmark,
     Columns,
     FileEnds,
     FlatSchema,
+    GroupIndex,
+    RandomAccessShard,
+    ReadRequest,
     SchemaCache,
     Shard,
     Streams,
     digest,
 )
 
-# MERGED:
-# The few fields of Arrow IPC's FlatBuffers headers that indexing needs and pyarrow hides.
-#
-# Any input gives a result or a `Corruption`, in time linear in its size.
-
-
+FEATHER_V1_MAGIC = b"FEA1"
 SCHEMA, DICTIONARY, RECORD_BATCH = 1, 2, 3
 _BLOCK = "<qi4xq"
+
+
+FILE_MAGIC = b"ARROW1"
+CONTINUATION = b"\xff\xff\xff\xff"
+
+MAX_MESSAGES = 4_000_000
+_PEEK_BYTES = 2048
+_END_MARKER_BYTES = 8
+
+
+#: No codec shrinks more than zstd, which spends four bytes on a run of 128 KiB.
+_MOST_RATIO = 1 << 15
+
+Buffers = tuple[tuple[int, int], ...]
+
+
+_NODE_BYTES = 300
+
+_flat_schemas = SchemaCache[FlatSchema]()
 
 
 class MessageHeader(NamedTuple):
@@ -135,18 +157,6 @@ def parse_footer(data: bytes) -> tuple[list[Block], list[Block], bytes]:
     listed = footer.items(3, _BLOCK)
     zeros = bytes(listed.stop - listed.start)
     return dictionaries, batches, data[: listed.start] + zeros + data[listed.stop :]
-
-
-# MERGED:
-# Finds the messages of an Arrow IPC file or stream, and reads their headers.
-
-
-FILE_MAGIC = b"ARROW1"
-CONTINUATION = b"\xff\xff\xff\xff"
-
-MAX_MESSAGES = 4_000_000
-_PEEK_BYTES = 2048
-_END_MARKER_BYTES = 8
 
 
 class Message(NamedTuple):
@@ -272,16 +282,6 @@ def _is_batch_header(data: bytes) -> bool:
     return False
 
 
-# MERGED:
-# Finds Arrow headers that contradict themselves, before rows are lost or memory is asked for.
-
-
-#: No codec shrinks more than zstd, which spends four bytes on a run of 128 KiB.
-_MOST_RATIO = 1 << 15
-
-Buffers = tuple[tuple[int, int], ...]
-
-
 def fields_of(
     flat_schema: FlatSchema, header: MessageHeader
 ) -> Iterator[tuple[Node, int, Buffers]]:
@@ -352,19 +352,9 @@ def _bits_a_value(node: Node) -> int:
         return 32
 
 
-# MERGED:
-# Arrow IPC: files (Feather too) and streams.
-#
-# Neither keeps row counts in a footer, so they are indexed by their message headers. Small record
-# batches are merged into row groups, since some writers put only a thousand rows in each.
-
-
-_NODE_BYTES = 300
-
-_flat_schemas = SchemaCache[FlatSchema]()
-
-
 def open_arrow(handle: Handle, ends: FileEnds) -> Shard | None:
+    if ends.head.startswith(FEATHER_V1_MAGIC):
+        return FeatherV1Shard(handle, ends.tail)
     if ends.head.startswith((FILE_MAGIC, CONTINUATION)):
         return ArrowShard(handle, ends.tail, is_file=ends.head.startswith(FILE_MAGIC))
     # Before Arrow 0.15, a stream began with the bare length of its schema.
@@ -388,19 +378,19 @@ class ArrowShard(Shard):
         #: For each message: its offset, its size, and the size of its framed header.
         self._places = np.array([(*m.span, m.body - m.offset) for m in messages], np.int64)
         self._dictionaries = _Dictionaries(messages)
-        self.flat_schema = _flat_schemas.made(
+        flat_schema = _flat_schemas.made(
             digest(schema), lambda: FlatSchema(self._reader(handle, [0], None, mapped=False).schema)
         )
-        self.digest = digest(tail, *(message.sample for message in messages))
-        self.cost_bytes = (len(messages) + 1) * (400 + _NODE_BYTES * len(self.flat_schema.nodes))
         headers = [message.header for message in messages]
         batches = [i for i, header in enumerate(headers) if header.kind == RECORD_BATCH]
-        checker = BatchChecker(self.flat_schema)
+        checker = BatchChecker(flat_schema)
         for index in batches:
             checker.check(headers[index])
         merged = manifest.merge_batches(headers[index].body_bytes for index in batches)
         self._groups = [[batches[place] for place in group] for group in merged]
-        self.rows = [sum(headers[index].rows for index in group) for group in self._groups]
+        rows = [sum(headers[index].rows for index in group) for group in self._groups]
+        super().__init__(flat_schema, rows, digest(tail, *(each.sample for each in messages)))
+        self.cost_bytes = (len(messages) + 1) * (400 + _NODE_BYTES * len(flat_schema.nodes))
 
     def measures(self, handle: Handle) -> list[int]:
         measures: list[int] = []
@@ -409,11 +399,11 @@ class ArrowShard(Shard):
             measures += map(sum, zip(*each, strict=True))
         return measures
 
-    def streams(self, handle: Handle, group: int, paths: Collection[FieldPath]) -> Streams:
-        wanted = {path[0] for path in paths}
+    def open(self, handle: Handle, request: ReadRequest) -> Streams:
+        wanted = {path[0] for path in request.paths}
         fields = [index for index, name in enumerate(self.flat_schema.names) if name in wanted]
         names = [self.flat_schema.names[index] for index in fields]
-        batches = self._groups[group]
+        batches = self._groups[request.group]
         messages = [self._messages[index] for index in batches]
         if handle.is_remote:
             handle.fetch([span for message in messages for span in self._spans(message, wanted)])
@@ -433,13 +423,13 @@ class ArrowShard(Shard):
                 batch.validate()
                 yield dict(zip(names, batch.columns, strict=True))
 
-        return Streams([stream()] if fields else [], is_mapped=whole)
+        return Streams([stream()] if fields else [], 0, self.rows[request.group], is_mapped=whole)
 
-    def bookmark(self) -> Bookmark:
+    def group_index(self) -> GroupIndex:
         bare = copy.copy(self)
-        bare._messages, bare.is_whole = {}, False
+        bare._messages = {}
         cost_bytes = 1000 + 100 * len(self._places) + _NODE_BYTES * len(self.flat_schema.nodes)
-        return Bookmark(bare._with_headers, cost_bytes)
+        return GroupIndex(bare._with_headers, cost_bytes)
 
     def _with_headers(self, handle: Handle, group: int) -> Shard:
         shard, batches = copy.copy(self), self._groups[group]
@@ -504,25 +494,13 @@ class _Dictionaries:
                 yield from indexes[fresh[bisect.bisect_left(fresh, stop) - 1] : stop]
 
 
-# MERGED:
-# Feather's first format.
-
-
-FEATHER_V1_MAGIC = b"FEA1"
-
-
-def open_feather(handle: Handle, ends: FileEnds) -> Shard | None:
-    return FeatherV1Shard(handle, ends.tail) if ends.head.startswith(FEATHER_V1_MAGIC) else None
-
-
-class FeatherV1Shard(Shard):
-    """Feather's first format: one uncompressed table, which is read whole."""
+class FeatherV1Shard(RandomAccessShard):
+    """Feather's first format: one uncompressed table."""
 
     def __init__(self, handle: Handle, tail: bytes) -> None:
-        table = self._table(handle)
+        table = self.read(handle, 0, 0, sys.maxsize)
         table.validate()
-        self.flat_schema, self.digest = FlatSchema(table.schema), digest(tail)
-        self.rows, self.cost_bytes = [table.num_rows], 1000 * table.num_columns
+        super().__init__(table.schema, [table.num_rows], digest(tail))
         # Its columns are flat, so each is one leaf.
         sizes = [table.column(index).nbytes for index in self.flat_schema.measured]
         self._measures = [number for size in sizes for number in (table.num_rows, size)]
@@ -530,21 +508,13 @@ class FeatherV1Shard(Shard):
     def measures(self, handle: Handle) -> list[int]:
         return self._measures
 
-    def streams(self, handle: Handle, group: int, paths: Collection[FieldPath]) -> Streams:
-        wanted = {path[0] for path in paths}
-        columns = [
-            {
-                n: c
-                for n, c in zip(self.flat_schema.names, batch.columns, strict=True)
-                if n in wanted
-            }
-            for batch in self._table(handle).to_batches()
-        ]
-        return Streams([iter(columns)] if wanted.intersection(self.flat_schema.names) else [])
-
-    @staticmethod
-    def _table(handle: Handle) -> Any:
+    def read(self, handle: Handle, group: int, start: int, stop: int) -> Any:
         from pyarrow import feather
 
         source = pa.BufferReader(pa.py_buffer(handle.view(0, handle.size)))
-        return feather.read_table(source, use_threads=False)
+        return feather.read_table(source, use_threads=False)[start:stop]
+
+    def open(self, handle: Handle, request: ReadRequest) -> Streams:
+        if handle.is_remote:  # Each step parses the whole file, which is fetched only once so.
+            handle.fetch([(0, handle.size)])
+        return super().open(handle, request)

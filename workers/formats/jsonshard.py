@@ -6,7 +6,7 @@ file has only those that are read: a rare key as runs, and what its type would c
 
 import bisect
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -31,7 +31,18 @@ from ..schema.jsontypes import (
     typed_array,
 )
 from ..storage.handle import Handle
-from .shard import Columns, FlatSchema, SchemaCache, Shard, Streams, digest, length, sliced
+from .shard import (
+    Columns,
+    FlatSchema,
+    ReadRequest,
+    SchemaCache,
+    Shard,
+    Streams,
+    digest,
+    length,
+    sliced,
+    within,
+)
 
 _HEADER = b"shmloader.json"
 #: A column with a value in fewer of its rows than one in so many is stored as runs.
@@ -124,22 +135,25 @@ def with_header(shard: Shard) -> Shard:
 class JsonShard(Shard):
     def __init__(self, file: Shard, header: Header) -> None:
         self._file, self._header = file, header
-        self.flat_schema = _flat_schemas.made(
+        flat_schema = _flat_schemas.made(
             digest(header.schema),
             lambda: FlatSchema(pa.ipc.read_schema(pa.py_buffer(header.schema))),
         )
-        self.digest, self.rows, self.json = header.digest, header.rows, header.footer
-        self.reasons = header.reasons
+        super().__init__(flat_schema, header.rows, header.digest)
+        self.json, self.reasons = header.footer, header.reasons
         self.cost_bytes = file.cost_bytes + 4 * len(header.schema)
         self._stored = {path: str(place) for place, path in enumerate(header.stored, 1)}
 
     def measures(self, handle: Handle) -> list[int]:
         return self._header.measures
 
-    def streams(self, handle: Handle, group: int, paths: Collection[FieldPath]) -> Streams:
-        sources = {path: self._source(path) for path in paths if path[0] in self.flat_schema.places}
-        sources = {path: source for path, source in sources.items() if source}
-        return Streams([self._stream(handle, group, sources)] if sources else [])
+    def open(self, handle: Handle, request: ReadRequest) -> Streams:
+        known = [path for path in request.paths if path[0] in self.flat_schema.places]
+        sources = {path: source for path in known if (source := self._source(path))}
+        if not request.seeks:
+            request = request._replace(start=0, stop=self.rows[request.group])
+        each = [self._stream(handle, request, sources)] if sources else []
+        return Streams(each, request.start, request.stop)
 
     def _source(self, path: FieldPath) -> FieldPath:
         """The stored column that has a path's values; or none, if they are all null."""
@@ -156,12 +170,12 @@ class JsonShard(Shard):
         return ()
 
     def _stream(
-        self, handle: Handle, group: int, sources: dict[FieldPath, FieldPath]
+        self, handle: Handle, request: ReadRequest, sources: dict[FieldPath, FieldPath]
     ) -> Iterator[Columns]:
         names = {self._stored[source] for source in sources.values()}
         kinds = {path: type_at(self.flat_schema.schema, path) for path in sources}
         width = sum(len(inner_types(kind or pa.null())) for kind in kinds.values())
-        for columns in self._stored_rows(handle, group, names):
+        for columns in self._stored_rows(handle, request, names):
             step = rows = length(columns)
             for path, source in sources.items():
                 column = columns[self._stored[source]]
@@ -187,18 +201,20 @@ class JsonShard(Shard):
                         )
                 yield found
 
-    def _stored_rows(self, handle: Handle, group: int, names: set[str]) -> Iterator[Columns]:
+    def _stored_rows(
+        self, handle: Handle, request: ReadRequest, names: set[str]
+    ) -> Iterator[Columns]:
         """A row group need not be one of the file's."""
-        start, edges = sum(self.rows[:group]), [0, *itertools.accumulate(self._file.rows)]
-        stop = start + self.rows[group]
+        before, edges = sum(self.rows[: request.group]), [0, *itertools.accumulate(self._file.rows)]
+        start, stop = before + request.start, before + request.stop
         for own in range(bisect.bisect(edges, start) - 1, bisect.bisect_left(edges, stop)):
-            first = edges[own]
-            (stream,) = self._file.streams(handle, own, [(name,) for name in names]).each
-            for columns in stream:
-                low, high = max(start - first, 0), min(stop - first, length(columns))
-                if low < high:
-                    yield sliced(columns, low, high)
-                first += length(columns)
+            first, last = (
+                max(start, edges[own]) - edges[own],
+                min(stop, edges[own + 1]) - edges[own],
+            )
+            stored = ReadRequest(own, [(name,) for name in names], first, last, seeks=request.seeks)
+            streams = self._file.open(handle, stored)
+            yield from within(streams.each[0], first - streams.start, last - streams.start)
 
 
 def _from_typed(column: Any, steps: FieldPath) -> Any:

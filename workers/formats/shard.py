@@ -1,9 +1,15 @@
-"""The interface that every format implements: a file's metadata, and its rows as Arrow."""
+"""The interface that a format implements to be read in place.
+
+A format is a function from an open file to its `Shard`. The shard holds the file's schema and the
+row counts of its row groups, and opens a range of one row group as Arrow arrays. Most new formats
+need only subclass `RandomAccessShard`; `FeatherV1Shard` in `arrow.py` is a short example.
+"""
 
 import abc
 import functools
 import hashlib
 import re
+import sys
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +18,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from shmloader.errors import DataError, ShmloaderError
+from shmloader.errors import DataError, ErrorCode, ShmloaderError
 from shmloader.protocol.recipe import FieldPath
 from shmloader.protocol.requests import JsonFooter
 from shmloader.text import printable
@@ -22,16 +28,170 @@ from ..schema.dense import Placer, Targets
 from ..schema.jsontypes import field_of
 from ..storage.handle import TAIL_BYTES, Corruption, Handle
 
-# MERGED:
-# A file's schema, as a list of its nodes and leaves.
+MAX_METADATA_BYTES = 256 << 20
+#: About how much is decoded at a time.
+CHUNK_BYTES = 4 << 20
+#: Before a column's name, this names the flags of its rows whose dates did not fit its type.
+OVERFLOW_PREFIX = "\0overflow "
 
-
+_MOST_CHUNK_BYTES = 32 << 20
+_COLUMN_BYTES = 8 << 10
+_HEAD_BYTES = 512
 _SCHEMAS_KEPT = 8
+
 _T = TypeVar("_T")
+#: Arrow arrays by column name, all of one length.
+Columns = dict[str, Any]
+#: A column's least and greatest value, and whether it may hold nulls.
+Bounds = tuple[Any, Any, bool]
+
+
+class ReadRequest(NamedTuple):
+    """Rows `start` to `stop` of a row group, and the columns that hold `paths`.
+
+    Attributes:
+        targets: Columns that may be written straight into records, and not given as arrays.
+        seeks: Whether to touch as little outside those rows as the format allows. Otherwise the
+            row group is read from its first row, and later ranges are expected to follow.
+        microseconds: Whether INT96 dates come in that unit, in which all years fit.
+    """
+
+    group: int
+    paths: Collection[FieldPath]
+    start: int
+    stop: int
+    targets: Targets = MappingProxyType({})
+    seeks: bool = False
+    microseconds: bool = False
+
+
+class Streams(NamedTuple):
+    """An open row group: its columns, shared out among streams of consecutive rows.
+
+    A stream that meets damage raises at a row that depends on nothing but the file and the request.
+    Arrays may point into the file's mapping, so they are valid until the handle is closed.
+
+    Attributes:
+        start, stop: The rows that they can give, which include the requested ones.
+        held_bytes: About what they hold between reads, beside the arrays that they gave last.
+        is_mapped: Whether those arrays take no memory of their own.
+        is_validated: False if offsets and indexes come from the file unchecked.
+        placer: Writes the columns that are in no stream to their targets.
+    """
+
+    each: list[Iterator[Columns]]
+    start: int
+    stop: int
+    held_bytes: int = 0
+    is_mapped: bool = False
+    is_validated: bool = False
+    placer: Placer | None = None
+
+
+class GroupIndex(NamedTuple):
+    """Where each row group's metadata lies, which is all that is cached of a file when memory is
+    short. `load` gives a shard that serves only the row group that it was asked for."""
+
+    load: Callable[[Handle, int], "Shard"]
+    cost_bytes: int
+
+
+class Shard(abc.ABC):
+    """A data file's metadata. It holds no open file, so it can be cached. Only `open` is required.
+
+    Attributes:
+        rows: Of each row group.
+        digest: A hash of the metadata and of a sample of the content, which includes the tail.
+        cost_bytes: About how much memory this object takes.
+        lacks_end: Whether it is a stream with no end marker, and so may have been cut short.
+        json, reasons: Of a `JsonShard`, as its header has them.
+    """
+
+    lacks_end = False
+    json: JsonFooter | None = None
+    reasons: Mapping[str, str] = MappingProxyType({})
+
+    def __init__(self, schema: Any, rows: Sequence[int], digest: bytes) -> None:
+        """`schema` is Arrow's, or a `FlatSchema` that files share."""
+        self.flat_schema = schema if isinstance(schema, FlatSchema) else FlatSchema(schema)
+        self.rows, self.digest = rows, digest
+        self.cost_bytes = 1000 * len(self.flat_schema.nodes) + 8 * len(rows)
+
+    @abc.abstractmethod
+    def open(self, handle: Handle, request: ReadRequest) -> Streams:
+        """Start to read. Columns that the file lacks are left out."""
+
+    def measures(self, handle: Handle) -> list[int]:
+        """For each row group and each leaf of no fixed size, its count of values and its bytes.
+
+        Unless a format knows better, rows and leaves are taken to share the file evenly.
+        """
+        widths = [self.flat_schema.leaves[index].width for index in self.flat_schema.measured]
+        measures: list[int] = []
+        for rows in self.rows:
+            size = handle.size * rows // max(sum(self.rows) * len(widths), 1) if widths else 0
+            for width in widths:
+                measures += (size // width if width else rows, size)
+        return measures
+
+    def bounds(self, group: int, path: FieldPath) -> Bounds | None:
+        """A column's statistics, by which filters skip row groups."""
+        return None
+
+    def list_values(self, group: int, path: FieldPath) -> int | None:
+        """How many values a column of lists holds, if it is known to have no null or empty list."""
+        return None
+
+    def group_index(self) -> GroupIndex | None:
+        """For formats whose metadata is large. It must hold no reference to this shard."""
+        return None
+
+
+class RandomAccessShard(Shard):
+    """A file in which any rows can be read by themselves. Only `read` is required."""
+
+    @abc.abstractmethod
+    def read(self, handle: Handle, group: int, start: int, stop: int) -> Any:
+        """Those rows of a row group, as a `RecordBatch` or `Table` with all the file's columns."""
+
+    def open(self, handle: Handle, request: ReadRequest) -> Streams:
+        wanted = {path[0] for path in request.paths}.intersection(self.flat_schema.names)
+        step = max(1, sum(self.rows) * CHUNK_BYTES // max(handle.size, 1))
+
+        def stream() -> Iterator[Columns]:
+            for start in range(request.start, request.stop, step):
+                rows = self.read(handle, request.group, start, min(start + step, request.stop))
+                for batch in rows.to_batches() if isinstance(rows, pa.Table) else [rows]:
+                    named = zip(self.flat_schema.names, batch.columns, strict=True)
+                    yield {name: column for name, column in named if name in wanted}
+
+        return Streams([stream()] if wanted else [], request.start, request.stop)
+
+
+class FileEnds:
+    """The first and last bytes of a file, by which its format is told."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+        size = min(handle.size, TAIL_BYTES)
+        self.tail = bytes(handle.read(handle.size - size, size))
+
+    @functools.cached_property
+    def head(self) -> bytes:
+        """Read only if it is asked for, since that is another request to remote storage."""
+        is_whole = len(self.tail) == self._handle.size
+        return self.tail[:_HEAD_BYTES] if is_whole else bytes(self._handle.read(0, _HEAD_BYTES))
+
+
+#: Gives a file's shard, or None if the file is in another format. It may raise `Corruption`.
+Format = Callable[[Handle, FileEnds], Shard | None]
 
 
 class FlatSchema:
-    """A schema, taken apart once for all the files that share it."""
+    """An Arrow schema as lists of its nodes and leaves, made once for all the files that share it.
+
+    `places` gives each column's index, and `measured` the indexes of the leaves of no fixed size.
+    """
 
     def __init__(self, schema: Any) -> None:
         self.schema = schema
@@ -61,13 +221,6 @@ class FlatSchema:
         return sorted(found)
 
 
-def digest(*parts: Any) -> bytes:
-    hasher = hashlib.sha256()
-    for part in parts:
-        hasher.update(part)
-    return hasher.digest()[:16]
-
-
 class SchemaCache(Generic[_T]):
     """What was made of the last few schemas. They are slow to take apart, and files share them."""
 
@@ -88,103 +241,11 @@ class SchemaCache(Generic[_T]):
         return found
 
 
-# MERGED:
-# What a format must do: recognise its files, and stream their row groups.
-
-
-MAX_METADATA_BYTES = 256 << 20
-CHUNK_BYTES = 4 << 20
-_MOST_CHUNK_BYTES = 32 << 20
-_COLUMN_BYTES = 8 << 10
-_HEAD_BYTES = 512
-
-#: Columns by name, all of one length.
-Columns = dict[str, Any]
-#: Before a column's name, this names the flags of its rows whose dates did not fit its type.
-OVERFLOW_PREFIX = "\0wrapped "
-
-
-class Streams(NamedTuple):
-    """A row group's columns, shared out among streams of consecutive rows.
-
-    A stream that meets damage raises at a row that depends on nothing but the file and the columns.
-    `held_bytes` is about what they hold between reads, beside the arrays that they gave last,
-    which take no memory if the file `is_mapped`. The `placer`'s columns are in no stream.
-    """
-
-    each: list[Iterator[Columns]]
-    held_bytes: int = 0
-    is_mapped: bool = False
-    placer: Placer | None = None
-
-
-class Bookmark(NamedTuple):
-    """The little that is needed to read one row group without parsing all the file's metadata.
-
-    `open` gives a shard that serves only the row group that it was asked for.
-    """
-
-    open: Callable[[Handle, int], "Shard"]
-    cost_bytes: int
-
-
-class Shard(abc.ABC):
-    """A file's metadata. It holds no open file, so it can be cached.
-
-    Attributes:
-        digest: A hash of the metadata and of a sample of the content, which includes the tail.
-        rows: Of each row group.
-        cost_bytes: About how much memory this object takes.
-        lacks_end: Whether it is a stream with no end marker, and so may have been cut short.
-        json, reasons: Of a `JsonShard`, as its header has them.
-        is_whole: Whether it serves all row groups, unlike one that a `Bookmark` has opened.
-        needs_validation: Whether arrays come from the file as they are, offsets unchecked.
-        reads_microseconds: If it is set, INT96 dates come in that unit, in which all years fit.
-    """
-
-    flat_schema: FlatSchema
-    digest: bytes
-    rows: Sequence[int]
-    cost_bytes: int
-    lacks_end = False
-    json: JsonFooter | None = None
-    reasons: Mapping[str, str] = MappingProxyType({})
-    is_whole = True
-    needs_validation = True
-    reads_microseconds = False
-
-    @abc.abstractmethod
-    def measures(self, handle: Handle) -> list[int]:
-        """See `Footer.measures`."""
-
-    @abc.abstractmethod
-    def streams(self, handle: Handle, group: int, paths: Collection[FieldPath]) -> Streams:
-        """A row group's columns that hold `paths`.
-
-        The arrays may point into the file's mapping, so they are valid until the handle is closed.
-        """
-
-    def streams_towards(
-        self, handle: Handle, group: int, paths: Collection[FieldPath], targets: Targets
-    ) -> Streams:
-        """Like `streams`, but any column that has a target may go to a placer instead."""
-        return self.streams(handle, group, paths)
-
-    def check_counts(self, handle: Handle, group: int, paths: Collection[FieldPath]) -> None:
-        """Raise now for counts in a row group that would otherwise prove wrong only at its end."""
-        return
-
-    def bounds(self, group: int, path: FieldPath) -> tuple[Any, Any, bool] | None:
-        """A column's least and greatest value and whether it may hold nulls, if that is known."""
-        return None
-
-    def list_values(self, group: int, path: FieldPath) -> int | None:
-        """How many values a column of lists holds, if it is known to have no null or empty list."""
-        return None
-
-    def bookmark(self) -> Bookmark | None:
-        """What to keep when there is no room for this shard."""
-        return None
+def digest(*parts: Any) -> bytes:
+    hasher = hashlib.sha256()
+    for part in parts:
+        hasher.update(part)
+    return hasher.digest()[:16]
 
 
 def chunk_bytes(columns: int) -> int:
@@ -201,36 +262,19 @@ def sliced(columns: Columns, start: int, stop: int | None = None) -> Columns:
     return {name: array.slice(start, count) for name, array in columns.items()}
 
 
-def after(rows: int, stream: Iterator[Columns]) -> Iterator[Columns]:
-    """A stream without its first rows."""
+def within(stream: Iterator[Columns], start: int, stop: int = sys.maxsize) -> Iterator[Columns]:
+    """A stream's rows from `start` to `stop`. It reads no further."""
     for columns in stream:
-        if rows < length(columns):
-            yield sliced(columns, rows) if rows else columns
-        rows = max(0, rows - length(columns))
+        rows = length(columns)
+        if start < rows:
+            is_whole = start <= 0 and rows <= stop
+            yield columns if is_whole else sliced(columns, max(start, 0), min(stop, rows))
+        start, stop = start - rows, stop - rows
+        if stop <= 0:
+            return
 
 
-class FileEnds:
-    """The first and last bytes of a file, by which its format is told."""
-
-    def __init__(self, handle: Handle) -> None:
-        self._handle = handle
-        size = min(handle.size, TAIL_BYTES)
-        self.tail = bytes(handle.read(handle.size - size, size))
-
-    @functools.cached_property
-    def head(self) -> bytes:
-        """Read only if it is asked for, since that is another request to remote storage."""
-        is_whole = len(self.tail) == self._handle.size
-        return self.tail[:_HEAD_BYTES] if is_whole else bytes(self._handle.read(0, _HEAD_BYTES))
-
-
-#: Gives a file's shard, or None if the file is in another format. It may raise `Corruption`.
-Format = Callable[[Handle, FileEnds], Shard | None]
-
-
-# MERGED:
-# Tells damage to a file from every other reason why reading it can fail.
-
+# Telling damage, which may be masked, from every other reason why reading can fail.
 
 #: How pyarrow refuses bytes. A name in a schema that is not UTF-8 fails as it reaches Python.
 _REFUSALS = (
@@ -241,21 +285,33 @@ _REFUSALS = (
     pa.ArrowSerializationError,
     UnicodeDecodeError,
 )
-#: pyarrow reports these too as invalid data or as faults of I/O, if Thrift or a codec meets them.
 _SHORTAGE = re.compile(
     r"bad_alloc|(out of|not enough|insufficient|allocate) memory|alloc of size|allocation[ _]"
     r"(error|failed)|(launch|start new|create) (worker )?thread|temporarily unavailable",
     re.IGNORECASE,
 )
+_ENCRYPTION = re.compile("(en|de)crypt", re.IGNORECASE)
+
+
+def _code_of(error: BaseException) -> ErrorCode:
+    """The one place that reads pyarrow's text: Thrift and the codecs report a lack of memory, and
+    Parquet an encrypted column, with the same classes as damage."""
+    if isinstance(error, ShmloaderError):
+        return "corrupt_file" if isinstance(error, Corruption) else error.code
+    if isinstance(error, MemoryError) or _SHORTAGE.search(str(error)):
+        return "out_of_memory"
+    # pyarrow's `OSError` for bad bytes has no number, unlike the system's.
+    is_refusal = isinstance(error, _REFUSALS) or (type(error) is OSError and error.errno is None)
+    if (is_refusal or isinstance(error, pa.ArrowException)) and _ENCRYPTION.search(str(error)):
+        return "access_denied"
+    if isinstance(error, pa.ArrowNotImplementedError | pa.ArrowCapacityError):
+        return "unreadable_file"
+    return "corrupt_file" if is_refusal else "internal"
 
 
 def is_damage(error: BaseException) -> bool:
     """Whether this is a verdict on a file's bytes, which any other try would repeat."""
-    if isinstance(error, Corruption):
-        return True
-    # pyarrow's `OSError` for bad bytes has no number, unlike the system's.
-    is_refusal = isinstance(error, _REFUSALS) or (type(error) is OSError and error.errno is None)
-    return is_refusal and not _SHORTAGE.search(str(error))
+    return _code_of(error) == "corrupt_file"
 
 
 @contextmanager
@@ -270,21 +326,25 @@ def reading(handle: Handle, where: Callable[[], str] = str) -> Iterator[None]:
         if handle.failure is not None:
             raise handle.failure from None
         handle.verify()
-        cause = printable(str(error).strip().rstrip(".").replace("\n", " "))
-        if isinstance(error, MemoryError) or _SHORTAGE.search(cause):
+        code, cause = _code_of(error), printable(str(error).strip().rstrip(".").replace("\n", " "))
+        if code == "out_of_memory":
             raise DataError(
                 f"{handle.name} cannot be read for lack of memory or threads "
                 f"({cause or 'out of memory'}); use fewer workers, or raise the limits of "
-                "ulimit -v and -u"
+                "ulimit -v and -u",
+                code=code,
             ) from None
         place = handle.name + where()
-        if "ncrypt" in cause or "ecrypt" in cause:
-            raise DataError(f"{place} is encrypted; write a decrypted copy ({cause})") from None
-        if is_damage(error):
-            raise Corruption(f"{place} is corrupt: {cause}") from None
-        if isinstance(error, ShmloaderError | pa.ArrowNotImplementedError | pa.ArrowCapacityError):
-            raise DataError(f"{place} cannot be read: {cause}") from None
+        if code == "corrupt_file":
+            raise Corruption(f"{place} is corrupt: {cause}", code=code) from None
+        if isinstance(error, ShmloaderError) or code == "unreadable_file":
+            raise DataError(f"{place} cannot be read: {cause}", code=code) from None
+        if code == "access_denied":
+            raise DataError(
+                f"{place} is encrypted; write a decrypted copy ({cause})", code=code
+            ) from None
         raise DataError(
             f"{place} cannot be read, for a fault that shmloader does not expect "
-            f"({type(error).__name__}: {cause}); please report it"
+            f"({type(error).__name__}: {cause}); please report it",
+            code=code,
         ) from error

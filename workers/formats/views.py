@@ -1,5 +1,12 @@
-"""Shards that show another shard's columns under other names or types."""
+"""Shards that show another shard's columns under other names or types.
 
+`MappedShard` shows a table's data file with the table's columns. A file keeps the names and types
+that it was written with, and may lack later columns and the table's partitions. `RenamedShard`
+shows a file that spells some columns in another case with the common spelling.
+"""
+
+import abc
+import copy
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,23 +20,61 @@ from shmloader.protocol.tables import TableField, TableMetadata, TableSchema, un
 from shmloader.text import printable, quoted
 
 from ..schema.arrays import conform, decoded, is_blank, is_list, list_parts, null_mask, plain_type
-from ..schema.dense import Targets
 from ..schema.tables import all_fields, repeated, schema_of, type_of
 from ..storage.handle import Handle
-from .shard import OVERFLOW_PREFIX, Bookmark, Columns, FlatSchema, Shard, Streams, length
-
-# MERGED:
-# A table's data file, seen with the table's columns.
-#
-# A file keeps the names and types that its columns had when it was written, and may lack those that
-# came later and the table's partitions. A column that is as the table has it passes untouched.
-
+from .shard import (
+    OVERFLOW_PREFIX,
+    Bounds,
+    Columns,
+    FlatSchema,
+    GroupIndex,
+    ReadRequest,
+    Shard,
+    Streams,
+)
 
 _ID = b"PARQUET:field_id"
 _CONSTANT_ROWS = 1 << 16
 _CONSTANT_BYTES = 4 << 20
 
 _Values = Mapping[int, bytes | None]
+
+
+class _View(Shard):
+    """Passes on all that does not depend on names and types."""
+
+    def __init__(self, shard: Shard, flat_schema: FlatSchema) -> None:
+        super().__init__(flat_schema, shard.rows, shard.digest)
+        self._shard, self.cost_bytes = shard, shard.cost_bytes + 8 * len(flat_schema.leaves)
+        self.lacks_end, self.json, self.reasons = shard.lacks_end, shard.json, shard.reasons
+
+    @abc.abstractmethod
+    def _same_in_file(self, path: FieldPath) -> FieldPath | None:
+        """The file's own path for the same values, if it has them unchanged."""
+
+    def measures(self, handle: Handle) -> list[int]:
+        return self._shard.measures(handle)
+
+    def bounds(self, group: int, path: FieldPath) -> Bounds | None:
+        stored = self._same_in_file(path)
+        return self._shard.bounds(group, stored) if stored else None
+
+    def list_values(self, group: int, path: FieldPath) -> int | None:
+        stored = self._same_in_file(path)
+        return self._shard.list_values(group, stored) if stored else None
+
+    def group_index(self) -> GroupIndex | None:
+        if (index := self._shard.group_index()) is None:
+            return None
+        bare = copy.copy(self)
+        del bare._shard
+
+        def load(handle: Handle, group: int) -> Shard:
+            view = copy.copy(bare)
+            view._shard = index.load(handle, group)
+            return view
+
+        return GroupIndex(load, index.cost_bytes + self.cost_bytes - self._shard.cost_bytes)
 
 
 class _Link(NamedTuple):
@@ -47,19 +92,12 @@ class _Link(NamedTuple):
     is_same: bool
 
 
-class MappedShard(Shard):
-    def __init__(self, shard: Shard, table_metadata: TableMetadata) -> None:
-        self._shard, self._overlay, self._values = (
-            shard,
-            table_metadata,
-            dict(table_metadata.values),
-        )
-        shard.reads_microseconds = _table(table_metadata.schema)[2]
-        self.flat_schema, self._links = _linked(table_metadata.schema, shard.flat_schema)
+class MappedShard(_View):
+    def __init__(self, shard: Shard, table: TableMetadata) -> None:
+        flat_schema, self._links = _linked(table.schema, shard.flat_schema)
+        super().__init__(shard, flat_schema)
+        self._values, self._microseconds = dict(table.values), _table(table.schema)[2]
         self._leaves = [leaf for link in self._links.values() for leaf in link.leaves]
-        self.digest, self.rows, self.lacks_end = shard.digest, shard.rows, shard.lacks_end
-        self.cost_bytes = shard.cost_bytes + 8 * len(self._leaves)
-        self.is_whole, self.needs_validation = shard.is_whole, shard.needs_validation
 
     def measures(self, handle: Handle) -> list[int]:
         stored, own = self._shard.measures(handle), self._shard.flat_schema
@@ -77,34 +115,26 @@ class MappedShard(Shard):
                     measures += (count, count * own.leaves[leaf].width)
         return measures
 
-    def streams(self, handle: Handle, group: int, paths: Collection[FieldPath]) -> Streams:
-        return self.streams_towards(handle, group, paths, {})
-
-    def streams_towards(
-        self, handle: Handle, group: int, paths: Collection[FieldPath], targets: Targets
-    ) -> Streams:
-        names = dict.fromkeys(path[0] for path in paths)
+    def open(self, handle: Handle, request: ReadRequest) -> Streams:
+        names = dict.fromkeys(path[0] for path in request.paths)
         links = [self._links[name] for name in names if name in self._links]
         by_name = {self._name(link): link for link in links if link.place is not None}
-        own = {
-            name: targets[link.field.name]
+        targets = {
+            name: request.targets[link.field.name]
             for name, link in by_name.items()
-            if link.is_same and link.field.name in targets
+            if link.is_same and link.field.name in request.targets
         }
-        streams = self._shard.streams_towards(handle, group, self._stored_paths(paths), own)
+        paths = self._stored_paths(request.paths)
+        stored = request._replace(paths=paths, targets=targets, microseconds=self._microseconds)
+        streams = self._shard.open(handle, stored)
         each = [self._mapped(stream, by_name) for stream in streams.each]
         if absent := [link for link in links if link.place is None]:
-            each.append(self._constants(absent, self.rows[group]))
+            each.append(self._constants(absent, streams.stop - streams.start))
         return streams._replace(each=each)
 
-    def check_counts(self, handle: Handle, group: int, paths: Collection[FieldPath]) -> None:
-        self._shard.check_counts(handle, group, self._stored_paths(paths))
-
-    def bounds(self, group: int, path: FieldPath) -> tuple[Any, Any, bool] | None:
-        if (link := self._links.get(path[0])) is None:
-            return None
-        if link.is_same:
-            return self._shard.bounds(group, (self._name(link), *path[1:]))
+    def bounds(self, group: int, path: FieldPath) -> Bounds | None:
+        if (link := self._links.get(path[0])) is None or link.is_same:
+            return super().bounds(group, path)
         if link.place is not None or path[1:] or getattr(link.kind, "unit", "") == "ns":
             return None
         try:
@@ -113,16 +143,9 @@ class MappedShard(Shard):
             return None  # A date that Python has no year for.
         return None if value is None else (value, value, False)
 
-    def list_values(self, group: int, path: FieldPath) -> int | None:
-        if (link := self._links.get(path[0])) is None or not link.is_same:
-            return None
-        return self._shard.list_values(group, (self._name(link), *path[1:]))
-
-    def bookmark(self) -> Bookmark | None:
-        if (bookmark := self._shard.bookmark()) is None:
-            return None
-        reopen, table_metadata = bookmark.open, self._overlay
-        return bookmark._replace(open=lambda *place: MappedShard(reopen(*place), table_metadata))
+    def _same_in_file(self, path: FieldPath) -> FieldPath | None:
+        link = self._links.get(path[0])
+        return (self._name(link), *path[1:]) if link and link.is_same else None
 
     def _name(self, link: _Link) -> str:
         assert link.place is not None
@@ -147,23 +170,21 @@ class MappedShard(Shard):
     def _mapped(self, stream: Iterator[Columns], links: dict[str, _Link]) -> Iterator[Columns]:
         for columns in stream:
             mapped = {}
-            for name, array in columns.items():
-                if name.startswith(OVERFLOW_PREFIX):
-                    mapped[
-                        OVERFLOW_PREFIX + links[name.removeprefix(OVERFLOW_PREFIX)].field.name
-                    ] = array
+            for key, array in columns.items():
+                link = links[key.removeprefix(OVERFLOW_PREFIX)]
+                if key.startswith(OVERFLOW_PREFIX):
+                    mapped[OVERFLOW_PREFIX + link.field.name] = array
+                elif link.is_same:
+                    mapped[link.field.name] = array
                 else:
-                    link = links[name]
-                    mapped[link.field.name] = (
-                        array if link.is_same else _as(link, array, self._values)
-                    )
+                    mapped[link.field.name] = _as(link, array, self._values)
             yield mapped
 
     def _constants(self, links: list[_Link], rows: int) -> Iterator[Columns]:
         size = sum(_absent(link, self._values, 1).nbytes + 8 for link in links)
         step = max(1, min(rows, _CONSTANT_ROWS, _CONSTANT_BYTES // size))
         columns = {link.field.name: _absent(link, self._values, step) for link in links}
-        for _ in range(0, rows, length(columns)):
+        for _ in range(0, rows, step):
             yield columns
 
 
@@ -287,10 +308,6 @@ def _field(parent: _Link, link: _Link, struct: Any, values: _Values) -> Any:
     return _as(link, struct.field(index) if index >= 0 else pa.nulls(len(struct)), values)
 
 
-# MERGED:
-# A file that spells some columns or fields in another case, seen with the common spelling.
-
-
 def field_paths(flat_schema: FlatSchema) -> list[FieldPath]:
     """Every column, and every struct field below one. Lists are passed through."""
 
@@ -305,9 +322,9 @@ def field_paths(flat_schema: FlatSchema) -> list[FieldPath]:
     return [path for name, kind in columns for path in walk((name,), kind)]
 
 
-class RenamedShard(Shard):
+class RenamedShard(_View):
     def __init__(self, shard: Shard, renames: Renames) -> None:
-        self._shard, self._renames, self._names = shard, renames, dict(renames)
+        self._names = dict(renames)
         self._stored = {self._renamed(path): path[-1] for path in self._names}
         #: The columns that have a renamed field.
         self._nested = {path[0] for path in self._names if path[1:]}
@@ -316,43 +333,18 @@ class RenamedShard(Shard):
             self._field(field, (name,))
             for name, field in zip(shard.flat_schema.names, schema, strict=True)
         ]
-        self.flat_schema = FlatSchema(pa.schema(fields, schema.metadata))
-        self.digest, self.rows, self.cost_bytes = shard.digest, shard.rows, shard.cost_bytes
-        self.is_whole, self.needs_validation = shard.is_whole, shard.needs_validation
-        self.json, self.reasons = shard.json, shard.reasons
+        super().__init__(shard, FlatSchema(pa.schema(fields, schema.metadata)))
 
-    def measures(self, handle: Handle) -> list[int]:
-        return self._shard.measures(handle)
-
-    def streams(self, handle: Handle, group: int, paths: Collection[FieldPath]) -> Streams:
-        return self.streams_towards(handle, group, paths, {})
-
-    def streams_towards(
-        self, handle: Handle, group: int, paths: Collection[FieldPath], targets: Targets
-    ) -> Streams:
-        own = {self._as_stored((name,))[0]: target for name, target in targets.items()}
-        streams = self._shard.streams_towards(handle, group, [*map(self._as_stored, paths)], own)
+    def open(self, handle: Handle, request: ReadRequest) -> Streams:
+        paths = [self._same_in_file(path) for path in request.paths]
+        targets = {self._same_in_file((name,))[0]: each for name, each in request.targets.items()}
+        streams = self._shard.open(handle, request._replace(paths=paths, targets=targets))
         return streams._replace(each=[map(self._columns, stream) for stream in streams.each])
-
-    def check_counts(self, handle: Handle, group: int, paths: Collection[FieldPath]) -> None:
-        self._shard.check_counts(handle, group, [*map(self._as_stored, paths)])
-
-    def bounds(self, group: int, path: FieldPath) -> tuple[Any, Any, bool] | None:
-        return self._shard.bounds(group, self._as_stored(path))
-
-    def list_values(self, group: int, path: FieldPath) -> int | None:
-        return self._shard.list_values(group, self._as_stored(path))
-
-    def bookmark(self) -> Bookmark | None:
-        if (bookmark := self._shard.bookmark()) is None:
-            return None
-        reopen, renames = bookmark.open, self._renames
-        return bookmark._replace(open=lambda *place: RenamedShard(reopen(*place), renames))
 
     def _renamed(self, path: FieldPath) -> FieldPath:
         return tuple(self._names.get(path[: n + 1], name) for n, name in enumerate(path))
 
-    def _as_stored(self, path: FieldPath) -> FieldPath:
+    def _same_in_file(self, path: FieldPath) -> FieldPath:
         return tuple(self._stored.get(path[: n + 1], name) for n, name in enumerate(path))
 
     def _field(self, field: Any, path: FieldPath) -> Any:

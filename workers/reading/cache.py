@@ -1,64 +1,135 @@
-"""The reader cache: parsed metadata and open row groups, kept for the next range."""
+"""The reader cache: what a worker keeps of files from one range to the next, all of it bounded.
+
+- Parsed metadata. A shuffle comes back to each file many times, and a few wide footers fill any
+  cache, so a shard that must go leaves its `GroupIndex`, which takes a few bytes a row group.
+- Open row groups. A reader that stopped at the end of one range goes on with the next, and so
+  reads no page twice.
+- Remote row groups that are being opened in threads, while the worker decodes others.
+"""
 
 import functools
 import random
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
-from shmloader.protocol.recipe import FieldPath, File, RowRange
+from shmloader.protocol.recipe import File, RowRange
 from shmloader.protocol.requests import NotData
 from shmloader.system.limits import allowed_descriptors
 
 from ..formats.identify import identify
-from ..formats.shard import Bookmark, Columns, Shard, after, length, reading, sliced
+from ..formats.shard import Columns, GroupIndex, ReadRequest, Shard, length, reading, sliced, within
 from ..monitor import stage
 from ..native.kernels import Bytes
 from ..schema.arrays import validate
-from ..schema.dense import Targets
 from ..storage.files import open_file
 from ..storage.handle import Corruption, Handle
 
-# MERGED:
-# Open row groups, and those that wait for their next range.
-#
-# A row group can only be read from its start, so a reader that is closed too soon makes every later
-# range read all those before it again.
-
-
 _CHUNK_ROWS = 1 << 16
 
-#: For all the clients of a worker together.
-_PARKED_BYTES = 256 << 20
-_MOST_PARKED = 1024
-_FIRST_ROOM = 16
-_CURSOR_BYTES = 16 << 10
-_CLOSED_REMEMBERED = 4096
+# These bounds are for all the clients of a worker together.
+_SHARDS_BYTES = 32 << 20
+_INDEXES_BYTES = 32 << 20
+_IDLE_BYTES = 256 << 20
+_MOST_IDLE = 1024
+_MOST_OPENING = 16
 
+_FIRST_ROOM = 16
+_READER_BYTES = 16 << 10
+_EVICTED_REMEMBERED = 4096
+
+_Version = tuple[bytes, File, str]
 _Group = tuple[File, int]
 
 
-class RowGroupReader:
-    """An open row group, at row `position`."""
+class _Metadata:
+    """Shards, and the group indexes of evicted ones. Threads that open row groups share it."""
 
-    def __init__(
-        self,
-        handle: Handle,
-        shard: Shard,
-        group: int,
-        paths: Sequence[FieldPath],
-        targets: Targets | None = None,
-    ) -> None:
-        self.handle = handle
-        self.shard = shard
-        self.position = 0
-        self._group = group
-        self._streams = shard.streams_towards(handle, group, paths, targets or {})
-        self._pending: list[Columns] = [{} for _ in self._streams.each]
-        placer = self._streams.placer
+    def __init__(self) -> None:
+        self._shards = OrderedDict[_Version, Shard]()
+        self._indexes = OrderedDict[_Version, GroupIndex]()
+        self._shards_bytes = self._indexes_bytes = 0
+        self._lock = threading.Lock()
+
+    def get(self, key: _Version) -> tuple[Shard | None, GroupIndex | None]:
+        with self._lock:
+            for kept in (self._shards, self._indexes):
+                if key in kept:
+                    kept.move_to_end(key)
+            return self._shards.get(key), self._indexes.get(key)
+
+    def add(self, key: _Version, shard: Shard) -> None:
+        with self._lock:
+            if self._shards.setdefault(key, shard) is shard:
+                self._shards_bytes += shard.cost_bytes
+            while self._shards_bytes > _SHARDS_BYTES and len(self._shards) > 1:
+                key, oldest = self._shards.popitem(last=False)
+                self._shards_bytes -= oldest.cost_bytes
+                is_wanted = key not in self._indexes and len(oldest.rows) > 1
+                if is_wanted and (index := oldest.group_index()):
+                    self._indexes[key] = index
+                    self._indexes_bytes += index.cost_bytes
+            while self._indexes_bytes > _INDEXES_BYTES:
+                self._indexes_bytes -= self._indexes.popitem(last=False)[1].cost_bytes
+
+
+_metadata = _Metadata()
+
+
+def open_shard(
+    file: File, digest: bytes, etag: str, storage: bytes, group: int | None = None
+) -> tuple[Handle, Shard]:
+    """Open a file that must still be as it was when its footer was read. The caller closes it.
+
+    If a `group` is given, the shard may serve no other.
+    """
+    handle = open_file(file, storage)
+    try:
+        shard = _shard(handle, file, storage, group) if handle.etag == etag else None
+        # An entry's handle has checked its rows. If it was made again, other bytes may differ, such
+        # as those under a null.
+        if shard is None or (shard.digest != digest and not file.entry):
+            raise handle.changed()
+    except BaseException:
+        handle.close()
+        raise
+    return handle, shard
+
+
+def _shard(handle: Handle, file: File, storage: bytes, group: int | None) -> Shard | None:
+    """None if what was once a sound data file is no longer one."""
+    shard, index = _metadata.get(key := (storage, file, handle.identity))
+    if shard is not None:
+        return shard
+    try:
+        if index is not None and group is not None:
+            with reading(handle):
+                return index.load(handle, group)
+        found = identify(handle, file)
+    except Corruption:
+        return None
+    if isinstance(found, NotData):
+        return None
+    _metadata.add(key, found)
+    return found
+
+
+def remember(*_: object) -> None:
+    pass
+
+
+class RowGroupReader:
+    """An open row group, at row `position`. It joins the streams of its columns into rows."""
+
+    def __init__(self, handle: Handle, shard: Shard, request: ReadRequest) -> None:
+        self.handle, self.shard, self._request = handle, shard, request
+        self._streams = streams = shard.open(handle, request)
+        self._pending: list[Columns] = [{} for _ in streams.each]
+        self.position, self.stop = streams.start, streams.stop
         #: The columns that `place` writes, and `read` leaves out.
-        self.placed = {target.name for target in placer.targets} if placer else set()
+        self.placed = {each.name for each in streams.placer.targets} if streams.placer else set()
 
     def ready(self, most: int) -> int:
         """How many rows the next `read` would give."""
@@ -77,10 +148,12 @@ class RowGroupReader:
         assert self._streams.placer is not None
         if self._streams.placer.place(records):
             return True
-        others = self.shard.streams(self.handle, self._group, [(n,) for n in sorted(self.placed)])
-        each = self._streams.each + [after(self.position, stream) for stream in others.each]
-        self._streams, self.placed = self._streams._replace(each=each, placer=None), set()
-        self._pending += [{} for _ in others.each]
+        request = self._request._replace(paths=[(n,) for n in sorted(self.placed)], targets={})
+        others = self.shard.open(self.handle, request)
+        added = [within(stream, self.position - others.start) for stream in others.each]
+        self._streams = self._streams._replace(each=self._streams.each + added, placer=None)
+        self._pending += [{} for _ in added]
+        self.placed = set()
         return False
 
     def read(self, most: int) -> tuple[int, Columns]:
@@ -96,12 +169,12 @@ class RowGroupReader:
         return rows, columns
 
     def validate(self, columns: Columns) -> None:
-        for column in columns.values() if self.shard.needs_validation else ():
+        for column in () if self._streams.is_validated else columns.values():
             validate(column)
 
     def held_bytes(self) -> int:
         """About how much private memory closing it would free."""
-        size = _CURSOR_BYTES + self._streams.held_bytes + self.handle.held_bytes
+        size = _READER_BYTES + self._streams.held_bytes + self.handle.held_bytes
         for pending in () if self._streams.is_mapped else self._pending:
             size += sum(array.get_total_buffer_size() for array in pending.values())
         return int(size)
@@ -111,140 +184,108 @@ class RowGroupReader:
         self.handle.close()
 
 
-class _Place(NamedTuple):
-    parking: "Parking"
+class _Idle(NamedTuple):
+    cache: "ReaderCache"
     group: _Group
     held_bytes: int
 
 
-_parked: dict[RowGroupReader, _Place] = {}
-_parked_bytes = 0
-_draws = random.Random(0)
+_idle: dict[RowGroupReader, _Idle] = {}
+_idle_bytes = 0
+_openings: dict[Future[RowGroupReader], tuple["ReaderCache", RowRange]] = {}
+_random = random.Random(0)
 
 
-class Parking:
-    """One reader's waiting cursors. For the worker's main thread only.
+class ReaderCache:
+    """The open row groups of one choice of columns. For the worker's main thread only.
 
     Many wait in vain, since another worker gets the next range. So there is room for few at first,
-    and for one more each time that a cursor is missed which was closed for lack of room.
+    and for one more each time that a reader is missed which was evicted for lack of room.
     """
 
     def __init__(self) -> None:
         self._room = _FIRST_ROOM
         self._by_age: dict[RowGroupReader, None] = {}
         self._by_group: dict[_Group, list[RowGroupReader]] = {}
-        self._closed: dict[_Group, int] = {}
+        self._evicted: dict[_Group, int] = {}
+
+    def open_ahead(
+        self, ranges: Sequence[RowRange], open: Callable[[RowRange], RowGroupReader]
+    ) -> None:
+        """Open readers in threads. That starts their requests, after any wait for a footer."""
+        _keep_the_opened()
+        for row_range in ranges[: _MOST_OPENING - len(_openings)]:
+            _openings[_threads().submit(open, row_range)] = (self, row_range)
 
     def take(self, row_range: RowRange) -> RowGroupReader | None:
-        """The cursor that is nearest before the range, which the caller then owns."""
+        """The reader that is nearest before the range, which the caller then owns."""
         group = (row_range.file, row_range.group)
-        behind = [c for c in self._by_group.get(group, ()) if c.position <= row_range.start]
-        if behind:
-            return self._remove(max(behind, key=lambda cursor: cursor.position))
-        if 0 < self._closed.pop(group, 0) <= row_range.start:
+        for future, (cache, opened) in _openings.items():
+            # One that has not started may be behind those of a client that has gone.
+            if cache is self and (opened.file, opened.group) == group and not future.cancel():
+                with stage("read"):
+                    wait([future])
+        _keep_the_opened()
+        readers = self._by_group.get(group, ())
+        if behind := [
+            r for r in readers if r.position <= row_range.start and row_range.stop <= r.stop
+        ]:
+            return self._remove(max(behind, key=lambda reader: reader.position))
+        if 0 < self._evicted.pop(group, 0) <= row_range.start:
             self._room += 1
         return None
 
-    def park(self, row_range: RowRange, cursor: RowGroupReader) -> None:
-        global _parked_bytes
-        place = _parked[cursor] = _Place(
-            self, (row_range.file, row_range.group), cursor.held_bytes()
-        )
-        _parked_bytes += place.held_bytes
-        self._by_age[cursor] = None
-        self._by_group.setdefault(place.group, []).append(cursor)
+    def keep(self, row_range: RowRange, reader: RowGroupReader) -> None:
+        global _idle_bytes
+        idle = _idle[reader] = _Idle(self, (row_range.file, row_range.group), reader.held_bytes())
+        _idle_bytes += idle.held_bytes
+        self._by_age[reader] = None
+        self._by_group.setdefault(idle.group, []).append(reader)
         if len(self._by_age) > self._room:
-            self._evict(next(iter(self._by_age)))
-        most = min(_MOST_PARKED, allowed_descriptors() // 4)
-        # Lanes take turns, so the oldest cursor is the next one needed. Closing any other by
+            oldest = next(iter(self._by_age))
+            self._evicted[_idle[oldest].group] = oldest.position
+            if len(self._evicted) > _EVICTED_REMEMBERED:
+                del self._evicted[next(iter(self._evicted))]
+            self._remove(oldest).close()
+        most = min(_MOST_IDLE, allowed_descriptors() // 4)
+        # Lanes take turns, so the oldest reader is the next one needed. Closing any other by
         # chance leaves most of them their place.
-        while len(_parked) > 1 and (_parked_bytes > _PARKED_BYTES or len(_parked) > most):
-            other = _draws.choice(list(_parked)[:-1])
-            _parked[other].parking._remove(other).close()
+        while len(_idle) > 1 and (_idle_bytes > _IDLE_BYTES or len(_idle) > most):
+            other = _random.choice(list(_idle)[:-1])
+            _idle[other].cache._remove(other).close()
 
     def close(self) -> None:
-        for cursor in list(self._by_age):
-            self._remove(cursor).close()
+        for future in [future for future, (cache, _) in _openings.items() if cache is self]:
+            del _openings[future]
+            future.cancel()
+            future.add_done_callback(_close_opened)
+        for reader in list(self._by_age):
+            self._remove(reader).close()
 
-    def _evict(self, cursor: RowGroupReader) -> None:
-        self._closed[_parked[cursor].group] = cursor.position
-        if len(self._closed) > _CLOSED_REMEMBERED:
-            del self._closed[next(iter(self._closed))]
-        self._remove(cursor).close()
-
-    def _remove(self, cursor: RowGroupReader) -> RowGroupReader:
-        global _parked_bytes
-        place = _parked.pop(cursor)
-        _parked_bytes -= place.held_bytes
-        del self._by_age[cursor]
-        self._by_group[place.group].remove(cursor)
-        if not self._by_group[place.group]:
-            del self._by_group[place.group]
-        return cursor
+    def _remove(self, reader: RowGroupReader) -> RowGroupReader:
+        global _idle_bytes
+        idle = _idle.pop(reader)
+        _idle_bytes -= idle.held_bytes
+        del self._by_age[reader]
+        self._by_group[idle.group].remove(reader)
+        if not self._by_group[idle.group]:
+            del self._by_group[idle.group]
+        return reader
 
 
-# MERGED:
-# Remote row groups that are being opened in the background, while the worker decodes others.
-#
-# Opening one starts the requests for its bytes, but may first have to wait for its file's footer.
-
-
-#: For all the clients of a worker together, since a cursor's bytes count only once it is parked.
-_MOST_OPENING = 16
-
-
-class _Opening(NamedTuple):
-    parking: Parking
-    row_range: RowRange
-
-
-_openings: dict[Future[RowGroupReader], _Opening] = {}
-
-
-def begin(
-    parking: Parking, ranges: Sequence[RowRange], open: Callable[[RowRange], RowGroupReader]
-) -> None:
-    """These three functions are for the worker's main thread only."""
-    _park_the_open()
-    for row_range in ranges[: _MOST_OPENING - len(_openings)]:
-        _openings[_threads().submit(open, row_range)] = _Opening(parking, row_range)
-
-
-def settle(parking: Parking, row_range: RowRange) -> None:
-    """If the range's row group is being opened, wait until its cursor is parked."""
-    for future, each in _openings.items():
-        is_it = (each.parking, each.row_range.group, each.row_range.file) == (
-            parking,
-            row_range.group,
-            row_range.file,
-        )
-        # One that has not started may be behind those of a client that has gone.
-        if is_it and not future.cancel():
-            with stage("read"):
-                wait([future])
-    _park_the_open()
-
-
-def abandon(parking: Parking) -> None:
-    for future in [future for future, each in _openings.items() if each.parking is parking]:
-        del _openings[future]
-        future.cancel()
-        future.add_done_callback(_close)
-
-
-def _close(future: Future[RowGroupReader]) -> None:
-    if (cursor := _cursor_of(future)) is not None:
-        cursor.close()
-
-
-def _park_the_open() -> None:
+def _keep_the_opened() -> None:
     for future in [future for future in _openings if future.done()]:
-        parking, row_range = _openings.pop(future)
-        if (cursor := _cursor_of(future)) is not None:
-            parking.park(row_range, cursor)
+        cache, row_range = _openings.pop(future)
+        if (reader := _opened(future)) is not None:
+            cache.keep(row_range, reader)
 
 
-def _cursor_of(future: Future[RowGroupReader]) -> RowGroupReader | None:
+def _close_opened(future: Future[RowGroupReader]) -> None:
+    if (reader := _opened(future)) is not None:
+        reader.close()
+
+
+def _opened(future: Future[RowGroupReader]) -> RowGroupReader | None:
     """One that failed is opened again in its turn, where the error belongs."""
     return None if future.cancelled() or future.exception() else future.result()
 
@@ -252,79 +293,3 @@ def _cursor_of(future: Future[RowGroupReader]) -> RowGroupReader | None:
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_MOST_OPENING, "shmloader-opening")
-
-
-# MERGED:
-# Opens files that have been indexed, and keeps their metadata for their next row group.
-#
-# A shuffle comes back to each file for every row group, and the parsed metadata of a few wide files
-# fills any cache. So a shard that must go leaves a bookmark, which takes a few bytes a row group.
-
-
-_SHARDS_BYTES = 32 << 20
-_BOOKMARKS_BYTES = 32 << 20
-
-_Key = tuple[bytes, File, str]
-
-_shards: OrderedDict[_Key, Shard] = OrderedDict()
-_bookmarks: OrderedDict[_Key, Bookmark] = OrderedDict()
-_shards_bytes = _bookmarks_bytes = 0
-
-
-def open_shard(
-    file: File, digest: bytes, etag: str, storage: bytes, group: int | None = None
-) -> tuple[Handle, Shard]:
-    """Open a file that must still be as it was indexed. The caller closes the handle.
-
-    If a `group` is given, the shard may serve no other.
-    """
-    handle = open_file(file, storage)
-    try:
-        if handle.etag != etag:
-            raise handle.changed()
-        key = (storage, file, handle.identity)
-        shard = _shards.get(key) or _parse(handle, file, _bookmarks.get(key), group)
-        # An entry's handle has checked its rows. If it was made again, other bytes may differ, such
-        # as those under a null.
-        if shard is None or (shard.digest != digest and not file.entry):
-            raise handle.changed()
-    except BaseException:
-        handle.close()
-        raise
-    return handle, shard
-
-
-def remember(file: File, storage: bytes, handle: Handle, shard: Shard) -> None:
-    """Keep a file's metadata for its next row group. For the worker's main thread only."""
-    global _shards_bytes, _bookmarks_bytes
-    key = (storage, file, handle.identity)
-    if key in _bookmarks:
-        _bookmarks.move_to_end(key)
-    if not shard.is_whole:
-        return
-    if key not in _shards:
-        _shards[key] = shard
-        _shards_bytes += shard.cost_bytes
-    _shards.move_to_end(key)
-    while _shards_bytes > _SHARDS_BYTES and len(_shards) > 1:
-        key, oldest = _shards.popitem(last=False)
-        _shards_bytes -= oldest.cost_bytes
-        if key not in _bookmarks and len(oldest.rows) > 1 and (bookmark := oldest.bookmark()):
-            _bookmarks[key] = bookmark
-            _bookmarks_bytes += bookmark.cost_bytes
-    while _bookmarks_bytes > _BOOKMARKS_BYTES:
-        _bookmarks_bytes -= _bookmarks.popitem(last=False)[1].cost_bytes
-
-
-def _parse(
-    handle: Handle, file: File, bookmark: Bookmark | None, group: int | None
-) -> Shard | None:
-    """None if what was once a sound data file is no longer one."""
-    try:
-        if bookmark is not None and group is not None:
-            with reading(handle):
-                return bookmark.open(handle, group)
-        found = identify(handle, file)
-    except Corruption:
-        return None
-    return None if isinstance(found, NotData) else found

@@ -1,4 +1,8 @@
-"""The files and row groups that a filter rules out, by partitions and statistics."""
+"""The files and row groups that a filter rules out, by partitions and statistics.
+
+A column in a file wins over a folder of its name. So a file is left out only once its own schema
+has been seen, and if that has such a column, once no row of it passes either.
+"""
 
 import os
 import pickle
@@ -31,10 +35,7 @@ from ..schema.filters import (
 from ..storage.files import open_file
 from .ranges import RangeReader
 
-# MERGED:
-# The row groups that a filter rules out, by partitions and statistics, with no row being read.
-
-
+_REMOTE_THREADS = 16
 _ORDERED = ("is_integer", "is_floating", "is_string", "is_large_string", "is_timestamp", "is_date")
 
 
@@ -63,16 +64,6 @@ def _range(path: FieldPath, field: Any, file: File, shard: Shard, group: int) ->
     ends = pa.array(bounds[:2], field.type)
     # Old writers put NaN in their statistics, which then say nothing.
     return Range(ends, bounds[2]) if pc.less_equal(*ends).as_py() else None
-
-
-# MERGED:
-# The files that a filter rules out by their partitions, so that they need not be indexed.
-#
-# A column in a file wins over a folder of its name. So a file is left out only once its own schema
-# has been seen, and if that has such a column, once no row of it passes either.
-
-
-_REMOTE_THREADS = 16
 
 
 def possible_files(

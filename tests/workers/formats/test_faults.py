@@ -37,7 +37,7 @@ def test_a_fault_while_reading_names_the_file_and_is_corruption_only_if_it_is_da
         raise error
 
     (piece,) = ranges_of(write(tmp_path / "a.parquet", {"x": [1]}))
-    monkeypatch.setattr(shard, "open_reader", fail)
+    monkeypatch.setattr(shard, "_open", fail)
     with pytest.raises(DataError, match=r"a\.parquet") as caught:
         values_of(reader_of("x"), piece, "x")
     assert isinstance(caught.value, Corruption) == (error in DAMAGE)

@@ -1,4 +1,4 @@
-"""What a piece gives follows from its file alone, and comes in chunks of bounded size."""
+"""What a range gives follows from its file alone, and comes in chunks of bounded size."""
 
 import os
 import random
@@ -32,7 +32,7 @@ def bytes_read(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_the_same_pieces_are_corrupt_for_any_reader_with_any_history(tmp_path, monkeypatch, seed):
+def test_the_same_ranges_are_corrupt_for_any_reader_with_any_history(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(shard, "_FAST_ROWS", 1)
     monkeypatch.setattr(shard, "CHUNK_ROWS", 700)
     rng = np.random.default_rng(seed)
@@ -127,7 +127,7 @@ def read_in_turns(tmp_path, files):
         for piece in turn:
             assert values_of(reader, piece, "x") == list(range(piece.start, piece.stop))
             yield
-    assert not reader._parking._by_age
+    assert not reader._cache._by_age
 
 
 def test_many_row_groups_that_take_turns_are_each_read_about_once(tmp_path, bytes_read):
@@ -136,9 +136,9 @@ def test_many_row_groups_that_take_turns_are_each_read_about_once(tmp_path, byte
 
 
 def test_waiting_readers_stay_within_their_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_PARKED_BYTES", 2 << 20)
+    monkeypatch.setattr(cache, "_IDLE_BYTES", 2 << 20)
     for _ in read_in_turns(tmp_path, 12):
-        assert sum(cursor.held_bytes() for cursor in cache._parked) <= 2 << 20
+        assert sum(cursor.held_bytes() for cursor in cache._idle) <= 2 << 20
 
 
 @pytest.mark.parametrize("rows", [100, 100_000], ids=["small", "large"])
@@ -177,6 +177,6 @@ def test_a_waiting_reader_counts_the_large_page_that_duckdb_wrote(tmp_path):
         connection.sql(query).write_parquet(str(tmp_path / "a"))
     reader = reader_of("x")
     values_of(reader, next(iter(ranges_of(tmp_path / "a", 1000))), "x")
-    (cursor,) = reader._parking._by_age
+    (cursor,) = reader._cache._by_age
     assert cursor.held_bytes() > 10_000 * 30 * 32
     reader.close()

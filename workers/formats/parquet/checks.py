@@ -1,16 +1,21 @@
-"""Finds damage that pyarrow would pass over, in a footer and in pages."""
+"""Finds damage in Parquet pages that pyarrow would pass over, or find too late.
+
+pyarrow reads a page in steps. It finds some damage only at the page's end, after it has given
+wrong rows. And if a step resumes a run that holds a bad dictionary index, it skips the rest of the
+run and may never fail at all. So `sound_rows` checks each page as a whole, just ahead of pyarrow.
+`check_counts` and `ChunkChecker` compare the counts of the footer with those of the pages.
+
+Only what is proved wrong is `Corruption` here. A page that this code cannot take apart is left to
+pyarrow, which refuses a malformed one before its first row.
+"""
 
 import contextlib
-import functools
-import io
 import itertools
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-import cramjam
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -18,24 +23,21 @@ from numpy.typing import NDArray
 from shmloader.text import quoted
 
 from ...native import kernels
-from ...schema.arrays import storage_type
+from ...schema.arrays import list_parts, storage_type
 from ...storage.handle import Corruption, Handle
-from ..shard import Columns, after, is_damage, length
+from ..shard import Columns, is_damage
 from . import pages
-from .fallback import Selection, count_levels, open_reader, schema_of
 from .footer import (
     BINARY,
-    CHUNK_METADATA,
     COLUMNS,
     I32,
     I64,
     LIST,
     MAGIC,
-    RawFooter,
     encode_list,
     encode_struct,
     field,
-    parse_struct,
+    open_reader,
 )
 from .pages import (
     DICTIONARY,
@@ -43,24 +45,12 @@ from .pages import (
     Levels,
     byte_range,
     decode_levels,
-    encode_levels,
     scan_runs,
     stored_pages,
 )
 
-# MERGED:
-# Checks each Parquet page as a whole, before pyarrow gives out any of its rows.
-#
-# pyarrow reads a page in steps. It finds some damage only at the page's end, after it has given
-# wrong rows. And if a step resumes a run that holds a bad dictionary index, it skips the rest of the
-# run and may never fail at all.
-#
-# Only what is proved wrong is `Corruption` here. A page that this code cannot take apart is left to
-# pyarrow, which refuses a malformed one before its first row.
-
-
 _READ_BYTES = 256 << 10
-_PLAIN, _RLE, _PREFIXES = 0, 3, 7
+_PREFIXES = 7
 _INDEXES = (2, 8)
 #: Each physical type's number in `parquet.thrift`, and a plain value's bits if fixed.
 _TYPES = {
@@ -75,6 +65,13 @@ _TYPES = {
 }
 _STEP_VALUES = 1 << 16
 _STEP_BYTES = 16 << 20
+#: A chunk that claims to decode to this much, and to so many times its stored size, must show it.
+_VAST_BYTES = 32 << 20
+_VAST_RATIO = 64
+_REMOTE_READ_BYTES = 512 << 10
+_CHUNKS_AT_ONCE = 16
+#: Old versions of parquet-mr left the dictionary page's header out of a chunk's size.
+_SLACK_BYTES = 100
 
 
 class Nesting(NamedTuple):
@@ -214,18 +211,22 @@ def _check_values(parts: pages.Parts, leaf: Any, count: int, entries: int) -> No
             raise Corruption("a page has no valid width for its dictionary indexes")
         if (largest := scan_runs(body[1:], body[0], count, 0)[0]) >= entries:
             raise Corruption(f"a page has the index {largest} into a dictionary of {entries}")
-    elif parts.encoding == _PLAIN and bits:
+    elif parts.encoding == pages.PLAIN and bits:
         if count * bits > 8 * len(body):
             raise Corruption(f"a page of {len(body)} bytes is too short for its {count} values")
     elif (
-        parts.encoding != _PLAIN or not kernels.native or kernels.native.count_texts(body) != count
+        parts.encoding != pages.PLAIN
+        or not kernels.native
+        or kernels.native.count_texts(body) != count
     ):
         _read_values(parts, leaf, count)
 
 
 def _read_values(parts: pages.Parts, leaf: Any, count: int) -> None:
     """Have pyarrow read a page's values to their end, as the only page of a file in memory."""
-    page = pages.encode_page(pages.DATA, [count, parts.encoding, _RLE, _RLE], [parts.body])
+    page = pages.encode_page(
+        pages.DATA, [count, parts.encoding, pages.RLE, pages.RLE], [parts.body]
+    )
     kind, name = _TYPES[leaf.physical_type][0], {field(4, BINARY): b"\1v"}
     root = name | {field(5, I32): 1}
     column = name | {field(1, I32): kind, field(2, I32): leaf.length, field(3, I32): 0}
@@ -247,17 +248,86 @@ def _read_values(parts: pages.Parts, leaf: Any, count: int) -> None:
         raise Corruption(f"a page holds {found} values, and not {count}")
 
 
-# MERGED:
-# Finds Parquet metadata that contradicts itself, before rows are lost or memory is asked for.
+def check_counts(
+    handle: Handle,
+    chunks: dict[int, Any],
+    lists: dict[int, Any],
+    rows: int,
+    read: Callable[[int], Iterator[Columns]],
+) -> None:
+    """A page that miscounts its values shifts all later rows, which shows only at the end. So does
+    a damaged level that joins two lists, or splits one.
+
+    `chunks` are by leaf, as are the schema's columns of `lists` that vary in length. `read` gives
+    a stream of one leaf alone.
+    """
+
+    def in_pages(leaf: int) -> tuple[int, int, bool]:
+        return _in_pages(handle, byte_range(chunks[leaf]), chunks[leaf].num_values)
+
+    def skimmed(leaf: int) -> tuple[int, int, bool] | None:
+        """None for lists whose counts are all right. Others are fetched whole, to be sure."""
+        chunk = chunks[leaf]
+        if leaf in lists and skim_lists(handle, chunk, lists[leaf], _REMOTE_READ_BYTES) == rows:
+            return None
+        return in_pages(leaf)
+
+    if handle.reads_are_cheap:
+        counts: list[Any] = list(map(in_pages, chunks))
+    else:
+        with handle.without_read_ahead(), ThreadPoolExecutor(_CHUNKS_AT_ONCE) as threads:
+            counts = list(threads.map(skimmed, chunks))
+    for (leaf, chunk), counted in zip(chunks.items(), counts, strict=True):
+        if counted is None:
+            continue
+        found, _, is_complete = counted
+        if is_complete and found != chunk.num_values:
+            raise Corruption(f"its pages hold {found} values, and not {chunk.num_values}")
+        # At an odd header pyarrow may stop, which leaves the rows before it in place. But it may
+        # also pass over that page without a word.
+        if not is_complete and found < _readable_values(read(leaf)) != chunk.num_values:
+            raise Corruption(f"the header of the page after its first {found} values is damaged")
+        if leaf in lists and (found := count_lists(handle, chunk, lists[leaf])) not in (None, rows):
+            raise Corruption(f"its pages hold {found} lists, and not {rows}")
 
 
-#: A chunk that claims to decode to this much, and to so many times its stored size, must show it.
-_VAST_BYTES = 32 << 20
-_VAST_RATIO = 64
-_REMOTE_READ_BYTES = 512 << 10
-_CHUNKS_AT_ONCE = 16
-#: Old versions of parquet-mr left the dictionary page's header out of a chunk's size.
-_SLACK_BYTES = 100
+def count_levels(array: Any) -> int:
+    """What Parquet counts as the first leaf's values: those, each null and each empty list."""
+    if isinstance(array.type, pa.BaseExtensionType):
+        return count_levels(array.storage)
+    if pa.types.is_struct(array.type):
+        return count_levels(array.flatten()[0])
+    if not array.type.num_fields:
+        return len(array)
+    lengths, values = list_parts(array)
+    return len(array) - int(np.count_nonzero(lengths)) + count_levels(values)
+
+
+def _readable_values(stream: Iterator[Columns]) -> int:
+    values = 0
+    try:
+        for columns in stream:
+            values += sum(map(count_levels, columns.values()))
+    except Exception as error:
+        if not is_damage(error):
+            raise
+    return values
+
+
+def _in_pages(handle: Handle, span: tuple[int, int], wanted: int) -> tuple[int, int, bool]:
+    """The values and bytes that page headers claim, up to `wanted`, and whether all were read."""
+    values, size = 0, span[1]
+    # A request costs more than many bytes.
+    read_bytes = _REMOTE_READ_BYTES if handle.is_remote else 0
+    try:
+        for header, _ in stored_pages(handle, span, read_bytes, bodies=False):
+            values += header.details[0] * (header.kind != DICTIONARY)
+            size += header.size
+            if values >= wanted:
+                break
+    except Declined:
+        return values, size, False
+    return values, size, True
 
 
 def check_total(claimed: int, rows: Sequence[int]) -> None:
@@ -328,191 +398,3 @@ def _check_name(in_schema: str, in_chunk: str) -> None:
     bits = sum((a ^ b).bit_count() for a, b in zip(first, second, strict=False))
     if bits == 1 and len(first) == len(second):
         raise Corruption(f"its footer calls one column {quoted(in_schema)} and {quoted(in_chunk)}")
-
-
-def check_counts(
-    handle: Handle,
-    chunks: dict[int, Any],
-    lists: dict[int, Any],
-    rows: int,
-    read: Callable[[int], Iterator[Columns]],
-) -> None:
-    """A page that miscounts its values shifts all later rows, which shows only at the end. So does
-    a damaged level that joins two lists, or splits one.
-
-    `chunks` are by leaf, as are the schema's columns of `lists` that vary in length. `read` gives
-    a stream of one leaf alone.
-    """
-
-    def in_pages(leaf: int) -> tuple[int, int, bool]:
-        return _in_pages(handle, byte_range(chunks[leaf]), chunks[leaf].num_values)
-
-    def skimmed(leaf: int) -> tuple[int, int, bool] | None:
-        """None for lists whose counts are all right. Others are fetched whole, to be sure."""
-        chunk = chunks[leaf]
-        if leaf in lists and skim_lists(handle, chunk, lists[leaf], _REMOTE_READ_BYTES) == rows:
-            return None
-        return in_pages(leaf)
-
-    if handle.reads_are_cheap:
-        counts: list[Any] = list(map(in_pages, chunks))
-    else:
-        with handle.without_read_ahead(), ThreadPoolExecutor(_CHUNKS_AT_ONCE) as threads:
-            counts = list(threads.map(skimmed, chunks))
-    for (leaf, chunk), counted in zip(chunks.items(), counts, strict=True):
-        if counted is None:
-            continue
-        found, _, is_complete = counted
-        if is_complete and found != chunk.num_values:
-            raise Corruption(f"its pages hold {found} values, and not {chunk.num_values}")
-        # At an odd header pyarrow may stop, which leaves the rows before it in place. But it may
-        # also pass over that page without a word.
-        if not is_complete and found < _readable_values(read(leaf)) != chunk.num_values:
-            raise Corruption(f"the header of the page after its first {found} values is damaged")
-        if leaf in lists and (found := count_lists(handle, chunk, lists[leaf])) not in (None, rows):
-            raise Corruption(f"its pages hold {found} lists, and not {rows}")
-
-
-def _readable_values(stream: Iterator[Columns]) -> int:
-    values = 0
-    try:
-        for columns in stream:
-            values += sum(map(count_levels, columns.values()))
-    except Exception as error:
-        if not is_damage(error):
-            raise
-    return values
-
-
-def _in_pages(handle: Handle, span: tuple[int, int], wanted: int) -> tuple[int, int, bool]:
-    """The values and bytes that page headers claim, up to `wanted`, and whether all were read."""
-    values, size = 0, span[1]
-    # A request costs more than many bytes.
-    read_bytes = _REMOTE_READ_BYTES if handle.is_remote else 0
-    try:
-        for header, _ in stored_pages(handle, span, read_bytes, bodies=False):
-            values += header.details[0] * (header.kind != DICTIONARY)
-            size += header.size
-            if values >= wanted:
-                break
-    except Declined:
-        return values, size, False
-    return values, size, True
-
-
-# MERGED:
-# Mends the pages in which DuckDB has written a null array, so that pyarrow can read them.
-#
-# For a null `FLOAT[3]` DuckDB writes three levels, of which the last two continue a list that is not
-# there. Those are dropped, page by page, from a made-up file that pyarrow reads in place of the real
-# one. The values themselves are passed on as they are.
-
-
-#: Each mended chunk claims a range of the made-up file that is larger than it can be.
-_RANGE_BYTES = 1 << 40
-_MENDING_READ_BYTES = 1 << 20
-_RLE_LEVELS = 3
-
-
-def mending(
-    handle: Handle,
-    footer: RawFooter,
-    metadata: Any,
-    column: Selection,
-    nestings: dict[int, Nesting],
-    step_rows: int,
-) -> Iterator[Columns]:
-    """One column's stream, which goes on from mended pages if pyarrow refuses the real ones."""
-    done = 0
-    try:
-        for columns in column.stream(step_rows):
-            done += length(columns)
-            yield columns
-        return
-    except pa.ArrowInvalid as error:
-        if not is_damage(error):
-            raise
-    opener = functools.partial(_open_mended, handle, footer, metadata, column, nestings)
-    yield from after(done, column._replace(open=opener, group=0, levels={}).stream(step_rows))
-
-
-def _open_mended(
-    handle: Handle,
-    footer: RawFooter,
-    metadata: Any,
-    column: Selection,
-    nestings: dict[int, Nesting],
-) -> Any:
-    row_group = metadata.row_group(column.group)
-    described = footer.chunks(column.group, range(metadata.num_columns))
-    sources = []
-    for leaf in column.leaves:
-        chunk = row_group.column(leaf)
-        sources.append(
-            _mended_pages(handle, chunk, schema_of(metadata).column(leaf), nestings[leaf])
-        )
-        kind = parse_struct(described[leaf])[0][CHUNK_METADATA][field(1, I32)]
-        offset = len(sources) * _RANGE_BYTES
-        described[leaf] = pages.encode_chunk(kind, chunk.num_values, offset, _RANGE_BYTES)
-    group = {COLUMNS: encode_list(described), field(2, I64): 0, field(3, I64): column.rows}
-    mended = open_reader(pa.BufferReader(footer.with_only(encode_struct(group)))).metadata
-    file = pa.PythonFile(_MadeUpFile(sources), mode="r")
-    return open_reader(file, metadata=mended, buffer_size=_MENDING_READ_BYTES)
-
-
-class _MadeUpFile:
-    """Each source's bytes in a range of their own, which can only be read from front to back."""
-
-    closed = False
-
-    def __init__(self, sources: list[Iterator[bytes]]) -> None:
-        self._sources, self._position = sources, 0
-        self._pages = [io.BytesIO() for _ in sources]
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        size = (len(self._sources) + 2) * _RANGE_BYTES
-        self._position = offset + (0, self._position, size)[whence]
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-    def close(self) -> None:
-        pass
-
-    def read(self, size: int) -> bytes:
-        index = self._position // _RANGE_BYTES - 1
-        parts = [self._pages[index].read(size)]
-        while (size := size - len(parts[-1])) and (page := next(self._sources[index], None)):
-            self._pages[index] = io.BytesIO(page)
-            parts.append(self._pages[index].read(size))
-        return b"".join(parts)
-
-
-def _mended_pages(handle: Handle, chunk: Any, leaf: Any, nesting: Nesting) -> Iterator[bytes]:
-    codec = pages.CODECS[chunk.compression]
-    try:
-        for header, page in pages.stored_pages(
-            handle, pages.byte_range(chunk), _MENDING_READ_BYTES
-        ):
-            if header.kind == pages.DICTIONARY:
-                body = pages.inflate(codec, page, header.size)
-                yield pages.encode_page(header.kind, header.details, [body])
-            else:
-                yield _mended_page(header, page, codec, leaf, nesting)
-    except (pages.Declined, IndexError, cramjam.DecompressionError):
-        raise Corruption("a page is malformed") from None
-
-
-def _mended_page(
-    header: pages.PageHeader, page: Any, codec: str, leaf: Any, nesting: Nesting
-) -> bytes:
-    most = leaf.max_repetition_level, leaf.max_definition_level
-    parts = pages.parts_of(header, page, codec, is_repeated=most[0] > 0, is_optional=most[1] > 0)
-    decoded = levels_of(parts, leaf, header.details[0])
-    kept = ~nesting.spurious(*decoded)
-    levels = [
-        encode_levels(values[kept], top) for values, top in zip(decoded, most, strict=True) if top
-    ]
-    details = [int(kept.sum()), parts.encoding, _RLE_LEVELS, _RLE_LEVELS]
-    return pages.encode_page(pages.DATA, details, [*levels, parts.body])

@@ -1,4 +1,12 @@
-"""The page decoder: a faster reader than pyarrow for flat columns and lists, written in C."""
+"""The page decoder: a faster reader than pyarrow for flat columns and lists, written in C.
+
+`Decodable` says which columns it reads, and how it makes their values. Those with a `Target` go
+from their pages into records in one pass, all in one call. Others come as arrays.
+
+On a value that does not fit, an unusual page or corrupt data it declines, and pyarrow takes over
+from the same row. It gives no row of a page until all of that page is known to be sound. So it
+never decides what is an error, and the first row that fails is the same with it and without.
+"""
 
 import functools
 import zlib
@@ -18,13 +26,9 @@ from ...native import kernels
 from ...schema.arrays import NUMPY
 from ...schema.dense import Target
 from ...storage.handle import Handle
-from ..shard import CHUNK_BYTES, Columns, FlatSchema, after
+from ..shard import CHUNK_BYTES, Columns, FlatSchema, within
 from . import pages
 from .pages import LARGE_PAGE_BYTES, Declined
-
-# MERGED:
-# Which columns the page decoder reads, and how it makes each one's values.
-
 
 TEXT_OFFSETS = {
     pa.string(): "i4",
@@ -189,15 +193,6 @@ def _is_stored_as(kind: Any, physical: str, size: int) -> bool:
     )
 
 
-# MERGED:
-# The page decoder: a faster reader than pyarrow for flat columns and lists, written in C.
-#
-# Columns with a `Target` go from their pages into records in one pass, all in one call. Others come
-# as arrays. On a value that does not fit, an unusual page or corrupt data it declines, and pyarrow
-# takes over from the same row. It gives no row of a page until all of that page is known to be sound.
-# So it never decides what is an error, and the first row that fails is the same with it and without.
-
-
 #: A column chunk's metadata, as `Chunk` in `_parquet.h`. `bound_size` is that of the bounds in its
 #: statistics: -1 if it has none, and 0 if they differ.
 CHUNK = np.dtype(
@@ -290,7 +285,7 @@ def stream(
         # The fallback must not run in here. Its errors would have this one as their context, in a
         # cycle that lets the garbage collector close these generators from inside each other.
         pass
-    yield from after(done, fallback)
+    yield from within(fallback, done)
 
 
 def _arrays(decoder: Any, column: Decodable, most: int, as_spans: bool) -> Iterator[Any]:

@@ -1,64 +1,68 @@
-"""Reads columns with pyarrow, in steps of bounded size, up to the first damaged page."""
+"""Reads Parquet columns with pyarrow, in steps of bounded size, up to the first damaged page.
+
+This reads all that the page decoder does not: nested columns, rare encodings, small column chunks,
+and everything if there is no C extension.
+"""
 
 import contextlib
+import functools
+import io
 import math
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import cramjam
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from pyarrow._parquet import (  # `pyarrow.parquet` would load every file system.
-    ParquetReader,
-    ParquetSchema,
-    _reconstruct_filemetadata,
-)
 
 from ...schema.arrays import bytes_before, from_numpy, list_parts, null_mask, numbers
 from ...storage.handle import Corruption, Handle
-from ..shard import CHUNK_BYTES, MAX_METADATA_BYTES, OVERFLOW_PREFIX, Columns, is_damage, length
-from .pages import DICTIONARY, Declined, byte_range, stored_pages
-
-# MERGED:
-# Reads some leaves of a row group with pyarrow, up to the first page that is damaged.
-
+from ..shard import (
+    CHUNK_BYTES,
+    OVERFLOW_PREFIX,
+    Columns,
+    is_damage,
+    length,
+    within,
+)
+from . import pages
+from .checks import Nesting, count_levels, levels_of
+from .footer import (
+    CHUNK_METADATA,
+    COLUMNS,
+    I32,
+    I64,
+    RawFooter,
+    encode_list,
+    encode_struct,
+    field,
+    open_reader,
+    parse_struct,
+    schema_of,
+)
+from .pages import DICTIONARY, Declined, byte_range, encode_levels, stored_pages
 
 CHUNK_ROWS = 1 << 16
 
-_THRIFT_ITEMS = 10_000_000
 _NARROWING = 256
-
-
-def open_reader(source: Any, **options: Any) -> Any:
-    reader = ParquetReader()
-    reader.open(
-        source,
-        pre_buffer=False,
-        page_checksum_verification=True,
-        arrow_extensions_enabled=True,
-        thrift_string_size_limit=MAX_METADATA_BYTES,
-        thrift_container_size_limit=_THRIFT_ITEMS,
-        **options,
-    )
-    return reader
-
-
-def parse_metadata(footer: bytes) -> Any:
-    """Unlike a reader, this does not work out the Arrow schema."""
-    return _reconstruct_filemetadata(pa.py_buffer(footer))
-
-
-def schema_of(metadata: Any) -> Any:
-    """`metadata.schema` makes a cycle, which keeps the whole parsed footer until a collection."""
-    return ParquetSchema(metadata)
+#: The most that a step may decode to, should each row repeat the longest value.
+_WORST_BYTES = 16 << 20
+_LEAST_BYTES = 1 << 20
+_HEADER_BYTES = 1 << 10
+_PREFIXES = "DELTA_BYTE_ARRAY"
+#: Each mended chunk claims a range of the made-up file that is larger than it can be.
+_RANGE_BYTES = 1 << 40
+_MENDING_READ_BYTES = 1 << 20
 
 
 class Selection(NamedTuple):
     """Leaves of one row group, whose columns are `names`, and a way to open a reader for them.
 
     `levels` has, for each column whose first leaf is in a list, that leaf's count of values.
-    `checks` starts `pagechecks.sound_rows` for each leaf.
+    `checks` starts `checks.sound_rows` for each leaf.
     """
 
     open: Callable[..., Any]
@@ -175,29 +179,8 @@ def joined(stream: Iterator[Columns]) -> Iterator[Columns]:
         yield whole()
 
 
-def count_levels(array: Any) -> int:
-    """What Parquet counts as the first leaf's values: those, each null and each empty list."""
-    if isinstance(array.type, pa.BaseExtensionType):
-        return count_levels(array.storage)
-    if pa.types.is_struct(array.type):
-        return count_levels(array.flatten()[0])
-    if not array.type.num_fields:
-        return len(array)
-    lengths, values = list_parts(array)
-    return len(array) - int(np.count_nonzero(lengths)) + count_levels(values)
-
-
-# MERGED:
-# How many rows of text may be decoded at once, when the stored size does not tell.
-#
-# A dictionary, or a prefix that values share, lets a few bytes stand for a long value in every row.
-
-
-#: The most that a step may decode to, should each row repeat the longest value.
-_WORST_BYTES = 16 << 20
-_LEAST_BYTES = 1 << 20
-_HEADER_BYTES = 1 << 10
-_PREFIXES = "DELTA_BYTE_ARRAY"
+# Text whose stored size does not tell its decoded size: a dictionary, or a prefix that values
+# share, lets a few bytes stand for a long value in every row.
 
 
 def may_grow(chunk: Any) -> bool:
@@ -282,11 +265,10 @@ def _longest_below(array: Any) -> list[int]:
     return [int(np.diff(bytes_before(array.dictionary, places)).max())]
 
 
-# MERGED:
-# Finds the INT96 dates that pyarrow wraps around, as nanoseconds reach only from 1677 to 2262.
+# INT96 dates that pyarrow wraps around, as nanoseconds reach only from 1677 to 2262.
 
 
-def wrapped_rows(leaves: Selection, step_rows: int) -> Iterator[Columns]:
+def overflow_flags(leaves: Selection, step_rows: int) -> Iterator[Columns]:
     """Flags for each row, from reading the dates again in a unit in which they all fit."""
     for columns in leaves.stream(step_rows, coerce_int96_timestamp_unit="us"):
         yield {OVERFLOW_PREFIX + name: from_numpy(_far(array)) for name, array in columns.items()}
@@ -310,3 +292,112 @@ def _far(array: Any) -> NDArray[np.int8]:
     if (nulls := null_mask(array)) is not None:
         is_far &= ~nulls
     return is_far.astype(np.int8)
+
+
+# DuckDB's null arrays. For a null `FLOAT[3]` it writes three levels, of which the last two continue
+# a list that is not there. Those are dropped, page by page, from a made-up file that pyarrow reads
+# in place of the real one. The values themselves are passed on as they are.
+
+
+def mending(
+    handle: Handle,
+    footer: RawFooter,
+    metadata: Any,
+    column: Selection,
+    nestings: dict[int, Nesting],
+    step_rows: int,
+) -> Iterator[Columns]:
+    """One column's stream, which goes on from mended pages if pyarrow refuses the real ones."""
+    done = 0
+    try:
+        for columns in column.stream(step_rows):
+            done += length(columns)
+            yield columns
+        return
+    except pa.ArrowInvalid as error:
+        if not is_damage(error):
+            raise
+    opener = functools.partial(_open_mended, handle, footer, metadata, column, nestings)
+    yield from within(column._replace(open=opener, group=0, levels={}).stream(step_rows), done)
+
+
+def _open_mended(
+    handle: Handle,
+    footer: RawFooter,
+    metadata: Any,
+    column: Selection,
+    nestings: dict[int, Nesting],
+) -> Any:
+    row_group = metadata.row_group(column.group)
+    described = footer.chunks(column.group, range(metadata.num_columns))
+    sources = []
+    for leaf in column.leaves:
+        chunk = row_group.column(leaf)
+        sources.append(
+            _mended_pages(handle, chunk, schema_of(metadata).column(leaf), nestings[leaf])
+        )
+        kind = parse_struct(described[leaf])[0][CHUNK_METADATA][field(1, I32)]
+        offset = len(sources) * _RANGE_BYTES
+        described[leaf] = pages.encode_chunk(kind, chunk.num_values, offset, _RANGE_BYTES)
+    group = {COLUMNS: encode_list(described), field(2, I64): 0, field(3, I64): column.rows}
+    mended = open_reader(pa.BufferReader(footer.with_only(encode_struct(group)))).metadata
+    file = pa.PythonFile(_MadeUpFile(sources), mode="r")
+    return open_reader(file, metadata=mended, buffer_size=_MENDING_READ_BYTES)
+
+
+class _MadeUpFile:
+    """Each source's bytes in a range of their own, which can only be read from front to back."""
+
+    closed = False
+
+    def __init__(self, sources: list[Iterator[bytes]]) -> None:
+        self._sources, self._position = sources, 0
+        self._pages = [io.BytesIO() for _ in sources]
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        size = (len(self._sources) + 2) * _RANGE_BYTES
+        self._position = offset + (0, self._position, size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def close(self) -> None:
+        pass
+
+    def read(self, size: int) -> bytes:
+        index = self._position // _RANGE_BYTES - 1
+        parts = [self._pages[index].read(size)]
+        while (size := size - len(parts[-1])) and (page := next(self._sources[index], None)):
+            self._pages[index] = io.BytesIO(page)
+            parts.append(self._pages[index].read(size))
+        return b"".join(parts)
+
+
+def _mended_pages(handle: Handle, chunk: Any, leaf: Any, nesting: Nesting) -> Iterator[bytes]:
+    codec = pages.CODECS[chunk.compression]
+    try:
+        for header, page in pages.stored_pages(
+            handle, pages.byte_range(chunk), _MENDING_READ_BYTES
+        ):
+            if header.kind == pages.DICTIONARY:
+                body = pages.inflate(codec, page, header.size)
+                yield pages.encode_page(header.kind, header.details, [body])
+            else:
+                yield _mended_page(header, page, codec, leaf, nesting)
+    except (pages.Declined, IndexError, cramjam.DecompressionError):
+        raise Corruption("a page is malformed") from None
+
+
+def _mended_page(
+    header: pages.PageHeader, page: Any, codec: str, leaf: Any, nesting: Nesting
+) -> bytes:
+    most = leaf.max_repetition_level, leaf.max_definition_level
+    parts = pages.parts_of(header, page, codec, is_repeated=most[0] > 0, is_optional=most[1] > 0)
+    decoded = levels_of(parts, leaf, header.details[0])
+    kept = ~nesting.spurious(*decoded)
+    levels = [
+        encode_levels(values[kept], top) for values, top in zip(decoded, most, strict=True) if top
+    ]
+    details = [int(kept.sum()), parts.encoding, pages.RLE, pages.RLE]
+    return pages.encode_page(pages.DATA, details, [*levels, parts.body])

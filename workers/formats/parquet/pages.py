@@ -1,4 +1,7 @@
-"""A column chunk's pages: their headers, codecs and levels."""
+"""A Parquet column chunk's pages: their headers, their codecs, and the runs that hold levels.
+
+Whatever pyarrow would refuse is `Declined` here. Fields are numbered as in `parquet.thrift`.
+"""
 
 import contextlib
 import functools
@@ -31,14 +34,8 @@ from .footer import (
     varint,
 )
 
-# MERGED:
-# A column chunk's pages as they are stored: each one's header, and its bytes.
-#
-# Whatever pyarrow would refuse in a header is `Declined` here. Fields are numbered as in
-# `parquet.thrift`.
-
-
 DATA, DICTIONARY, DATA_V2 = 0, 2, 3
+PLAIN, RLE = 0, 3
 MOST_PAGE_BYTES = 256 << 20
 #: A local page of this size is read by itself, with no bytes beyond the next header.
 LARGE_PAGE_BYTES = 64 << 10
@@ -53,6 +50,37 @@ _IS_COMPRESSED = field(7, BOOL)
 _HEADER_BYTES = 1 << 10
 _LONG_HEADER_BYTES = 16 << 10
 _MOST_HEADER_BYTES = 16 << 20
+
+
+CODECS = {name: name.lower() for name in ("SNAPPY", "ZSTD", "GZIP", "BROTLI", "LZ4_RAW")}
+# pyarrow has no name for the only other codec that it reads.
+CODECS |= {"UNCOMPRESSED": "", "LZ4": "lz4_raw", "UNKNOWN": "lz4_hadoop"}
+DECLINED = (
+    BadValue,
+    ValueError,
+    LookupError,
+    TypeError,
+    OverflowError,
+    OSError,
+    pa.ArrowException,
+    cramjam.DecompressionError,
+)
+
+#: How much of a page is tried for its levels: what comes with its header, and a block of zstd.
+_START_BYTES = (12 << 10, 132 << 10)
+
+_cramjam: Any = cramjam
+#: cramjam takes two thirds of pyarrow's time for Snappy, and reports a short result from LZ4.
+_INTO = {
+    "snappy": _cramjam.snappy.decompress_raw_into,
+    "lz4_raw": lambda data, out: _cramjam.lz4.decompress_block_into(data, out, len(out)),
+}
+_codec = functools.cache(pa.Codec)
+
+
+Levels = NDArray[np.uint8]
+
+_NO_OUTPUT = np.empty(0, np.uint8)
 
 
 class Declined(ValueError):
@@ -160,37 +188,6 @@ def _header(fields: Fields) -> PageHeader:
         raise Declined
     is_compressed = kind != DATA_V2 or bool(own.get(_IS_COMPRESSED, True))
     return PageHeader(kind, size, stored_size, checksum, details, is_compressed)
-
-
-# MERGED:
-# Decompresses a Parquet page, and cuts it into its parts. It declines what pyarrow refuses.
-
-
-CODECS = {name: name.lower() for name in ("SNAPPY", "ZSTD", "GZIP", "BROTLI", "LZ4_RAW")}
-# pyarrow has no name for the only other codec that it reads.
-CODECS |= {"UNCOMPRESSED": "", "LZ4": "lz4_raw", "UNKNOWN": "lz4_hadoop"}
-DECLINED = (
-    BadValue,
-    ValueError,
-    LookupError,
-    TypeError,
-    OverflowError,
-    OSError,
-    pa.ArrowException,
-    cramjam.DecompressionError,
-)
-
-_RLE = 3
-#: How much of a page is tried for its levels: what comes with its header, and a block of zstd.
-_START_BYTES = (12 << 10, 132 << 10)
-
-_cramjam: Any = cramjam
-#: cramjam takes two thirds of pyarrow's time for Snappy, and reports a short result from LZ4.
-_INTO = {
-    "snappy": _cramjam.snappy.decompress_raw_into,
-    "lz4_raw": lambda data, out: _cramjam.lz4.decompress_block_into(data, out, len(out)),
-}
-_codec = functools.cache(pa.Codec)
 
 
 class Parts(NamedTuple):
@@ -306,18 +303,12 @@ def _inflate_frames(data: Any, size: int) -> Any:
 def _levels(data: Any, encoding: int) -> tuple[Any, Any]:
     """The levels at the start of a page of the first version, and what follows them."""
     end = 4 + int.from_bytes(data[:4], "little")
-    if encoding != _RLE or end > len(data):
+    if encoding != RLE or end > len(data):
         raise Declined
     return data[4:end], data[end:]
 
 
-# MERGED:
 # Parquet's hybrid of run lengths and bit packing, which holds levels and dictionary indexes.
-
-
-Levels = NDArray[np.uint8]
-
-_NO_OUTPUT = np.empty(0, np.uint8)
 
 
 def scan_runs(

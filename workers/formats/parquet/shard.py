@@ -1,8 +1,12 @@
-"""Parquet files."""
+"""Parquet files: recognising one, and sharing a row group's columns out among their readers.
+
+Each leaf goes to the page decoder (`decoder.py`) where that is faster, and otherwise to pyarrow
+(`fallback.py`). The choice follows from the file and the request, never from what was read before.
+"""
 
 import functools
 from array import array
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,25 +23,25 @@ from ...schema.dense import Target, Targets, TextTarget
 from ...storage.handle import Corruption, Handle, JoinedRanges
 from ..shard import (
     MAX_METADATA_BYTES,
-    Bookmark,
+    Bounds,
     Columns,
     FileEnds,
     FlatSchema,
+    GroupIndex,
+    ReadRequest,
     SchemaCache,
     Shard,
     Streams,
     chunk_bytes,
     digest,
 )
-from . import decoder
-from . import fallback as text
+from . import decoder, fallback
 from .checks import (
     ChunkChecker,
     Nesting,
     check_counts,
     check_total,
     item_levels,
-    mending,
     sound_rows,
 )
 from .decoder import Decodable, Decoding
@@ -45,19 +49,15 @@ from .fallback import (
     CHUNK_ROWS,
     Selection,
     joined,
-    open_reader,
-    parse_metadata,
-    schema_of,
-    wrapped_rows,
+    mending,
+    overflow_flags,
 )
-from .footer import MAGIC, RawFooter, read_ending
+from .footer import MAGIC, RawFooter, open_reader, parse_metadata, read_ending, schema_of
 from .pages import byte_range
 
-# MERGED:
-# Shares a row group's leaves out among the readers that suit them.
-#
-# The choice follows from the file and the columns alone, never from what was read before.
+ENCRYPTED_MAGIC = b"PARE"
 
+_SIGNATURE_BYTES = 28
 
 _SMALL_FILE_BYTES = 128 << 10
 _STREAM_ABOVE_BYTES = 4 << 20
@@ -95,6 +95,162 @@ class Leaves(NamedTuple):
         sizes = np.array([each.bound_size if each else -1 for each in found], np.int64)
         levels = [each for column in flat_schema.schema for each in item_levels(column)]
         return cls(key, flat_schema, repeated, found, sizes, levels)
+
+
+_schemas = SchemaCache[Leaves]()
+
+
+def open_parquet(handle: Handle, ends: FileEnds) -> Shard | None:
+    magics, tail = (MAGIC, ENCRYPTED_MAGIC), ends.tail
+    if not tail.endswith(magics) and not ends.head.startswith(magics):
+        return None
+    if tail.endswith(ENCRYPTED_MAGIC):
+        raise DataError("it is encrypted; write a decrypted copy", code="access_denied")
+    if not tail.endswith(MAGIC) or handle.size < 12:
+        raise Corruption("it has no Parquet footer, so it is truncated or still being written")
+    size = int.from_bytes(tail[-8:-4], "little") + 8
+    if size > handle.size:
+        raise Corruption(f"its footer claims {size} bytes of a file of {handle.size}")
+    if size > MAX_METADATA_BYTES:
+        raise DataError(
+            f"its footer has {size} bytes, over the limit of {MAX_METADATA_BYTES}; "
+            "write it with fewer row groups"
+        )
+    if size > len(tail):
+        tail = bytes(handle.read(handle.size - size, size))
+    reader = open_reader(pa.BufferReader(tail))
+    metadata, footer = reader.metadata, RawFooter(tail[-size:-8])
+    if size - 8 - metadata.serialized_size == _SIGNATURE_BYTES:
+        raise DataError(
+            "its footer is signed, so it is encrypted; write a decrypted copy", code="access_denied"
+        )
+    rows = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+    check_total(metadata.num_rows, rows)
+    return ParquetShard(metadata, footer, _leaves_of(reader), digest(tail), rows)
+
+
+class ParquetShard(Shard):
+    """`metadata` and `footer` hold all the row groups of `rows`, or `only` that one."""
+
+    def __init__(
+        self,
+        metadata: Any,
+        footer: RawFooter,
+        leaves: Leaves,
+        digest: bytes,
+        rows: Sequence[int],
+        only: int | None = None,
+    ) -> None:
+        self._metadata, self._footer, self._leaves = metadata, footer, leaves
+        super().__init__(leaves.flat_schema, rows, digest)
+        self._first = only or 0
+        self.cost_bytes = 11 * len(footer.data)
+        #: The row group and leaf of each column chunk whose counts are known to be right.
+        self._counted: set[tuple[int, int]] = set()
+
+    def measures(self, handle: Handle) -> list[int]:
+        measures: list[int] = []
+        widths = [leaf.width for leaf in self.flat_schema.leaves]
+        footer_start = handle.size - 8 - len(self._footer.data)
+        checker = ChunkChecker(handle, schema_of(self._metadata), widths, footer_start)
+        for group, rows in enumerate(self.rows):
+            # pyarrow aborts the process over some damaged chunks. Indexing can survive that and
+            # name the file, so every chunk is touched now and not first when it is decoded.
+            row_group = self._metadata.row_group(group)
+            if row_group.num_columns != len(widths):
+                raise Corruption(f"row group {group} does not have the schema's columns")
+            chunks = [row_group.column(leaf) for leaf in range(len(widths))]
+            checker.check(group, rows, chunks)
+            for leaf in self.flat_schema.measured:
+                measures += (chunks[leaf].num_values, chunks[leaf].total_uncompressed_size)
+        checker.finish()
+        return measures
+
+    def open(self, handle: Handle, request: ReadRequest) -> Streams:
+        def streams(wanted: list[int], targets: Targets) -> Streams:
+            group = request.group - self._first
+            parts = (self._metadata, self._footer, self._leaves, group, wanted)
+            return StreamBuilder(handle, *parts, request.microseconds).streams(targets)
+
+        wanted = self.flat_schema.leaves_of(request.paths)
+        opened = streams(wanted, request.targets)
+        if request.stop - request.start < self.rows[request.group]:
+            self._check_counts(handle, request.group, wanted, lambda n: streams([n], {}).each[0])
+        return opened
+
+    def _check_counts(
+        self,
+        handle: Handle,
+        group: int,
+        wanted: list[int],
+        read: Callable[[int], Iterator[Columns]],
+    ) -> None:
+        row_group = self._metadata.row_group(group - self._first)
+        leaves = [n for n in wanted if (group, n) not in self._counted]
+        chunks = {leaf: row_group.column(leaf) for leaf in leaves}
+        # Lists of a fixed size need no count, as one of another size fails at its own row.
+        lists = {
+            leaf: schema_of(self._metadata).column(leaf)
+            for leaf in leaves
+            if self._leaves.is_repeated[leaf] and not self.flat_schema.leaves[leaf].repeats
+        }
+        check_counts(handle, chunks, lists, row_group.num_rows, read)
+        self._counted.update((group, leaf) for leaf in leaves)
+
+    def bounds(self, group: int, path: FieldPath) -> Bounds | None:
+        leaves = self.flat_schema.leaves_of([path])
+        if len(leaves) != 1 or self.flat_schema.leaves[leaves[0]].path != path:
+            return None
+        chunk = self._metadata.row_group(group - self._first).column(leaves[0])
+        if chunk.physical_type != schema_of(self._metadata).column(leaves[0]).physical_type:
+            return None  # Asking for its statistics would abort the process.
+        statistics = chunk.statistics
+        if statistics is None or not statistics.has_min_max:
+            return None
+        return statistics.min, statistics.max, statistics.null_count != 0
+
+    def list_values(self, group: int, path: FieldPath) -> int | None:
+        # These count an empty list among the nulls, which the format leaves open.
+        is_known = (self._metadata.created_by or "").startswith(("parquet-cpp-arrow", "parquet-mr"))
+        bounds = self.bounds(group, path) if is_known else None
+        if bounds is None or bounds[2]:
+            return None
+        (leaf,) = self.flat_schema.leaves_of([path])
+        return int(self._metadata.row_group(group - self._first).column(leaf).num_values)
+
+    def group_index(self) -> GroupIndex | None:
+        places, size = self._footer.places, len(self._footer.data)
+        if len(places) != len(self.rows) + 2:
+            return None
+        key, content, rows = self._leaves.key, self.digest, array("q", self.rows)
+
+        def load(handle: Handle, group: int) -> Shard:
+            ending = read_ending(handle, size, places, group)
+            if leaves := _schemas.get(key):
+                metadata = parse_metadata(ending[:-8])
+            else:
+                reader = open_reader(pa.BufferReader(ending))
+                metadata, leaves = reader.metadata, _leaves_of(reader)
+            return ParquetShard(metadata, RawFooter(ending[:-8]), leaves, content, rows, group)
+
+        return GroupIndex(load, 1000 + 12 * len(places))
+
+
+def _leaves_of(reader: Any) -> Leaves:
+    metadata = reader.metadata
+    # `equals` compares the leaves alone; the text shows the groups above them too.
+    text = repr(schema_of(metadata)).partition("\n")[2]
+    # Not every writer repeats pandas' metadata, which holds an index, in the Arrow schema.
+    stored = metadata.metadata or {}
+    key = digest(text.encode(), stored.get(b"ARROW:schema") or stored.get(b"pandas", b""))
+
+    def make() -> Leaves:
+        flat_schema = FlatSchema(reader.schema_arrow)
+        if len(flat_schema.leaves) != metadata.num_columns:
+            raise Corruption("its footer contradicts itself")
+        return Leaves.of(key, flat_schema, schema_of(metadata))
+
+    return _schemas.made(key, make)
 
 
 class StreamBuilder:
@@ -149,15 +305,13 @@ class StreamBuilder:
         held = min(stored_bytes, len(ranges) * self._buffer_bytes or stored_bytes)
         page_bytes = _DUCKDB_PAGES_BYTES if self._is_duckdb else _PAGES_BYTES
         held += int(np.minimum(np.append(sizes, table["decoded_size"]), page_bytes).sum())
-        if (
-            self._step_rows < self._rows
-        ):  # The check of each leaf's pages holds one as it is stored.
+        if self._step_rows < self._rows:  # The check of a leaf's pages holds one as it is stored.
             held += sum(min(c.total_compressed_size, page_bytes) for c in self._chunks.values())
         placer = None
         if placed:
             opened = self._decoder([decoding for _, decoding in placed.values()], table)
             placer = decoder.PagePlacer(opened, [target for target, _ in placed.values()])
-        return Streams(self._arrays(targets), held, placer=placer)
+        return Streams(self._arrays(targets), 0, self._rows, held, is_validated=True, placer=placer)
 
     def _arrays(self, targets: Targets) -> list[Iterator[Columns]]:
         columns: dict[str, list[int]] = {}
@@ -167,8 +321,8 @@ class StreamBuilder:
         for leaves in columns.values():
             is_mended = self._is_duckdb and any(self._leaves.is_repeated[leaf] for leaf in leaves)
             if (column := self._decodable.get(leaves[0])) and self._pays(leaves[0], column):
-                fallback = self._mended(leaves) if is_mended else self._alone(leaves)
-                streams.append(self._decoded(leaves[0], column, targets, fallback))
+                by_pyarrow = self._mended(leaves) if is_mended else self._alone(leaves)
+                streams.append(self._decoded(leaves[0], column, targets, by_pyarrow))
             elif is_mended and self._is_worth_a_reader(leaves[0]):
                 streams.append(self._mended(leaves))  # Alone, as it would be with the C code.
             else:
@@ -178,7 +332,7 @@ class StreamBuilder:
             streams.append(self._mended(mended))
         dates = [leaf for leaf, c in self._chunks.items() if c.physical_type == "INT96"]
         if dates and not self._options:
-            streams.append(wrapped_rows(self._select(dates), self._step_rows))
+            streams.append(overflow_flags(self._select(dates), self._step_rows))
         return streams
 
     def _pays(self, leaf: int, column: Decodable) -> bool:
@@ -190,14 +344,14 @@ class StreamBuilder:
         return is_long and column.as_arrays is not None and self._is_worth_a_reader(leaf)
 
     def _decoded(
-        self, leaf: int, column: Decodable, targets: Targets, fallback: Iterator[Columns]
+        self, leaf: int, column: Decodable, targets: Targets, by_pyarrow: Iterator[Columns]
     ) -> Iterator[Columns]:
         assert column.as_arrays is not None
         opened = self._decoder([column.as_arrays], self._table[leaf : leaf + 1])
         step_rows = min(CHUNK_ROWS, self._step_rows * (1 if column.is_list else 4))
         target = targets.get(column.name)
         as_spans = isinstance(target, TextTarget) and target.is_text == is_text(column.element)
-        return decoder.stream(opened, column, self._rows, step_rows, fallback, as_spans=as_spans)
+        return decoder.stream(opened, column, self._rows, step_rows, by_pyarrow, as_spans=as_spans)
 
     def _decoder(self, decodings: list[Decoding], chunks: decoder.Chunks) -> Any:
         read_bytes = self._buffer_bytes or _BUFFER_BYTES
@@ -240,14 +394,14 @@ class StreamBuilder:
     ) -> Iterator[Columns]:
         if not row_bytes:
             return read(self._step_rows)
-        return joined(read(text.safe_rows(row_bytes, self._step_rows)))
+        return joined(read(fallback.safe_rows(row_bytes, self._step_rows)))
 
     def _growth(self, leaves: list[int]) -> dict[str, int]:
         """The most bytes that a row may take, for each column whose size could be hidden."""
         chunks = {leaf: self._chunks[leaf] for leaf in leaves if self._may_grow(leaf)}
         share = min(1, self._step_rows / max(self._rows, 1))
         sizes = functools.partial(self._footer.text_bytes, self._group)
-        found = text.longest_values(self._handle, chunks, share, sizes, self._select)
+        found = fallback.longest_values(self._handle, chunks, share, sizes, self._select)
         growth: dict[str, int] = {}
         for leaf, longest in found.items():
             size = -(-longest * self._chunks[leaf].num_values // self._rows)
@@ -263,7 +417,7 @@ class StreamBuilder:
         node = self._leaves.flat_schema.leaves[leaf]
         # A column that stays a dictionary is decoded further on, where its size is known.
         stays = pa.types.is_dictionary(node.type)
-        return not node.width and not stays and text.may_grow(self._chunks[leaf])
+        return not node.width and not stays and fallback.may_grow(self._chunks[leaf])
 
     def _name(self, leaf: int) -> str:
         return self._leaves.flat_schema.leaves[leaf].path[0]
@@ -305,172 +459,3 @@ def _open(handle: Handle, metadata: Any, buffer_bytes: int, **options: Any) -> A
     else:
         file = JoinedRanges(handle, [(0, handle.size)], mapped=False).arrow()
     return open_reader(file, metadata=metadata, buffer_size=buffer_bytes, **options)
-
-
-# MERGED:
-# Parquet files.
-
-
-ENCRYPTED_MAGIC = b"PARE"
-
-_SIGNATURE_BYTES = 28
-
-_schemas = SchemaCache[Leaves]()
-
-
-def open_parquet(handle: Handle, ends: FileEnds) -> Shard | None:
-    magics, tail = (MAGIC, ENCRYPTED_MAGIC), ends.tail
-    if not tail.endswith(magics) and not ends.head.startswith(magics):
-        return None
-    if tail.endswith(ENCRYPTED_MAGIC):
-        raise DataError("it is encrypted, which is not supported; write a decrypted copy")
-    if not tail.endswith(MAGIC) or handle.size < 12:
-        raise Corruption("it has no Parquet footer, so it is truncated or still being written")
-    size = int.from_bytes(tail[-8:-4], "little") + 8
-    if size > handle.size:
-        raise Corruption(f"its footer claims {size} bytes of a file of {handle.size}")
-    if size > MAX_METADATA_BYTES:
-        raise DataError(
-            f"its footer has {size} bytes, over the limit of {MAX_METADATA_BYTES}; "
-            "write it with fewer row groups"
-        )
-    if size > len(tail):
-        tail = bytes(handle.read(handle.size - size, size))
-    reader = open_reader(pa.BufferReader(tail))
-    metadata, footer = reader.metadata, RawFooter(tail[-size:-8])
-    if size - 8 - metadata.serialized_size == _SIGNATURE_BYTES:
-        raise DataError("its footer is signed, as that of a file with encrypted columns is")
-    rows = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
-    check_total(metadata.num_rows, rows)
-    return ParquetShard(metadata, footer, _leaves_of(reader), digest(tail), rows)
-
-
-class ParquetShard(Shard):
-    """`metadata` and `footer` hold all the row groups of `rows`, or `only` that one."""
-
-    needs_validation = False
-
-    def __init__(
-        self,
-        metadata: Any,
-        footer: RawFooter,
-        leaves: Leaves,
-        digest: bytes,
-        rows: Sequence[int],
-        only: int | None = None,
-    ) -> None:
-        self._metadata, self._footer, self._leaves = metadata, footer, leaves
-        self._first, self.is_whole = only or 0, only is None
-        self.flat_schema, self.digest, self.rows = leaves.flat_schema, digest, rows
-        self.cost_bytes = 11 * len(footer.data)
-        #: The row group and leaf of each column chunk whose counts are known to be right.
-        self._counted: set[tuple[int, int]] = set()
-
-    def measures(self, handle: Handle) -> list[int]:
-        measures: list[int] = []
-        widths = [leaf.width for leaf in self.flat_schema.leaves]
-        footer_start = handle.size - 8 - len(self._footer.data)
-        checker = ChunkChecker(handle, schema_of(self._metadata), widths, footer_start)
-        for group, rows in enumerate(self.rows):
-            # pyarrow aborts the process over some damaged chunks. Indexing can survive that and
-            # name the file, so every chunk is touched now and not first when it is decoded.
-            row_group = self._metadata.row_group(group)
-            if row_group.num_columns != len(widths):
-                raise Corruption(f"row group {group} does not have the schema's columns")
-            chunks = [row_group.column(leaf) for leaf in range(len(widths))]
-            checker.check(group, rows, chunks)
-            for leaf in self.flat_schema.measured:
-                measures += (chunks[leaf].num_values, chunks[leaf].total_uncompressed_size)
-        checker.finish()
-        return measures
-
-    def streams(self, handle: Handle, group: int, paths: Collection[FieldPath]) -> Streams:
-        return self.streams_towards(handle, group, paths, {})
-
-    def streams_towards(
-        self, handle: Handle, group: int, paths: Collection[FieldPath], targets: Targets
-    ) -> Streams:
-        return self._reader(handle, group, self.flat_schema.leaves_of(paths)).streams(targets)
-
-    def _reader(self, handle: Handle, group: int, wanted: list[int]) -> StreamBuilder:
-        return StreamBuilder(
-            handle,
-            self._metadata,
-            self._footer,
-            self._leaves,
-            group - self._first,
-            wanted,
-            self.reads_microseconds,
-        )
-
-    def check_counts(self, handle: Handle, group: int, paths: Collection[FieldPath]) -> None:
-        def read(leaf: int) -> Iterator[Columns]:
-            return self._reader(handle, group, [leaf]).streams({}).each[0]
-
-        row_group = self._metadata.row_group(group - self._first)
-        leaves = [n for n in self.flat_schema.leaves_of(paths) if (group, n) not in self._counted]
-        chunks = {leaf: row_group.column(leaf) for leaf in leaves}
-        # Lists of a fixed size need no count, as one of another size fails at its own row.
-        lists = {
-            leaf: schema_of(self._metadata).column(leaf)
-            for leaf in leaves
-            if self._leaves.is_repeated[leaf] and not self.flat_schema.leaves[leaf].repeats
-        }
-        check_counts(handle, chunks, lists, row_group.num_rows, read)
-        self._counted.update((group, leaf) for leaf in leaves)
-
-    def bounds(self, group: int, path: FieldPath) -> tuple[Any, Any, bool] | None:
-        leaves = self.flat_schema.leaves_of([path])
-        if len(leaves) != 1 or self.flat_schema.leaves[leaves[0]].path != path:
-            return None
-        chunk = self._metadata.row_group(group - self._first).column(leaves[0])
-        if chunk.physical_type != schema_of(self._metadata).column(leaves[0]).physical_type:
-            return None  # Asking for its statistics would abort the process.
-        statistics = chunk.statistics
-        if statistics is None or not statistics.has_min_max:
-            return None
-        return statistics.min, statistics.max, statistics.null_count != 0
-
-    def list_values(self, group: int, path: FieldPath) -> int | None:
-        # These count an empty list among the nulls, which the format leaves open.
-        is_known = (self._metadata.created_by or "").startswith(("parquet-cpp-arrow", "parquet-mr"))
-        bounds = self.bounds(group, path) if is_known else None
-        if bounds is None or bounds[2]:
-            return None
-        (leaf,) = self.flat_schema.leaves_of([path])
-        return int(self._metadata.row_group(group - self._first).column(leaf).num_values)
-
-    def bookmark(self) -> Bookmark | None:
-        places, size = self._footer.places, len(self._footer.data)
-        if len(places) != len(self.rows) + 2:
-            return None
-        # The bookmark must not keep this shard alive, so it is given no way to it.
-        key, content, rows = self._leaves.key, self.digest, array("q", self.rows)
-
-        def reopen(handle: Handle, group: int) -> Shard:
-            ending = read_ending(handle, size, places, group)
-            if leaves := _schemas.get(key):
-                metadata = parse_metadata(ending[:-8])
-            else:
-                reader = open_reader(pa.BufferReader(ending))
-                metadata, leaves = reader.metadata, _leaves_of(reader)
-            return ParquetShard(metadata, RawFooter(ending[:-8]), leaves, content, rows, group)
-
-        return Bookmark(reopen, 1000 + 12 * len(places))
-
-
-def _leaves_of(reader: Any) -> Leaves:
-    metadata = reader.metadata
-    # `equals` compares the leaves alone; the text shows the groups above them too.
-    text = repr(schema_of(metadata)).partition("\n")[2]
-    # Not every writer repeats pandas' metadata, which holds an index, in the Arrow schema.
-    stored = metadata.metadata or {}
-    key = digest(text.encode(), stored.get(b"ARROW:schema") or stored.get(b"pandas", b""))
-
-    def make() -> Leaves:
-        flat_schema = FlatSchema(reader.schema_arrow)
-        if len(flat_schema.leaves) != metadata.num_columns:
-            raise Corruption("its footer contradicts itself")
-        return Leaves.of(key, flat_schema, schema_of(metadata))
-
-    return _schemas.made(key, make)

@@ -20,7 +20,7 @@ from shmloader.workers.formats.identify import identify
 from shmloader.workers.formats.parquet import decoder, fallback
 from shmloader.workers.formats.parquet import shard as group
 from shmloader.workers.formats.parquet.footer import RawFooter
-from shmloader.workers.formats.shard import is_damage
+from shmloader.workers.formats.shard import ReadRequest, is_damage
 from shmloader.workers.native import kernels
 from shmloader.workers.reading.cache import RowGroupReader
 from shmloader.workers.schema.casts import BadValue
@@ -73,7 +73,9 @@ def outcome(path, output=None, name="t"):
         with contextlib.closing(LocalHandle(file)) as handle:
             shard = identify(handle, file)
             for number, count in enumerate(shard.rows):
-                cursor = RowGroupReader(handle, shard, number, [(name,)], targets)
+                cursor = RowGroupReader(
+                    handle, shard, ReadRequest(number, [(name,)], 0, count, targets)
+                )
                 for step in steps(cursor, count, output, name):
                     rows += step
     except BadValue:
@@ -325,7 +327,8 @@ def test_each_byte_of_large_pages_is_read_about_once(tmp_path, monkeypatch):
     status, sizes, pread = os.stat(tmp_path / "a"), [], os.pread
     file = File(os.fsencode(tmp_path / "a"), status.st_size, stamp_of(status))
     with contextlib.closing(LocalHandle(file)) as handle:
-        (stream,) = identify(handle, file).streams(handle, 0, [("t",)]).each
+        shard = identify(handle, file)
+        (stream,) = shard.open(handle, ReadRequest(0, [("t",)], 0, shard.rows[0])).each
         monkeypatch.setattr(os, "pread", lambda fd, n, at: sizes.append(n) or pread(fd, n, at))
         assert sum(len(columns["t"]) for columns in stream) == 3 << 10
     assert 0.99 < sum(sizes) / status.st_size < 1.01

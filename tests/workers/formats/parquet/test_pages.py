@@ -16,7 +16,7 @@ from shmloader.workers.formats import identify as formats
 from shmloader.workers.formats.parquet import decoder
 from shmloader.workers.formats.parquet import footer as thrift
 from shmloader.workers.formats.parquet import shard as group
-from shmloader.workers.formats.shard import is_damage
+from shmloader.workers.formats.shard import ReadRequest, is_damage
 from shmloader.workers.native import kernels
 from shmloader.workers.storage.handle import LocalHandle, stamp_of
 from support.data import public_data
@@ -50,8 +50,8 @@ def each_array(path, name):
     file = File(os.fsencode(path), status.st_size, stamp_of(status))
     with contextlib.closing(LocalHandle(file)) as handle:
         shard = formats.identify(handle, file)
-        for number in range(len(shard.rows)):
-            for stream in shard.streams(handle, number, [(name,)]).each:
+        for number, rows in enumerate(shard.rows):
+            for stream in shard.open(handle, ReadRequest(number, [(name,)], 0, rows)).each:
                 yield from (columns[name] for columns in stream if name in columns)
 
 
