@@ -50,7 +50,7 @@ class Format(NamedTuple):
 FORMATS = {format.name: format for format in (
     Format("parquet", "Parquet", Kind.IN_PLACE, "formats.parquet.shard:open_parquet",
            "parquet|parq|pq|pqt"),
-    Format("arrow", "Arrow", Kind.IN_PLACE, "formats.identify:open_arrow",
+    Format("arrow", "Arrow", Kind.IN_PLACE, "formats.arrow:open_arrow",
            "arrow|arrows|arrow_file|stream|ipc|feather|fea", aliases=("feather",)),
     Format("delta", "a Delta Lake table", Kind.TABLE, "listing.delta:snapshot_of"),
     Format("iceberg", "an Iceberg table", Kind.TABLE, "listing.iceberg:snapshot_of"),

@@ -21,7 +21,6 @@ from shmloader.text import is_url, redact
 
 from ..storage.files import open_file
 from ..storage.handle import Corruption, Handle
-from . import arrow
 from .converter import Converter, Likeness, Unpacked
 from .jsonshard import with_header
 from .shard import FileEnds, Shard, digest, reading
@@ -43,10 +42,6 @@ def reader_of(format: str) -> Any:
 def converter_of(format: str) -> Converter:
     converter: Converter = reader_of(format)
     return converter
-
-
-def open_arrow(handle: Handle, ends: FileEnds) -> Shard | None:
-    return arrow.open_feather(handle, ends) or arrow.open_arrow(handle, ends)
 
 
 def identify(handle: Handle, file: File) -> Shard | NotData:
