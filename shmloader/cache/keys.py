@@ -1,4 +1,9 @@
-"""The keys of entries: hashes of all that decides their content."""
+"""The keys of entries.
+
+A key is a hash of all that decides an entry's content, and of nothing that is particular to one
+host or user. What shmloader's own code decides is covered by the version of the step that makes the
+entry. Prepared rows have no such version: their keys are a stored format, and never change.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -7,7 +12,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from shmloader.protocol.digests import RELEASE
+from shmloader.protocol.batches import WindowRows
 from shmloader.protocol.messages import encode
 from shmloader.protocol.recipe import File, Recipe, RowRange
 from shmloader.protocol.tables import Deletes
@@ -24,21 +29,15 @@ VERSIONS = {
     "permutation": 1,
 }
 KEY_BYTES = 16
-#: A hold on a name keeps every entry whose name starts with so many of its bytes.
+#: A hold on a key keeps every entry whose key starts with so many of its bytes.
 HELD_BYTES = 10
 #: Fields that say how to reach data, and not what it is.
 _MEANS = {"storage", "store"}
 
 
 def key_of(*parts: Any) -> bytes:
-    """For what stays right in every release. `parts` are plain values."""
+    """`parts` are plain values."""
     return hashlib.blake2b(encode(parts), digest_size=KEY_BYTES).digest()
-
-
-def names_in_release(context: Any, items: Sequence[Any]) -> list[bytes]:
-    """For what shmloader's own code decides, which another release may have corrected."""
-    prefix = key_of(RELEASE, portable(context))
-    return [key_of(prefix, portable(item)) for item in items]
 
 
 def step_keys(step: str, context: Any, items: Sequence[Any]) -> list[bytes]:
@@ -51,18 +50,22 @@ def block_keys(recipe: Recipe, ranges: Sequence[RowRange]) -> list[bytes]:
     return step_keys("block", recipe, ranges)
 
 
-def digest_key(name: bytes) -> bytes:
-    """Of the small entry that says what the entry `name` held when it was first made."""
-    return key_of("witness", name)
+def permutation_key(window: WindowRows) -> bytes:
+    return step_keys("permutation", None, [window])[0]
 
 
-def rows_key(portion: bytes, inputs: bytes) -> bytes:
-    """Of the prepared rows of a portion. `inputs` hashes what else was read, or is empty."""
-    return key_of("rows", portion, inputs) if inputs else portion
+def digest_key(key: bytes) -> bytes:
+    """Of the small entry that says what the entry `key` held when it was first made."""
+    return key_of("witness", key)
+
+
+def rows_key(input_range: bytes, inputs: bytes) -> bytes:
+    """Of the prepared rows of an input range. `inputs` hashes what else was read, if any."""
+    return key_of("rows", input_range, inputs) if inputs else input_range
 
 
 def shard_key(input_range: bytes, number: int) -> bytes:
-    """It starts as the name of its stretch does, so that a hold on that one covers it."""
+    """It starts as the key of its input range does, so that a hold on that one covers it."""
     return input_range[:HELD_BYTES] + number.to_bytes(KEY_BYTES - HELD_BYTES, "big")
 
 

@@ -1,4 +1,8 @@
-"""A client's side of its store."""
+"""A client's side of its store: which store that is, and its holds on what it needs there.
+
+Clients and workers use a store, and never the supervisor, whose loop must not wait for a disk.
+Only workers read and write entries, through `workers/storage/cache.py`.
+"""
 
 import contextlib
 import os
@@ -13,15 +17,19 @@ from shmloader.log import log
 from shmloader.protocol.recipe import StoreSettings
 from shmloader.text import is_url, shown, size_text
 
-from . import folder as space
-from .folder import Folder, Hold
-
-# MERGED:
-# A client's own side of its store: which folder that is, and its hold on what it needs there.
-
+from .folder import Folder, Hold, on_disk
 
 ENVIRONMENT = "SHMLOADER_STORE"
 _RENEW_SECONDS = 10.0
+#: Of one entry. Damage is found an entry at a time, and a power cut may leave hundreds.
+_MOST_LOSSES = 12
+#: Beside prepared rows lie their digest, their footer and their counts, in a disk block each.
+_BESIDE_BYTES = 16 << 10
+#: For the rest being larger than what was seen, and for the uses that are yet to come.
+_MARGIN = 1.1
+_USES_BYTES = 64 << 10
+
+_T = TypeVar("_T")
 
 
 class Store:
@@ -60,9 +68,9 @@ class Store:
                 ENVIRONMENT,
             )
 
-    def hold(self, purpose: str, names: list[bytes], *, pinned: bool = True) -> Hold:
+    def hold(self, purpose: str, keys: list[bytes], *, pinned: bool = True) -> Hold:
         """Keep these entries from eviction, in place of any earlier ones for this purpose."""
-        self._holds[purpose] = Hold(self.folder, self._label, names, pinned=pinned)
+        self._holds[purpose] = Hold(self.folder, self._label, keys, pinned=pinned)
         return self._holds[purpose]
 
     def renew(self, *, now: bool = False) -> None:
@@ -82,97 +90,89 @@ class Store:
             return None
         return {
             "path": self.folder.path,
-            "bytes": space.used_bytes(self.folder),
+            "bytes": self.folder.used_bytes(),
             "read_bytes": read_bytes,
             "written_bytes": written_bytes,
         }
 
     def discard(self, keys: list[bytes]) -> None:
         """Delete these entries from this host's folder, if they are there."""
-        space.discard(self.folder, keys)
+        self.folder.discard(keys)
 
     def room_bytes(self) -> int:
         """How large the store may grow before it evicts."""
-        return space.limit_bytes(self.folder, space.used_bytes(self.folder))
+        return self.folder.limits(self.folder.used_bytes()).kept_bytes
 
     def fits(self, size: int) -> bool:
-        return size <= space.limit_bytes(self.folder, space.used_bytes(self.folder))
+        return size <= self.room_bytes()
 
-    def require(self, size: int, names: list[bytes]) -> None:
+    def require(self, size: int, keys: list[bytes]) -> None:
         """Raise now, and not when the store has filled up, unless `size` is free for these."""
-        used = space.used_bytes(self.folder)
-        limit = space.limit_bytes(self.folder, used)
+        used = self.folder.used_bytes()
+        limit = self.folder.limits(used).most_bytes
         # A store that has them all needs no room, and may lie on a disk that has none.
-        if used + size <= limit or all(map(self.bytes_of, names)):
+        if used + size <= limit or all(map(self.bytes_of, keys)):
             return
-        if (need := size + self.held_bytes(besides=names)) > limit:
-            raise space.too_small(self.folder, need, limit)
+        if (need := size + self.held_bytes(besides=keys)) > limit:
+            raise self.folder.too_small(need, limit)
 
-    def bytes_of(self, name: bytes) -> int:
+    def bytes_of(self, key: bytes) -> int:
         """What an entry takes on disk, or 0 if it is missing."""
         with contextlib.suppress(OSError):
-            return space.on_disk(os.stat(self.folder.entry(name)).st_size)
+            return on_disk(os.stat(self.folder.entry(key)).st_size)
         return 0
 
     def held_bytes(self, besides: list[bytes]) -> int:
         """What this client's holds, and the other entries in them, take."""
         holds = self._holds.values()
-        names = {name for hold in holds for name in hold.names()}.difference(besides)
-        return sum(map(self.bytes_of, names)) + sum(space.on_disk(hold.size) for hold in holds)
+        keys = {key for hold in holds for key in hold.listed()}.difference(besides)
+        return sum(map(self.bytes_of, keys)) + sum(on_disk(hold.size) for hold in holds)
 
 
-# MERGED:
-# Entries may be deleted or found damaged at any time. Whatever needed them is then done again.
+def with_repair(
+    action: Callable[[], _T],
+    repair: Callable[[], None] = lambda: None,
+    *,
+    concerns: Callable[[str], bool] = lambda entry: True,
+) -> _T:
+    """The one repair loop. An entry may be deleted or found damaged at any time.
 
-
-#: Of one entry. Damage is found an entry at a time, and a power cut may leave hundreds.
-_MOST_LOSSES = 12
-
-_T = TypeVar("_T")
-
-
-def with_repair(action: Callable[[], _T], restore: Callable[[], None]) -> _T:
-    losses: Counter[str] | None = None
+    Whenever one is lost that `concerns` this caller, `repair` is called, and `action` again.
+    """
+    lost: LostEntryError | None = None
+    losses: Counter[str] | None = None  # This runs for every batch, and a Counter is slow to make.
     while True:
         try:
-            if losses:
-                restore()
+            if lost is not None:
+                repair()
             return action()
         except LostEntryError as error:
-            losses = losses or Counter()
-            losses[str(error)] += 1
-            if losses[str(error)] > _MOST_LOSSES:
+            lost, losses = error, losses or Counter()
+            losses[error.entry] += 1
+            if losses[error.entry] > _MOST_LOSSES or not concerns(error.entry):
                 raise
-
-
-# MERGED:
-# When a store fills up part of the way through some work, says what all of that work needs.
-
-
-#: Beside a derived file lie its witness, its footer and its counts, in a disk block each.
-_BESIDE_BYTES = 16 << 10
-#: For the rest being larger than what was seen, and for the lists of entries that are yet to come.
-_MARGIN = 1.1
-_LISTS_BYTES = 64 << 10
 
 
 @contextlib.contextmanager
 def estimating_disk_need(
-    store: Store, label: str, names: list[bytes], source_bytes: list[int]
+    store: Store, label: str, keys: list[bytes], source_bytes: list[int]
 ) -> Iterator[None]:
-    """The entries `names` are being made, each from so many bytes of the source."""
+    """If the store fills up while these entries are made, the error says what all of them need.
+
+    Each is made from so many `source_bytes`.
+    """
     try:
         yield
     except LostEntryError:
         raise
     except StoreError as error:
-        sizes = list(map(store.bytes_of, names))
+        sizes = list(map(store.bytes_of, keys))
         used = sum(before for before, after in zip(source_bytes, sizes, strict=True) if after)
         growth = sum(sizes) / used if used else 1.0
-        own = growth * sum(source_bytes) + _BESIDE_BYTES * len(names)
-        need = int(_MARGIN * own) + _LISTS_BYTES + store.held_bytes(besides=names)
+        own = growth * sum(source_bytes) + _BESIDE_BYTES * len(keys)
+        need = int(_MARGIN * own) + _USES_BYTES + store.held_bytes(besides=keys)
         basis = "the part that is done" if used else "its size before that, as no part is done"
-        raise StoreError(
+        raise error.with_message(
             f"{error}. All of {label} needs about {need} bytes ({size_text(need)}) once it is "
             f"prepared, going by {basis}."
         ) from None

@@ -8,8 +8,7 @@ from datetime import datetime
 from typing import Any
 
 from shmloader import checks
-from shmloader.cache import folder as space
-from shmloader.cache.folder import Use
+from shmloader.cache.folder import Contents, Use, on_disk
 from shmloader.cache.store import Store
 from shmloader.log import log
 from shmloader.text import shown, size_text
@@ -20,10 +19,10 @@ from .output import table
 def run(options: argparse.Namespace) -> int:
     folder = Store(options.store).folder
     most_bytes = None if options.prune is None else _size(options.prune)
-    contents, freed_bytes = space.walk(folder), 0
+    contents, freed_bytes = folder.walk(), 0
     if most_bytes is not None:
-        space.prune(folder, most_bytes)
-        before, contents = contents, space.walk(folder)
+        folder.prune(most_bytes)
+        before, contents = contents, folder.walk()
         freed_bytes = max(0, before.size - contents.size)
         if contents.size > most_bytes:
             log.warning("%s stay, since living clients use them.", size_text(contents.size))
@@ -42,7 +41,7 @@ def _size(text: str) -> int:
     return 0 if is_zero else checks.size("--prune", text)
 
 
-def _datasets(contents: space.Contents) -> list[dict[str, Any]]:
+def _datasets(contents: Contents) -> list[dict[str, Any]]:
     """The last used comes first. An entry that two datasets share counts for both."""
     by_label: dict[str, list[Use]] = {}
     for use in sorted(contents.uses, key=lambda use: -use.used_at):
@@ -54,7 +53,7 @@ def _datasets(contents: space.Contents) -> list[dict[str, Any]]:
             datasets.append(
                 {
                     "source": label,
-                    "bytes": sum(space.on_disk(contents.entries[name].size) for name in names),
+                    "bytes": sum(on_disk(contents.entries[name].size) for name in names),
                     "entries": len(names),
                     "last_used": used_at.isoformat(timespec="seconds"),
                     "in_use": any(use.is_living for use in uses),

@@ -28,7 +28,7 @@ def job(tmp_path_factory):
     spec = Spec(path, 100, shuffle=True)
     with Client(spec, output="numpy", memory="256KiB", store=home / "store") as client:
         job = client._session._job
-    return job.recipe, job._assembly.stored, home / "store"
+    return job.recipe, job._config.stored, home / "store"
 
 
 def check(blocks, seed=0):
@@ -49,9 +49,9 @@ def mappings(store):
 @contextlib.contextmanager
 def opened(recipe, table):
     with contextlib.closing(stored.StoredBlocks(recipe, table)) as blocks:
-        blocks.begin(is_retry=False)
+        blocks.run(lambda: None, is_retry=False)
         yield blocks
-        blocks.begin(is_retry=True)
+        blocks.run(lambda: None, is_retry=True)
 
 
 def test_two_jobs_together_stay_within_the_kernels_allowance_of_mappings(job, monkeypatch):
@@ -95,7 +95,6 @@ def test_a_bit_that_flips_in_a_mapped_block_is_found_and_the_block_made_again(jo
         assert blocks.words(address) == 5 * ROWS
         start = np.int64(5 * ROWS).tobytes()
         flip(next(path for path in entries(job[2]) if path.read_bytes()[:8] == start), 0)
-        with pytest.raises(Damaged) as caught:
+        with pytest.raises(Damaged):
             blocks.words(address)
-        blocks.repair(caught.value.address)
-        assert blocks.words(address) == 5 * ROWS
+        assert blocks.run(lambda: blocks.words(address), is_retry=False) == 5 * ROWS

@@ -14,7 +14,10 @@ import pytest
 
 from shmloader import Client, Spec, SpecError, StoreError
 from shmloader.cache import folder as space
+from shmloader.cache.folder import on_disk
+from shmloader.cache.keys import key_of
 from shmloader.cache.store import Store
+from shmloader.workers.storage.cache import Cache, Made
 from support.daemon import Daemon, command
 from support.processes import run_python, write_script
 from support.reading import write
@@ -143,7 +146,7 @@ def test_a_damaged_total_or_use_and_a_stopped_holder_of_the_total_do_no_harm(tmp
     monkeypatch.setattr(space, "_LOCK_SECONDS", 0.05)
     with open(total) as held:
         fcntl.flock(held, fcntl.LOCK_EX)
-        space.prune(Store(store).folder, 0)
+        Store(store).folder.prune(0)
     assert not entries(store)
 
 
@@ -231,11 +234,25 @@ def test_remote_data_is_fetched_once_and_no_credential_or_pickle_is_kept(tmp_pat
     assert not re.search(rb"secret-|pyarrow\._compute", kept)
 
 
-def test_by_default_a_store_leaves_a_twentieth_of_what_its_disk_allows(tmp_path, monkeypatch):
-    disk = os.statvfs_result((4096, 1000, 10**6, 3000, 2000, 0, 0, 0, 0, 255))
-    monkeypatch.setattr(os, "statvfs", lambda path: disk)
-    assert Store(tmp_path).fits(1_900_000) and not Store(tmp_path).fits(1_900_001)
-    assert Store(tmp_path, "1GiB").fits(2_000_000) and not Store(tmp_path, "1GiB").fits(2_000_001)
+def test_by_default_a_store_keeps_half_of_the_free_disk_and_living_clients_may_take_more(
+    tmp_path, monkeypatch
+):
+    def disk(path):
+        free = 250 - sum(on_disk(path.stat().st_size) for path in entries(tmp_path)) // 4096
+        return os.statvfs_result((4096, 4096, 10**6, free, free, 0, 0, 0, 0, 255))
+
+    monkeypatch.setattr(os, "statvfs", disk)
+    store, keys = Store(tmp_path), [key_of(number) for number in range(30)]
+    cache, made = Cache(store.settings), Made(bytes(38_000))  # Ten blocks of the disk.
+    for key in keys:
+        cache.put(key, made)
+    assert len(entries(tmp_path)) == 12
+    store.hold("all", keys)
+    with pytest.raises(StoreError, match="its disk allows"):
+        for key in keys:
+            cache.put(key, made)
+    assert len(entries(tmp_path)) == 23
+    assert Store(tmp_path, "1GiB").room_bytes() >= 250 * 4096
 
 
 def test_a_store_that_is_given_keeps_the_index_for_other_processes(tmp_path):

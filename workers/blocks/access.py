@@ -1,12 +1,12 @@
 """Reading the bytes of blocks, wherever they lie.
 
-A job's blocks are numbered. A row is named by a code (see `plan.keys`), and a byte by an *address*:
-its block's number, shifted by `ADDRESS_SHIFT`, plus its offset in the block.
+A job's blocks are numbered. A row is named by a code (see `order.indices`), and a byte by an
+*address*: its block's number, shifted by `ADDRESS_SHIFT`, plus its offset in the block.
 """
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ from ..native.kernels import Bytes, Sums
 
 ADDRESS_SHIFT = 38
 OFFSET_MASK = (1 << ADDRESS_SHIFT) - 1
+_T = TypeVar("_T")
 _BYTE = np.zeros((), np.uint8)
 
 #: Gives the codes of a window's rows from a first place up to an end.
@@ -39,13 +40,9 @@ class Blocks(abc.ABC):
     #: Whether reading is likely to wait for a disk.
     _is_cold = False
 
-    def begin(self, *, is_retry: bool) -> None:
-        """A task starts. It `is_retry` if a worker has died over it."""
-        return
-
-    def repair(self, place: int) -> None:
-        """Reading raised `Damaged` with this address. Afterwards the task can start again."""
-        raise AssertionError("only the store's blocks have checksums")
+    def run(self, task: Callable[[], _T], *, is_retry: bool) -> _T:
+        """Run a task, and again if it meets damage. It `is_retry` if a worker has died over it."""
+        return task()
 
     def close(self) -> None:
         return

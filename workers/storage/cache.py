@@ -1,56 +1,78 @@
-"""The cache: work that is done once, and kept in the store."""
+"""The cache: work that is done once, by whichever process needs it first, and kept in the store.
+
+`Cache.get_or_make` is the only code that locks, waits, or makes a damaged entry again:
+
+1. It opens the key's entry, and lets the caller read it. A missing or damaged entry is a miss.
+2. On a miss it takes the key's *claim*, a locked file beside the entry, and looks once more.
+3. It has the caller make the content, and writes that under a temporary name, which it renames.
+
+While another process has the claim, it waits, but not for ever. A claim only saves work: nothing
+goes wrong if two processes make one entry, since both write the same bytes.
+"""
 
 import contextlib
+import errno
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar, cast, overload
 
-from shmloader.cache.folder import Folder
+from shmloader.cache.folder import DRAFT, Folder, is_at, lock, remove
+from shmloader.cache.store import with_repair
 from shmloader.errors import LostEntryError, StoreError, TransformError
 from shmloader.protocol.recipe import File, StoreSettings
 
 from .. import monitor
-from ..native.kernels import Bytes
-from .entries import Claim, Entry, lost
+from .entries import Content, Entry, lost, write_entry
 from .handle import Handle, name_of
 
-# MERGED:
-# Makes missing entries together with other processes, so that each is made about once.
-
-
-_PAUSE_SECONDS = 0.01
+_LEAST_PAUSE_SECONDS, _MOST_PAUSE_SECONDS = 0.01, 0.25
 _LONGEST_WAIT_SECONDS = 120.0
-
 
 _T = TypeVar("_T")
 
 
 class Made(NamedTuple):
-    content: bytes | Bytes | list[Bytes] | None
+    """What a maker gives.
+
+    Attributes:
+        content: The entry's content, or None to store nothing.
+        note: Up to 16 bytes that are kept beside the content, such as its digest.
+        value: What the caller gets. With None, the new entry is read as any other is.
+        mappable: Whether the entry will be mapped into memory.
+    """
+
+    content: Content | None
     note: bytes = b""
     value: Any = None
+    mappable: bool = False
 
 
 class Cache:
-    def __init__(self, settings: StoreSettings, *, is_local: bool = False) -> None:
-        self._folder = Folder(settings)
+    """A `read` gets an open entry, and gives what the caller wants of it, or None for a miss."""
 
+    def __init__(self, settings: StoreSettings, *, is_local: bool = False) -> None:
+        self.folder = Folder(settings)
+
+    @overload
+    def get(self, key: bytes) -> bytes | None: ...
+    @overload
+    def get(self, key: bytes, read: Callable[[Entry], _T | None]) -> _T | None: ...
     def get(self, key: bytes, read: Callable[[Entry], Any] = Entry.content) -> Any:
-        with contextlib.suppress(LostEntryError), Entry(self._folder.entry(key)) as entry:
+        with contextlib.suppress(LostEntryError), Entry(self.folder.entry(key)) as entry:
             return read(entry)
         return None
 
     def put(self, key: bytes, made: Made) -> None:
-        claim = Claim.take(self._folder, key, insists=True)
-        if claim and made.content is not None:
-            with claim:
-                claim.write(made.content, made.note)
+        """Write an entry with no claim, as a maker does that has several."""
+        if made.content is not None:
+            write_entry(self.folder, key, made.content, made.note, mappable=made.mappable)
 
     def get_or_make(
-        self, key: bytes, make: Callable[[], Made], read: Callable[[Entry], Any] = Entry.content
-    ) -> Any:
-        return self.get_or_make_all([key], lambda _: [make()], lambda _, entry: read(entry))[0]
+        self, key: bytes, make: Callable[[], Made], read: Callable[[Entry], _T | None]
+    ) -> _T:
+        (value,) = self.get_or_make_all([key], lambda _: [make()], lambda _, entry: read(entry))
+        return cast(_T, value)
 
     def get_or_make_all(
         self,
@@ -61,74 +83,110 @@ class Cache:
         at_once: int = 1,
         waits: bool = True,
     ) -> list[_T | None]:
-        values: list[_T | None] = [None] * len(keys)
+        """Each key's value. `make` gets up to `at_once` indexes into `keys`, and `read` one.
 
-        def is_done(index: int) -> bool:
-            values[index] = self.get(keys[index], lambda entry: read(index, entry))
-            return values[index] is not None
-
-        def make_all(claims: dict[int, Claim]) -> None:
-            for index, made in zip(claims, make(list(claims)), strict=True):
-                if made.content is not None:
-                    claims[index].write(made.content, made.note)
-                values[index] = made.value
-                if made.value is None and not is_done(index):
-                    raise lost(self._folder.entry(keys[index]))
-
-        share(self._folder, keys, is_done, make_all, at_once=at_once, waits=waits)
-        return values
+        Unless the call `waits`, the value of an entry that another process is making is None.
+        """
+        lookup = _Lookup(self, keys, make, read)
+        with_repair(
+            lambda: lookup.complete(at_once, waits=waits),
+            concerns=lambda entry: bytes.fromhex(entry) in keys,
+        )
+        return lookup.values
 
 
-def share(
-    folder: Folder,
-    names: Sequence[bytes],
-    is_done: Callable[[int], bool],
-    make: Callable[[dict[int, Claim]], None],
-    *,
-    at_once: int = 1,
-    waits: bool = True,
-) -> None:
-    """Call `make` with claims, by place in `names`, on up to `at_once` entries that are not done.
+class _Lookup(Generic[_T]):
+    """One call of `get_or_make_all`, with the values that it has so far."""
 
-    Those that another process has claimed are left to it, and with `waits` waited for. If none
-    appears for half of `timeout`, that process may have been stopped, and they are made here.
+    def __init__(
+        self,
+        cache: Cache,
+        keys: Sequence[bytes],
+        make: Callable[[list[int]], Iterable[Made]],
+        read: Callable[[int, Entry], _T | None],
+    ) -> None:
+        self.values: list[_T | None] = [None] * len(keys)
+        self._cache, self._keys, self._make, self._read = cache, keys, make, read
+        self._patience = min(monitor.timeout_seconds() / 2, _LONGEST_WAIT_SECONDS)
+
+    def complete(self, at_once: int, *, waits: bool) -> None:
+        """If no entry appears for long, their makers may be stopped, and claims are ignored."""
+        missing, progressed_at = self._missing(), time.monotonic()
+        while missing:
+            waited = time.monotonic() - progressed_at
+            for start in range(0, len(missing), at_once):
+                self._try(missing[start : start + at_once], ignores_claims=waited > self._patience)
+                monitor.still_working()
+            if not waits:
+                return
+            before, missing = missing, self._missing()
+            if len(missing) < len(before):
+                progressed_at = time.monotonic()
+            else:
+                time.sleep(min(_LEAST_PAUSE_SECONDS + waited / 20, _MOST_PAUSE_SECONDS))
+
+    def _missing(self) -> list[int]:
+        return [index for index, value in enumerate(self.values) if value is None]
+
+    def _try(self, indexes: list[int], *, ignores_claims: bool) -> None:
+        with contextlib.ExitStack() as claims:
+            own = []
+            for index in indexes:
+                if self._find(index):
+                    continue
+                claim = _claim(self._cache.folder, self._keys[index], self._patience)
+                # The entry's maker may have finished between the look and the claim.
+                if (claims.enter_context(claim) or ignores_claims) and not self._find(index):
+                    own.append(index)
+            for index, made in zip(own, self._make(own) if own else (), strict=True):
+                self._cache.put(self._keys[index], made)
+                self.values[index] = made.value
+                if made.value is None and not self._find(index):
+                    raise lost(self._cache.folder.entry(self._keys[index]))
+
+    def _find(self, index: int) -> bool:
+        value = self._cache.get(self._keys[index], lambda entry: self._read(index, entry))
+        self.values[index] = value
+        return value is not None
+
+
+@contextlib.contextmanager
+def _claim(folder: Folder, key: bytes, patience: float) -> Iterator[bool]:
+    """Whether this process is the one to make an entry.
+
+    A claim ends with its process. Where the file system has no locks, it belongs to whoever
+    created its file, for `patience` seconds. The file is never written to: under NFS, its name
+    may for a while still mean a file that another host has renamed.
     """
-    todo, patience = (
-        list(range(len(names))),
-        min(monitor.timeout_seconds() / 2, _LONGEST_WAIT_SECONDS),
-    )
-    moved_at = time.monotonic()
-    while todo:
-        insists, taken = time.monotonic() - moved_at > patience, []
-        for start in range(0, len(todo), at_once):
-            with contextlib.ExitStack() as stack:
-                claims = {}
-                for place in todo[start : start + at_once]:
-                    if is_done(place):
-                        continue
-                    if (claim := Claim.take(folder, names[place], insists=insists)) is None:
-                        taken.append(place)
-                    # Its maker may have finished between the look and the claim.
-                    elif stack.enter_context(claim) and not is_done(place):
-                        claims[place] = claim
-                if claims:
-                    make(claims)
-            monitor.still_working()
-        if not waits:
-            return
-        if len(taken) < len(todo):
-            moved_at = time.monotonic()
+    path, fd, is_new = folder.entry(key) + DRAFT, None, True
+    try:
+        try:
+            fd = folder.create(path, os.O_EXCL)
+        except FileExistsError:
+            is_new = False
+            fd = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+        if (is_locked := lock(fd)) is not None:
+            is_own = is_locked and is_at(fd, path)
         else:
-            time.sleep(_PAUSE_SECONDS)
-        todo = taken
-
-
-# MERGED:
-# Arrow files that were made from a source's file, and are kept in the store.
+            is_own = is_new or time.time() - os.fstat(fd).st_mtime > patience
+        if is_own and not is_new:
+            folder.refresh(key)
+    except OSError as error:
+        # A claim that has just ended is tried again. A store that cannot be written to fails
+        # later, when the entry's size is known.
+        is_own = is_new or error.errno not in (errno.ENOENT, errno.ESTALE)
+    try:
+        yield is_own
+    finally:
+        if fd is not None:
+            with contextlib.suppress(OSError):
+                if is_own and is_at(fd, path):
+                    remove(path)
+            os.close(fd)
 
 
 class StoredHandle(Handle):
-    """The file's stamp is the digest of its rows, which the entry's note must match."""
+    """An Arrow file that a step made. Its stamp is its rows' digest, as the entry's note is."""
 
     def __init__(self, file: File) -> None:
         super().__init__(file)

@@ -1,8 +1,8 @@
-"""The store's entries: written under a claim, never changed, and checked whenever they are read.
+"""The files of the store's entries: written once, and checked whenever they are read.
 
 An entry is its content, padded to whole lines of 64 bytes; a checksum for each line, so that any
-range can be checked by itself; and a trailer. Nothing is flushed to disk, since what a power cut
-leaves fails those checks and is made again.
+byte range can be checked by itself; and a trailer. Nothing is flushed to disk, since what a power
+cut leaves fails those checks and is made again.
 """
 
 import contextlib
@@ -14,15 +14,14 @@ import sys
 import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from typing import Self
+from typing import NamedTuple
 
 import numpy as np
 
-from shmloader.cache import folder as space
-from shmloader.cache.folder import DRAFT, VERSION, Folder, remove
+from shmloader.cache.folder import VERSION, Folder, is_gone, lock, remove
 from shmloader.errors import LostEntryError, StoreError
 from shmloader.names import whole_pages
-from shmloader.system.memory import allocate, is_at, try_lock
+from shmloader.system.memory import allocate
 from shmloader.text import shown
 
 from .. import monitor
@@ -31,7 +30,7 @@ from ..native.kernels import LINE_BYTES, Bytes
 
 SUM_BYTES = 4
 _MAGIC = b"SHMLENTR"
-#: The magic, the format's version, the name, the note, the content's size, and where the checksums
+#: The magic, the format's version, the key, the note, the content's size, and where the checksums
 #: start. A CRC-32 of these follows.
 _TRAILER = struct.Struct("<8sI16s16sQQ")
 _TRAILER_BYTES = _TRAILER.size + 4
@@ -45,33 +44,35 @@ _ALLOCATED_BYTES = 256 << 10
 traffic = Counter[str]()
 
 
+class InPlace(NamedTuple):
+    """Content that is too large for private memory: `fill` writes it into the mapped file."""
+
+    size: int
+    fill: Callable[[Bytes], None]
+
+
+#: A list stands for its parts, joined.
+Content = bytes | Bytes | list[Bytes] | InPlace
+
+
 class Entry(contextlib.AbstractContextManager["Entry"]):
-    """An open entry. `note` is 16 bytes that its maker gave it."""
+    """An open entry. `note` is 16 bytes that its maker gave it.
+
+    Opening and reading raise `LostEntryError` if it is missing or damaged, and then remove it.
+    """
 
     def __init__(self, path: str) -> None:
-        """Raises `LostEntryError` if it is missing, or so damaged that it has been removed."""
         self.path = path
         try:
             self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        except (FileNotFoundError, NotADirectoryError):
-            raise lost(path) from None
+            try:
+                self.status = os.fstat(self.fd)
+                self._read_trailer(self.status.st_size)
+            except BaseException:
+                os.close(self.fd)
+                raise
         except OSError as error:
-            raise _unreadable(path, error) from None
-        try:
-            self.status = os.fstat(self.fd)
-            end = self.status.st_size - _TRAILER_BYTES
-            trailer = self._pread(max(end, 0), _TRAILER_BYTES).tobytes()
-            magic, version, name, note, size, sums_offset = _TRAILER.unpack_from(trailer)
-            is_own = (magic, version, name.hex()) == (_MAGIC, VERSION, os.path.basename(path))
-            is_whole = sums_offset + _lines(size) * SUM_BYTES == end
-            if not (is_own and is_whole and trailer == _sealed(trailer[: _TRAILER.size])):
-                raise discard(path, self.status)
-        except BaseException:
-            os.close(self.fd)
-            raise
-        self.note: bytes = note
-        self.size: int = size
-        self.sums_offset: int = sums_offset
+            raise (lost(path) if is_gone(error) else _unreadable(path, error)) from None
 
     def read(self, offset: int, size: int) -> Bytes:
         assert 0 <= offset <= offset + size <= self.size
@@ -80,7 +81,7 @@ class Entry(contextlib.AbstractContextManager["Entry"]):
         content = self._pread(first * LINE_BYTES, lines * LINE_BYTES)
         sums = self._pread(self.sums_offset + first * SUM_BYTES, lines * SUM_BYTES)
         if not np.array_equal(kernels.sum_lines(content), sums.view(np.uint32)):
-            raise discard(self.path, self.status)
+            raise self._discard()
         traffic["read"] += size
         return content[skew : skew + size]
 
@@ -93,6 +94,18 @@ class Entry(contextlib.AbstractContextManager["Entry"]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _read_trailer(self, file_size: int) -> None:
+        end = file_size - _TRAILER_BYTES
+        trailer = self._pread(max(end, 0), _TRAILER_BYTES).tobytes()
+        magic, version, key, note, size, sums_offset = _TRAILER.unpack_from(trailer)
+        is_own = (magic, version, key.hex()) == (_MAGIC, VERSION, os.path.basename(self.path))
+        is_whole = sums_offset + _lines(size) * SUM_BYTES == end
+        if not (is_own and is_whole and trailer == _sealed(trailer[: _TRAILER.size])):
+            raise self._discard()
+        self.note: bytes = note
+        self.size: int = size
+        self.sums_offset: int = sums_offset
+
     def _pread(self, offset: int, size: int) -> Bytes:
         content, done = np.empty(size, np.uint8), 0
         try:
@@ -103,131 +116,89 @@ class Entry(contextlib.AbstractContextManager["Entry"]):
         except OSError:
             done = -1  # A bad sector, or a file that another host has removed.
         if done != size:
-            raise discard(self.path, self.status)
+            raise self._discard()
         return content
 
-
-def exists(path: str) -> bool:
-    with contextlib.suppress(LostEntryError), Entry(path):
-        return True
-    return False
-
-
-def content_of(path: str) -> bytes | None:
-    """The whole of a small entry, or None if it is lost."""
-    with contextlib.suppress(LostEntryError), Entry(path) as entry:
-        return entry.read(0, entry.size).tobytes()
-    return None
+    def _discard(self) -> StoreError:
+        return discard(self.path, self.status)
 
 
 def lost(path: str) -> LostEntryError:
     return LostEntryError(
         f"{shown(path)} is deleted or damaged again and again; stop whatever removes the store's "
-        "files, or give a store on another disk"
+        "files, or give a store on another disk",
+        entry=os.path.basename(path),
     )
 
 
 def discard(path: str, status: os.stat_result) -> StoreError:
     """Remove a damaged entry, unless somebody has made it again. Gives the error to raise."""
     try:
-        with contextlib.suppress(FileNotFoundError):
-            if os.path.samestat(status, os.stat(path)):
-                os.unlink(path)
+        if os.path.samestat(status, os.stat(path)):
+            os.unlink(path)
     except OSError as error:
-        return StoreError(
-            f"{shown(path)} is damaged, and its {status.st_size} bytes cannot be made again "
-            f"({error.strerror}); make the store writable, or give another"
-        )
+        if not is_gone(error):
+            return StoreError(
+                f"{shown(path)} is damaged, and its {status.st_size} bytes cannot be made again "
+                f"({error.strerror}); make the store writable, or give another"
+            )
     return lost(path)
 
 
-class Claim(contextlib.AbstractContextManager["Claim"]):
-    """The right to make an entry, which ends with this process at the latest.
+def write_entry(
+    folder: Folder, key: bytes, content: Content, note: bytes = b"", *, mappable: bool = False
+) -> None:
+    """Write a draft that no other process touches, and rename it.
 
-    A claim on a store that cannot be written to fails only in `write`, which knows the size.
+    The checksums of a `mappable` entry start at a page.
     """
-
-    def __init__(self, folder: Folder, name: bytes, draft: str, fd: int | OSError) -> None:
-        self._folder, self._name, self._draft, self._fd = folder, name, draft, fd
-        self._is_done = False
-
-    @classmethod
-    def take(cls, folder: Folder, name: bytes, *, insists: bool = False) -> Self | None:
-        """None if another process has it. One that `insists` makes the entry beside that one."""
-        draft = folder.entry(name) + f".{os.urandom(4).hex()}" * insists + DRAFT
-        try:
-            fd = folder.create(draft)
-        except OSError as error:
-            return cls(folder, name, draft, error)
-        try:
-            if try_lock(fd) and is_at(fd, draft):
-                # On ext4, even emptying an empty file makes closing it start to flush it.
-                if os.fstat(fd).st_size:
-                    os.ftruncate(fd, 0)
-                return cls(folder, name, draft, fd)
-        except OSError as error:
-            os.close(fd)
-            return cls(folder, name, draft, error)
-        os.close(fd)
-        return None
-
-    def write(
-        self, content: Bytes | bytes | list[Bytes], note: bytes = b"", *, mappable: bool = False
-    ) -> None:
-        """A list stands for its parts, joined. The checksums of a `mappable` entry start a page."""
-        parts = content if isinstance(content, list) else [np.frombuffer(content, np.uint8)]
-        size = sum(map(len, parts))
-        sums_offset = whole_pages(size) if mappable else _lines(size) * LINE_BYTES
-
-        def written(fd: int) -> list[Bytes]:
-            if size >= _ALLOCATED_BYTES:
-                allocate(fd, sums_offset + _lines(size) * SUM_BYTES)
-            _write_all(fd, parts, 0, sys.maxsize if mappable else _STEP_BYTES)
-            return parts
-
-        self._write(size, sums_offset, note, written)
-
-    def write_in_place(self, size: int, fill: Callable[[Bytes], None], note: bytes = b"") -> None:
-        """For content that is too large for private memory: `fill` writes it into the file."""
-
-        def mapped(fd: int) -> list[Bytes]:
-            os.posix_fallocate(fd, 0, size)  # Or a full disk would show as SIGBUS.
-            fill(view := np.frombuffer(mmap.mmap(fd, size), np.uint8))
-            return [view]
-
-        self._write(size, whole_pages(size), note, mapped)
-
-    def __exit__(self, *_: object) -> None:
-        if isinstance(self._fd, int):
-            with contextlib.suppress(OSError):
-                if not self._is_done and is_at(self._fd, self._draft):
-                    remove(self._draft)
-            os.close(self._fd)
-
-    def _write(
-        self, size: int, sums_offset: int, note: bytes, write: Callable[[int], list[Bytes]]
-    ) -> None:
-        total = sums_offset + _lines(size) * SUM_BYTES + _TRAILER_BYTES
-        try:
-            if isinstance(fd := self._fd, OSError):
-                raise fd
-            space.reserve(self._folder, fd, total, monitor.still_working)
-            place, sums = sums_offset, list[Bytes]()
-            for lines in _whole_lines(write(fd)):
+    if isinstance(content, InPlace):
+        size, mappable = content.size, True
+    else:
+        content = content if isinstance(content, list) else [np.frombuffer(content, np.uint8)]
+        size = sum(map(len, content))
+    sums_offset = whole_pages(size) if mappable else _lines(size) * LINE_BYTES
+    total = sums_offset + _lines(size) * SUM_BYTES + _TRAILER_BYTES
+    trailer = _sealed(_TRAILER.pack(_MAGIC, VERSION, key, note, size, sums_offset))
+    try:
+        with _draft(folder, key) as fd:
+            folder.reserve(fd, total, monitor.still_working)
+            if isinstance(content, InPlace):
+                os.posix_fallocate(fd, 0, size)  # Or a full disk would show as SIGBUS.
+                parts = [np.frombuffer(mmap.mmap(fd, size), np.uint8)]
+                content.fill(parts[0])
+            else:
+                if size >= _ALLOCATED_BYTES:
+                    allocate(fd, total)
+                _write_all(fd, parts := content, 0, sys.maxsize if mappable else _STEP_BYTES)
+            offset, sums = sums_offset, list[Bytes]()
+            for lines in _whole_lines(parts):
                 sums.append(kernels.sum_lines(lines).view(np.uint8))
                 if len(sums) == _SUMS_AT_ONCE:
-                    place, sums = _write_all(fd, sums, place), []
-            trailer = _sealed(_TRAILER.pack(_MAGIC, VERSION, self._name, note, size, sums_offset))
-            _write_all(fd, [*sums, np.frombuffer(trailer, np.uint8)], place)
-            # If the store was deleted meanwhile, the draft's name may be somebody else's by now.
-            if is_at(fd, self._draft):
-                os.rename(self._draft, self._folder.entry(self._name))
-                self._is_done = True
-        except FileNotFoundError:
+                    offset, sums = _write_all(fd, sums, offset), []
+            _write_all(fd, [*sums, np.frombuffer(trailer, np.uint8)], offset)
+    except OSError as error:
+        if is_gone(error) and not isinstance(error, NotADirectoryError):
             return  # Whoever wants the entry finds it lost, as if it had been deleted just after.
-        except OSError as error:
-            raise self._folder.unwritable(error, total) from None
-        traffic["written"] += size
+        raise folder.unwritable(error, total) from None
+    traffic["written"] += size
+
+
+@contextlib.contextmanager
+def _draft(folder: Folder, key: bytes) -> Iterator[int]:
+    """A new file, which becomes the entry unless an error is raised."""
+    fd = folder.create(path := folder.draft(key))
+    try:
+        lock(fd)  # Or eviction would take it for a dead maker's.
+        yield fd
+        os.close(os.dup(fd))  # NFS sends the data now, before other hosts can find the entry.
+        os.rename(path, folder.entry(key))
+    except BaseException:
+        with contextlib.suppress(OSError):
+            remove(path)
+        raise
+    finally:
+        os.close(fd)
 
 
 def _lines(size: int) -> int:

@@ -35,7 +35,7 @@ from ..blocks.writer import kind_of
 from ..collate import collators_of
 from ..collate.collator import BadRows, BatchContext
 from ..monitor import stage
-from ..native.kernels import Bytes, Damaged
+from ..native.kernels import Bytes
 from ..schema.arrays import conform, is_plain_bytes
 from ..steps.transform import Transform
 from .failures import failure_of
@@ -262,14 +262,8 @@ class Assembler:
                 self._transform = Transform(config.code, config.seed, config.narrows, recipe)
 
     def write(self, task: messages.Assemble, slot: Bytes) -> Written:
-        self._blocks.begin(is_retry=task.is_retry)
-        while True:
-            try:
-                written = self._attempt(task, slot)
-            except Damaged as damage:
-                self._blocks.repair(damage.address)
-            else:
-                return replace(written, warnings=(*written.warnings, *self._blocks.warnings))
+        written = self._blocks.run(lambda: self._attempt(task, slot), is_retry=task.is_retry)
+        return replace(written, warnings=(*written.warnings, *self._blocks.warnings))
 
     def close(self) -> None:
         self._blocks.close()

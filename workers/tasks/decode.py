@@ -28,7 +28,7 @@ class Decoder:
 
     def __init__(self, recipe: Recipe, most_bytes: int) -> None:
         self._writer = BlockWriter(recipe)
-        self._keeper = None if recipe.store is None else BlockCache(recipe, self._writer)
+        self._cache = None if recipe.store is None else BlockCache(recipe, self._writer)
         self._most_bytes = min(most_bytes, MEASURED_BYTES)
         # Blocks of the last task that outgrew their extents, until they are asked for again.
         self._oversized: dict[bytes, Decoded] = {}
@@ -40,20 +40,20 @@ class Decoder:
         self._oversized = {p: kept for p, kept in self._oversized.items() if p in payloads}
         if len(payloads) > 1:
             ranges = [_row_range.decode(p) for p in payloads if p not in self._oversized]
-            if self._keeper is None:
+            if self._cache is None:
                 self._writer.reader.prepare(ranges)
             else:
                 # A range that fails is tried again in its turn, where the error belongs.
                 with contextlib.suppress(ShmloaderError):
-                    self._keeper.keep(ranges, waits=False)
+                    self._cache.get_or_make(ranges, waits=False)
 
     def decode(self, allocation: messages.Allocation, block: Bytes) -> messages.BlockResult:
         if allocation.is_permutation:
             write_permutation(window := _window.decode(allocation.payload), block)
             return messages.BlockResult(WORD_BYTES * window.count)
         row_range = _row_range.decode(allocation.payload)
-        if self._keeper is not None:
-            decoded = self._keeper.load(row_range, block)
+        if self._cache is not None:
+            decoded = self._cache.load(row_range, block)
         elif allocation.payload in self._oversized:
             decoded = self._oversized.pop(allocation.payload)
         else:

@@ -8,7 +8,7 @@ import pytest
 from shmloader.cache.folder import Folder
 from shmloader.protocol.recipe import StoreSettings
 from shmloader.workers.storage import entries
-from shmloader.workers.storage.entries import Claim, content_of
+from shmloader.workers.storage.entries import Entry, write_entry
 
 NAME = bytes(range(16))
 
@@ -25,8 +25,7 @@ def test_parts_give_the_entry_that_their_whole_gives(folder, monkeypatch, size, 
     whole = rng.integers(0, 256, size, np.uint8)
     parts = np.split(whole, np.sort(rng.integers(0, size + 1, cuts)))
     for content in (whole, parts):
-        with Claim.take(folder, NAME) as claim:
-            claim.write(content)
+        write_entry(folder, NAME, content)
         assert content_of(folder.entry(NAME)) == whole.tobytes()
         with open(folder.entry(NAME), "rb") as file:
             files.append(file.read())
@@ -36,14 +35,10 @@ def test_parts_give_the_entry_that_their_whole_gives(folder, monkeypatch, size, 
 
 def test_a_write_that_takes_only_some_bytes_is_continued(folder, monkeypatch):
     monkeypatch.setattr(os, "pwritev", lambda fd, parts, at: os.pwrite(fd, b"".join(parts)[:7], at))
-    with Claim.take(folder, NAME) as claim:
-        claim.write(np.split(np.arange(200, dtype=np.uint8), [3, 3, 14, 100]))
+    write_entry(folder, NAME, np.split(np.arange(200, dtype=np.uint8), [3, 3, 14, 100]))
     assert content_of(folder.entry(NAME)) == bytes(range(200))
 
 
-def test_nothing_is_kept_of_a_longer_draft_that_a_killed_maker_left(folder):
-    os.write(fd := folder.create(folder.entry(NAME) + ".draft"), b"x" * 5000)
-    os.close(fd)
-    with Claim.take(folder, NAME) as claim:
-        claim.write(b"abc")
-    assert content_of(folder.entry(NAME)) == b"abc"
+def content_of(path):
+    with Entry(path) as entry:
+        return entry.content()
