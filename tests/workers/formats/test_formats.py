@@ -237,6 +237,7 @@ def test_a_footer_over_which_pyarrow_aborts_is_a_corrupt_file(tmp_path, caplog):
     assert "4.parquet is corrupt" in caplog.text
 
 
+@pytest.mark.real_pool  # pyarrow may abort its process.
 @pytest.mark.parametrize("rows", [20, 20_000], ids=["by pyarrow", "by the page decoder"])
 def test_damaged_statistics_are_corruption_whichever_reader_meets_them(tmp_path, rows):
     path = write_with_bad_statistics(tmp_path / "a.parquet", rows)

@@ -8,6 +8,8 @@ import pytest
 
 from shmloader import Client, Spec
 
+pytestmark = pytest.mark.real_pool
+
 
 def peak_bytes(pid):
     with open(f"/proc/{pid}/status") as status:
