@@ -1,10 +1,13 @@
-"""Matches a `Spec`'s columns to the files', and asks a worker for the recipe."""
+"""Matches a `Spec`'s columns to the files', and asks a worker for the recipe.
+
+Before that, `Columns` gives files that differ in the case of a name one spelling, and finds files
+of another table; and `keys_read` says which keys of JSON are worth storing.
+"""
 
 import dataclasses
 import os
 import pickle
-from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,78 +18,27 @@ from shmloader.protocol import requests
 from shmloader.protocol.recipe import (
     FieldPath,
     File,
-    Fitting,
+    Given,
     GroupRule,
-    Pixels,
     Recipe,
     SubsetRule,
 )
-from shmloader.protocol.requests import Resolve, Workers
+from shmloader.protocol.requests import Workers
 from shmloader.protocol.steps import IMAGE_EXTENSIONS, Keys
 from shmloader.spec import (
     Buckets,
-    Column,
     Prepare,
     Source,
     Spec,
     mix_of,
-    named_columns,
     named_images,
+    named_outputs,
 )
-from shmloader.spec.columns import LONGEST, Pack, eos_and_pad
 from shmloader.text import counted, quoted, shown
 
 from .source import FileMetadata
 
-# MERGED:
-# Says to workers which of the wanted columns are images to decode, and how.
-
-
-def with_images(request: Resolve, spec: Spec, all_metadata: Sequence[FileMetadata]) -> Resolve:
-    forms, views = {}, Counter[str]()
-    for name, image in named_images(spec).items():
-        for found in all_metadata:
-            _check_members(image.source, found, spec)
-        height, width = (image.size,) * 2 if isinstance(image.size, int) else image.size
-        least, most = map(float, image.scale)
-        column = image.source.removesuffix(".bytes")
-        forms[name] = Pixels(
-            height, width, image.crop, (least, most), image.flip, views[column], request.masks
-        )
-        views[column] += 1
-    if not forms:
-        return request
-    wanted = [replace(column, pixels=forms.get(column.name)) for column in request.columns or ()]
-    return replace(request, columns=wanted)
-
-
-def _check_members(source: str, found: FileMetadata, spec: Spec) -> None:
-    """Raises if some tar samples have their picture under an extension that `source` lacks."""
-    names = source.split(";")
-    if found.is_prepared or found.drops_rows or any(name in str(spec.filter) for name in names):
-        return  # Those samples may not be read.
-    having = [set(members) for members in found.members if not set(names).isdisjoint(members)]
-    # One that always comes with the picture is something else, such as its mask.
-    companions = set.intersection(*having) if having else set()
-    fields = {name.rpartition(".")[0] for name in names}
-    others = {
-        extension
-        for members in found.members
-        if set(names).isdisjoint(members)
-        for extension in set(members) - companions
-        if extension.rpartition(".")[0] in fields
-        and extension.rpartition(".")[2] in IMAGE_EXTENSIONS
-    }
-    if others:
-        raise SpecError(
-            f"Some samples of {found.label} have {' or '.join(map(quoted, sorted(others)))} in "
-            f"place of {quoted(source)}; to take whichever a sample has, use "
-            f"Image({quoted(';'.join([*names, *sorted(others)]))}, ...)"
-        )
-
-
-# MERGED:
-# Asks a worker for the recipe that gives a `Spec`'s columns from the surveyed files.
+_FILES_SHOWN = 5
 
 
 def pickled_filter(spec: Spec | Source) -> bytes:
@@ -108,17 +60,15 @@ def resolve(
     subset: SubsetRule | None = None,
 ) -> requests.Resolution:
     """If a `subset` is given, its column is looked up too."""
-    columns, pack = named_columns(spec), spec.pack
-    wanted = [_wanted(name, column) for name, column in (columns or {}).items()]
-    if pack is not None:
-        wanted = [_packed(pack, n, columns[n] if columns else Column(n)) for n in pack.columns]
+    for image in named_images(spec).values():
+        for found in all_metadata:
+            _check_members(image.source, found, spec)
+    outputs = named_outputs(spec)
     request = requests.Resolve(
-        columns=wanted or None,
+        columns=None if outputs is None else [Given.of(*pair) for pair in outputs.items()],
         fill=spec.fill,
         filter=filter,
-        packs=pack is not None,
-        shared_constants=_shared_constants(pack) if pack else (),
-        fitting=Fitting(pack.length, pack.overlong) if pack and not pack.split else None,
+        pack=spec.pack,
         masks=spec.on_error == "mask",
         has_transform=spec.transform is not None,
         storage=storage,
@@ -127,9 +77,8 @@ def resolve(
         balance=spec.balance.column if spec.balance else None,
         buckets=_bucket_rule(spec.buckets, is_ordered=not spec.shuffle) if spec.buckets else None,
     )
-    request = with_images(request, spec, all_metadata)
     drifts = sum(len(found.variants) for found in all_metadata) > 1
-    lists_files = drifts or bool(request.shared_constants)
+    lists_files = drifts or bool(spec.pack and spec.pack.shared_constants)
     schemas = [
         _schemas(found, filters=bool(filter), lists_files=lists_files) for found in all_metadata
     ]
@@ -176,48 +125,29 @@ def _schemas(found: FileMetadata, *, filters: bool, lists_files: bool) -> reques
     )
 
 
-def _shared_constants(pack: Pack) -> tuple[str, ...]:
-    """Padding with 0 suits every column."""
-    shared = {"eos": isinstance(pack.eos, int), "pad": isinstance(pack.pad, int) and pack.pad != 0}
-    return tuple(name for name in shared if shared[name] and len(pack.columns) > 1)
-
-
-def _packed(pack: Pack, name: str, column: Column) -> requests.Wanted:
-    eos, pad = eos_and_pad(pack, name)
-    return replace(_wanted(name, column), eos=eos, pad=pad)
-
-
-def _wanted(name: str, column: Column) -> requests.Wanted:
-    source, shape = column.source, column.shape
-    assert not isinstance(shape, int)
-    entries = [source] if isinstance(source, str) else source
-    parts = [
-        _wanted(name, e) if isinstance(e, Column) else requests.Wanted(name, (e,)) for e in entries
-    ]
-    return requests.Wanted(
-        name,
-        tuple(part.sources[0] for part in parts),
-        stacked=not isinstance(source, str),
-        dtype=column.dtype,
-        shape=None if shape is None else tuple(shape),
-        length=column.length if isinstance(column.length, int) else None,
-        pad=column.pad,
-        fill=column.fill,
-        host=column.host,
-        keeps_last=column.keep == "last",
-        pads_left=column.pad_side == "left",
-        form="ragged" if column.ragged else LONGEST if column.length == LONGEST else "",
-        capacity=0 if isinstance(column.ragged, bool) else column.ragged,
-        unit=column.unit or "",
-        entries=tuple(parts) if any(isinstance(entry, Column) for entry in entries) else (),
-    )
-
-
-# MERGED:
-# Columns that differ between files: names in another case, and files of another table.
-
-
-_FILES_SHOWN = 5
+def _check_members(source: str, found: FileMetadata, spec: Spec) -> None:
+    """Raises if some tar samples have their picture under an extension that `source` lacks."""
+    names = source.split(";")
+    if found.is_prepared or found.drops_rows or any(name in str(spec.filter) for name in names):
+        return  # Those samples may not be read.
+    having = [set(members) for members in found.members if not set(names).isdisjoint(members)]
+    # One that always comes with the picture is something else, such as its mask.
+    companions = set.intersection(*having) if having else set()
+    fields = {name.rpartition(".")[0] for name in names}
+    others = {
+        extension
+        for members in found.members
+        if set(names).isdisjoint(members)
+        for extension in set(members) - companions
+        if extension.rpartition(".")[0] in fields
+        and extension.rpartition(".")[2] in IMAGE_EXTENSIONS
+    }
+    if others:
+        raise SpecError(
+            f"Some samples of {found.label} have {' or '.join(map(quoted, sorted(others)))} in "
+            f"place of {quoted(source)}; to take whichever a sample has, use "
+            f"Image({quoted(';'.join([*names, *sorted(others)]))}, ...)"
+        )
 
 
 class OtherTables(NamedTuple):
@@ -346,26 +276,16 @@ def _folded(path: FieldPath) -> FieldPath:
 
 
 def wanted_names(spec: Spec) -> list[str] | None:
-    def sources(column: str | Column) -> Iterable[str]:
-        if isinstance(column, str):
-            return [column]
-        entries = [column.source] if isinstance(column.source, str) else column.source
-        return [name for entry in entries for name in sources(entry)]
-
-    if (columns := named_columns(spec)) is None:
-        return list(spec.pack.columns) if spec.pack else None
-    names = [name for column in columns.values() for name in sources(column)]
-    return [*names, *(each for name in names for each in name.split(";"))]  # As in "jpg;png".
+    """The columns that the outputs may read, or None for all."""
+    outputs = named_outputs(spec)
+    return None if outputs is None else [name for each in outputs.values() for name in each.names]
 
 
 def delivered_renames(file: File, recipe: Recipe) -> list[FieldPath]:
     """The file's own spellings of what is delivered. Release 0.2.0 gave nulls for these."""
     if not file.renames:
         return []
-    paths = [path for output in recipe.dense for path in output.sources]
-    paths += [each.source for each in recipe.host]
-    paths += [each.source for each in recipe.tokens.columns] if recipe.tokens else []
-    folded = set(map(_folded, paths))
+    folded = set(map(_folded, recipe.paths))
     return [
         stored
         for stored, _ in file.renames
@@ -383,10 +303,6 @@ def state_advice(all_metadata: Iterable[FileMetadata], recipe: Recipe) -> str:
         f" Release 0.2.0 gave nulls where a file spells a column {quoted('.'.join(path))}; a state "
         "from it loads if columns names each spelling, or neither."
     )
-
-
-# MERGED:
-# Which keys of JSON Lines a `Spec` reads. No others are kept in the store.
 
 
 def keys_read(spec: Spec, source: Source) -> Keys:

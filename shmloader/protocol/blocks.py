@@ -17,7 +17,7 @@ ALIGNMENT = 64
 WORD_BYTES = 8
 #: A block of documents notes which one holds each token whose number is a multiple of this.
 GUIDE_TOKENS = 256
-#: What a host value takes in a tail beyond its estimate: a length, and flags for nulls.
+#: What a host value takes in a block beyond its estimate: a length, and flags for nulls.
 _FRAMING_BYTES = 10
 
 #: A number, or an array of them.
@@ -26,15 +26,15 @@ _N = TypeVar("_N", bound=Any)
 
 class BlockLayout(Protocol):
     """Attributes:
-    loose: The columns whose size must be estimated from the files' metadata.
+    variable: The columns whose size must be estimated from the files' metadata.
     has_own_items: Whether the order counts something other than rows. Then every range is
-        counted before the first batch, and no row can stand in for a corrupt one.
+        counted before the first batch, and a corrupt row has no placeholder.
     """
 
     variable: list[FieldPath]
     has_own_items: bool
 
-    def block_bytes(self, rows: Integers, items: Integers, loose_bytes: Integers) -> Integers:
+    def block_bytes(self, rows: Integers, items: Integers, variable_bytes: Integers) -> Integers:
         """The size of each of some blocks."""
 
     def outputs(self, rows: int, row_items: int) -> Outputs:
@@ -42,18 +42,17 @@ class BlockLayout(Protocol):
 
 
 class RecordLayout:
-    """One record of dense values for each row, then each row's *tail*: its host columns.
+    """One record of dense values for each row, then each row's variable-length data.
 
     `offsets` says where each output lies in a record. Wide types come first, to stay aligned. With
-    host columns, a record starts with the int64 offset of its tail in the block. With
-    strata, the n-th record says at `sorted_offset` which row is the n-th when sorted by stratum.
+    host columns, a record starts with the int64 offset of the row's variable-length data. With a
+    grouping, the n-th record says at `sorted_offset` which row is the n-th when sorted by group.
     """
 
     has_own_items = False
 
     def __init__(self, recipe: Recipe) -> None:
-        self.variable = [output.source for output in recipe.host]
-        self.variable += [path for form in recipe.images.values() for path in form.fallbacks]
+        self.variable = [path for output in recipe.host for path in output.sources]
         self._dense = dense = recipe.dense
         itemsizes = {output.name: dtype_of(output.dtype).itemsize for output in dense}
         self.offsets: dict[str, int] = {}
@@ -70,9 +69,9 @@ class RecordLayout:
         offset: _N = aligned(rows * self.record_bytes)
         return offset
 
-    def block_bytes(self, rows: Integers, items: Integers, loose_bytes: Integers) -> Integers:
+    def block_bytes(self, rows: Integers, items: Integers, variable_bytes: Integers) -> Integers:
         framing = len(self.variable) * _FRAMING_BYTES * rows
-        return np.maximum(self.variable_offset(rows) + loose_bytes + framing, 1)
+        return np.maximum(self.variable_offset(rows) + variable_bytes + framing, 1)
 
     def outputs(self, rows: int, row_items: int) -> Outputs:
         return [(output.name, output.dtype, (rows, *output.shape)) for output in self._dense]
@@ -85,13 +84,13 @@ class PackLayout:
 
     def __init__(self, recipe: Recipe) -> None:
         assert recipe.tokens is not None
-        self.tokens, self.columns, self._names = recipe.tokens, recipe.tokens.columns, recipe.names
+        self.tokens, self.columns = recipe.tokens, recipe.tokens.columns
         self.variable = [column.source for column in self.columns]
         self.dtypes = [dtype_of(column.dtype) for column in self.columns]
 
     def _outputs(self, rows: int, length: int) -> Outputs:
         dtypes = (*(column.dtype for column in self.columns), "int32", "int32")
-        return [(n, d, (rows, length)) for n, d in zip(self._names, dtypes, strict=True)]
+        return [(n, d, (rows, length)) for n, d in zip(self.tokens.names, dtypes, strict=True)]
 
 
 class DocumentLayout(PackLayout):
@@ -105,7 +104,7 @@ class DocumentLayout(PackLayout):
         sizes = [WORD_BYTES * (documents + 1), *(tokens * d.itemsize for d in self.dtypes)]
         return list(itertools.accumulate(map(aligned, sizes)))
 
-    def block_bytes(self, rows: Integers, items: Integers, loose_bytes: Integers) -> Integers:
+    def block_bytes(self, rows: Integers, items: Integers, variable_bytes: Integers) -> Integers:
         return self.guide_offset(rows, items) + WORD_BYTES * (-(-items // GUIDE_TOKENS) + 1)
 
     def guide_offset(self, documents: _N, tokens: _N) -> _N:
@@ -131,7 +130,7 @@ class FittedLayout(PackLayout):
         """Where each column starts, where the marks do, and where the block ends."""
         return list(itertools.accumulate(aligned(rows * size) for size in (0, *self.row_bytes)))
 
-    def block_bytes(self, rows: Integers, items: Integers, loose_bytes: Integers) -> Integers:
+    def block_bytes(self, rows: Integers, items: Integers, variable_bytes: Integers) -> Integers:
         return self.column_offsets(rows)[-1]
 
     def outputs(self, rows: int, row_items: int) -> Outputs:

@@ -1,18 +1,21 @@
 """How files become blocks: what a client asks a worker to decode. Equal recipes share blocks."""
 
+import dataclasses
 import math
 from typing import Any
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from shmloader.dtypes import dtype_of, narrowed
-from shmloader.names import Number
+from shmloader.dtypes import dtype_of, is_float, narrowed
+from shmloader.names import POSITIONS, SEGMENT_IDS, Number
 from shmloader.order import splits
 from shmloader.order.indices import Integers, Words
+from shmloader.spec.columns import OUTPUT_KINDS, Column, Output
 
-from .messages import Message, Record
+from .messages import Record, encode
 from .tables import TableMetadata, packed, unpacked
 
 #: A column, then the struct fields below it.
@@ -126,49 +129,63 @@ class RowRange(Record, frozen=True):
         return f"rows {first} to {last}" + " of those made from it" * bool(self.file.entry)
 
 
-class Entry(Record, frozen=True):
-    """What one column of a stack has in place of the stack's own `via`, `fill` and `unit`."""
+class Given(Record, frozen=True):
+    """A value of `Spec.columns`, such as a `Column` or an `Image`, under its output's name."""
 
-    via: str
-    fill: Number | None
-    unit: str
+    name: str
+    kind: str
+    fields: bytes
+
+    @classmethod
+    def of(cls, name: str, value: Output) -> "Given":
+        kind = next(kind for kind in OUTPUT_KINDS if isinstance(value, OUTPUT_KINDS[kind]))
+        return cls(name, kind, encode(value))
+
+    @property
+    def value(self) -> Any:
+        return msgspec.msgpack.decode(self.fields, type=OUTPUT_KINDS[self.kind])
 
 
 class Dense(Record, frozen=True):
-    """An output of one shape and dtype.
+    """A `Column` of one shape and dtype, and what resolving it against the files has added.
 
-    `source_shape` is a row of one source column, after `length`. With `raw`, a binary column is
-    read as values of that dtype. With `lossy`, the user asked for a float, so values may round.
-    `integers` are the places in `sources` of integer columns that stacking has made floats.
-    Dates and times become counts of `unit`, or without one of the unit that they have. With `via`,
-    values are cast to that dtype first.
+    Attributes:
+        column: With the `Spec`'s `fill` if it has none, and a `unit` if the files differ in theirs.
+        source_shape: Of a row of one source column, after `length`.
+        raw: The dtype as whose values a binary column is read, if it is one.
+        integers: The places in `sources` of the integer columns that stacking has made floats.
+        via: In one of a stack's `parts()`, the dtype that values are cast to first.
     """
 
     name: str
+    column: Column
     sources: tuple[FieldPath, ...]
     dtype: str
     shape: tuple[int, ...]
     source_shape: tuple[int, ...] = ()
-    length: int | None = None
     raw: str = ""
-    pad: Number = 0
-    fill: Number | None = None
-    lossy: bool = False
     integers: tuple[int, ...] = ()
-    unit: str = ""
-    keeps_last: bool = False
-    pads_left: bool = False
     via: str = ""
-    entries: tuple[Entry, ...] = ()
+
+    @classmethod
+    def scalar(cls, name: str, dtype: str) -> "Dense":
+        """An output that is read from no column."""
+        return cls(name, Column(name), (), dtype, ())
+
+    @classmethod
+    def lengths_of(cls, name: str) -> "Dense":
+        return cls.scalar(f"{name}_length", "int32")
 
     def parts(self) -> list[tuple[FieldPath, "Dense"]]:
         """Each source column, and the output with the options that hold for that one."""
-        if not self.entries:
+        if not self.column.is_stack:
             return [(path, self) for path in self.sources]
-        return [
-            (path, replace(self, via=entry.via, fill=entry.fill, unit=entry.unit))
-            for path, entry in zip(self.sources, self.entries, strict=True)
-        ]
+        return list(zip(self.sources, map(self._for_entry, self.column.source), strict=True))
+
+    @property
+    def is_lossy(self) -> bool:
+        """Whether the user asked for a float, so that values may round."""
+        return self.column.dtype is not None and is_float(dtype_of(self.dtype))
 
     @property
     def row_bytes(self) -> int:
@@ -177,76 +194,112 @@ class Dense(Record, frozen=True):
     def narrowed(self) -> "Dense":
         return replace(self, dtype=narrowed(self.dtype))
 
+    def _for_entry(self, entry: str | Column) -> "Dense":
+        if isinstance(entry, str):
+            return self
+        fill = self.column.fill if entry.fill is None else entry.fill
+        unit = entry.unit or self.column.unit
+        column = dataclasses.replace(self.column, source=entry.source, fill=fill, unit=unit)
+        return replace(self, column=column, via=entry.dtype or "")
 
-class Padded(Message, frozen=True):
-    """Lists padded to the global batch's longest, or `to_bucket` to its bucket's length.
 
-    `items.shape` is that of one value of a list, and `items.length` cuts the lists.
+class Size(Record, frozen=True):
+    """A dimension that follows from a batch's rows and the length of its bucket."""
+
+    fixed: int = 0
+    per_row: int = 0
+    per_bucket_length: int = 0
+
+    def of(self, rows: int, bucket_length: float) -> int:
+        if self.per_bucket_length and not bucket_length:
+            return VARIES
+        return self.fixed + self.per_row * rows + round(self.per_bucket_length * bucket_length)
+
+
+ROWS = Size(per_row=1)
+
+
+class Array(Record, frozen=True):
+    """An output that a collator makes. It has a `role` as `Field` has."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | Size, ...]
+    role: str = ""
+
+
+class Collation(Record, frozen=True):
+    """How a host column becomes `arrays`, batch by batch. See `workers/collate/collator.py`.
+
+    Attributes:
+        collator: The name of its class.
+        items: For a list of numbers: how its values are converted, with the `shape` of one.
+        inputs: The small columns that it reads beside its sources, each under a name of its own.
+        is_slow: Whether a batch may take long, as decoding does.
+        needs_global_batch: Whether a rank must look at the other ranks' rows too.
     """
 
-    items: Dense
-    to_bucket: bool = False
+    collator: str
+    given: Given
+    arrays: tuple[Array, ...]
+    items: Dense | None = None
+    inputs: tuple[tuple[str, FieldPath], ...] = ()
+    is_slow: bool = False
+    needs_global_batch: bool = False
 
-    def outputs(self, name: str, rows: int, length: int = VARIES) -> Outputs:
-        return [(name, self.items.dtype, (rows, length, *self.items.shape))]
+    def outputs(self, rows: int, bucket_length: float = 0, varying: int = VARIES) -> Outputs:
+        """Its arrays for a batch, in which `varying` is the size that `VARIES`."""
 
-    def narrowed(self) -> "Padded":
-        return replace(self, items=self.items.narrowed())
+        def number(size: int | Size) -> int:
+            if isinstance(size, Size):
+                return size.of(rows, bucket_length)
+            return varying if size == VARIES else size
 
+        return [(each.name, each.dtype, tuple(map(number, each.shape))) for each in self.arrays]
 
-class Ragged(Message, frozen=True):
-    """Lists as flat values and offsets. The values are padded to `capacity`, unless that is 0."""
-
-    items: Dense
-    capacity: int = 0
-
-    def outputs(self, name: str, rows: int, count: int = VARIES) -> Outputs:
-        shape = (self.capacity or count, *self.items.shape)
-        return [(name, self.items.dtype, shape), (f"{name}_offsets", "int32", (rows + 1,))]
-
-    def narrowed(self) -> "Ragged":
-        return replace(self, items=self.items.narrowed())
-
-
-class Pixels(Message, frozen=True):
-    """Encoded images, decoded as an `Image` says.
-
-    `view` counts the earlier outputs of the same column, since each has draws of its own. `title`
-    is a column that names each image, if there is one. With `masks`, a bad image is masked.
-    """
-
-    height: int
-    width: int
-    crop: str | None
-    scale: tuple[float, float]
-    flip: bool
-    view: int
-    masks: bool
-    title: FieldPath = ()
-    #: Columns that are tried in turn where the output's own is null.
-    fallbacks: tuple[FieldPath, ...] = ()
-
-    def outputs(self, name: str, rows: int) -> Outputs:
-        return [(name, "uint8", (rows, self.height, self.width, 3))]
-
-    def narrowed(self) -> "Pixels":
-        return self
+    def narrowed(self) -> "Collation":
+        arrays = tuple(replace(array, dtype=narrowed(array.dtype)) for array in self.arrays)
+        return replace(self, arrays=arrays, items=self.items and self.items.narrowed())
 
 
-#: How a column of values that differ in size becomes dense outputs, batch by batch. Each has
-#: `outputs(name, rows)` and `narrowed()`, and its other half in `workers/collate/__init__.py`.
-Form = Padded | Ragged | Pixels
+class Padded:
+    """TODO: goes with `Host.form` and `Recipe.images`, once the job asks the recipe instead."""
+
+    def __init__(self, collation: Collation) -> None:
+        self._collation, self.to_bucket = collation, not collation.needs_global_batch
+
+    def outputs(self, name: str, rows: int, length: int = 0) -> Outputs:
+        return self._collation.outputs(rows, length)
+
+
+class _Form:
+    def __init__(self, collation: Collation) -> None:
+        self.outputs = Padded(collation).outputs
 
 
 class Host(Record, frozen=True):
-    """A column that blocks keep as Arrow. Without a `form`, it is delivered so too."""
+    """A column that blocks keep as Arrow. Without a `collation`, it is delivered so too.
+
+    Only a collator may have several `sources`.
+    """
 
     name: str
-    source: FieldPath
-    form: Form | None = None
+    sources: tuple[FieldPath, ...]
+    collation: Collation | None = None
+
+    @property
+    def source(self) -> FieldPath:
+        return self.sources[0]
+
+    @property
+    def form(self) -> Any:
+        kind = Padded if self.collation and self.collation.collator == "PaddedLists" else _Form
+        return self.collation and kind(self.collation)
 
 
 class TokenColumn(Record, frozen=True):
+    """A packed column."""
+
     name: str
     source: FieldPath
     dtype: str
@@ -256,6 +309,8 @@ class TokenColumn(Record, frozen=True):
 
 
 class Fitting(Record, frozen=True):
+    """How whole documents are fitted into rows, by bin packing. See `Pack`."""
+
     length: int
     overlong: str
 
@@ -265,6 +320,10 @@ class Tokens(Record, frozen=True):
 
     columns: tuple[TokenColumn, ...]
     fitting: Fitting | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (*(column.name for column in self.columns), SEGMENT_IDS, POSITIONS)
 
     def narrowed(self) -> "Tokens":
         return replace(
@@ -325,47 +384,50 @@ class Recipe(Record, frozen=True):
     store: StoreSettings | None = None
     #: For the sources that join a mix at a later stage.
     casts: tuple[Cast, ...] = ()
+    grouping: GroupRule | None = None
+
+    @property
+    def collations(self) -> list[Collation]:
+        return [output.collation for output in self.host if output.collation]
+
+    @property
+    def paths(self) -> list[FieldPath]:
+        """The columns that the outputs are made from."""
+        paths = [path for output in (*self.dense, *self.host) for path in output.sources]
+        return paths + [column.source for column in (self.tokens.columns if self.tokens else ())]
 
     @property
     def conversions(self) -> list[tuple[FieldPath, Dense]]:
         """Each column that becomes numbers when a block is written, and how."""
-        lists = [h.form.items for h in self.host if isinstance(h.form, Padded | Ragged)]
+        lists = [collation.items for collation in self.collations if collation.items]
         return [part for output in (*self.dense, *lists) for part in output.parts()]
 
-    @property
-    def images(self) -> dict[str, Pixels]:
-        return {h.name: h.form for h in self.host if isinstance(h.form, Pixels)}
-
-    def collated_arrays(self, rows: int, bucket_length: int = 0) -> Outputs:
+    def collated_arrays(self, rows: int, bucket_length: float = 0) -> Outputs:
         """The outputs that collators make of so many rows. A size may be `VARIES`."""
-        outputs: Outputs = []
-        for host in self.host:
-            if bucket_length and isinstance(host.form, Padded) and host.form.to_bucket:
-                outputs += host.form.outputs(host.name, rows, bucket_length)
-            elif host.form:
-                outputs += host.form.outputs(host.name, rows)
-        return outputs
-
-    @property
-    def varies(self) -> bool:
-        """Whether two batches of as many rows may differ in bytes."""
-        return len(self.host) > len(self.images)
-
-    @property
-    def is_slow(self) -> bool:
-        return bool(self.images)
-
-    @property
-    def needs_global_batch(self) -> bool:
-        return any(isinstance(h.form, Padded) and not h.form.to_bucket for h in self.host)
+        return [array for each in self.collations for array in each.outputs(rows, bucket_length)]
 
     @property
     def roles(self) -> dict[str, str]:
         """The `Field.role` of each output that has one."""
-        ragged = [output.name for output in self.host if isinstance(output.form, Ragged)]
-        return {name + suffix: "ragged" for name in ragged for suffix in ("", "_offsets")}
+        return {a.name: a.role for each in self.collations for a in each.arrays if a.role}
 
-    grouping: GroupRule | None = None
+    @property
+    def varies(self) -> bool:
+        """Whether two batches of as many rows may differ in bytes."""
+        has_arrow = len(self.collations) < len(self.host)
+        return has_arrow or any(VARIES in shape for _, _, shape in self.collated_arrays(1))
+
+    @property
+    def images(self) -> list[Collation]:
+        return [collation for collation in self.collations if collation.is_slow]
+
+    @property
+    def is_slow(self) -> bool:
+        return any(collation.is_slow for collation in self.collations)
+
+    @property
+    def needs_global_batch(self) -> bool:
+        return any(collation.needs_global_batch for collation in self.collations)
 
     @property
     def selects(self) -> bool:
@@ -380,7 +442,9 @@ class Recipe(Record, frozen=True):
         """With the dtypes that JAX without x64 would make of these."""
         dense = tuple(output.narrowed() for output in self.dense)
         tokens = self.tokens and self.tokens.narrowed()
-        host = tuple(replace(h, form=h.form and h.form.narrowed()) for h in self.host)
+        host = tuple(
+            replace(h, collation=h.collation and h.collation.narrowed()) for h in self.host
+        )
         return replace(self, dense=dense, host=host, tokens=tokens)
 
 

@@ -4,16 +4,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from shmloader.names import Number
+from shmloader.spec import Pack
 
 from .messages import Message, Record
-from .recipe import FieldPath, File, Fitting, GroupRule, Pixels, Recipe, SubsetRule
+from .recipe import FieldPath, File, Given, GroupRule, Recipe, SubsetRule
 from .steps import Convert, Likelihood
 from .storing import Keep, PrepareRows, Recall
 
 # MERGED:
 # The requests that a client asks workers in order to index its data, and their answers.
 #
-# In order: `ListFiles` for each source, `ReadFooters` for each file, one `Resolve`, `Count` for each
+# In order: `ListFiles` for each source, `ReadFooters` for each file, one `Resolve`,
+# `Count` for each
 # range if there is a filter or packing, and `Probe` for a stand-in row if errors are masked.
 # `LookUp` comes first for a list of URLs. `Screen` and `Diagnose` serve `shmloader inspect`.
 
@@ -173,40 +175,13 @@ class SourceSchemas(Record, frozen=True):
     is_prepared: bool = False
 
 
-class Wanted(Record, frozen=True):
-    """A `Column` under its output's name.
-
-    With a `form`, "longest", "bucket" or "ragged", lists are shaped batch by batch, and `length`
-    only cuts them. `entries` are those of a stack in which some entry has options of its own.
-    """
-
-    name: str
-    sources: tuple[str, ...]
-    stacked: bool = False
-    dtype: str | None = None
-    shape: tuple[int, ...] | None = None
-    length: int | None = None
-    pad: Number = 0
-    fill: Number | None = None
-    host: bool = False
-    keeps_last: bool = False
-    pads_left: bool = False
-    form: str = ""
-    capacity: int = 0
-    unit: str = ""
-    entries: tuple["Wanted", ...] = ()
-    pixels: Pixels | None = None
-    #: Of a packed column, whose `pad` is the `Pack`'s.
-    eos: Number | None = None
-
-
 class Resolve(Message, frozen=True):
     """The one item is a list of `SourceSchemas`; its answer is a `Resolution`."""
 
-    columns: list[Wanted] | None
+    columns: list[Given] | None
     fill: Number | None
     filter: bytes
-    packs: bool
+    pack: Pack | None
     masks: bool
     storage: bytes
     #: Its `by` is still a name, alone in a path.
@@ -214,11 +189,8 @@ class Resolve(Message, frozen=True):
     balance: str | None = None
     #: Its `sources` are still names too.
     buckets: GroupRule | None = None
-    fitting: Fitting | None = None
     #: So many of the sources have a weight from the start, and alone decide the recipe.
     first_sources: int | None = None
-    #: Those of the `Pack`'s "eos" and "pad" that are one value for several columns.
-    shared_constants: tuple[str, ...] = ()
     has_transform: bool = False
 
 
@@ -239,7 +211,7 @@ class Describe(Message, frozen=True):
 class Description(Record, frozen=True):
     """A variant's columns, and the `sizing` of them all.
 
-    `paths` has the fields inside lists too, and `pandas_ranges` an index that pandas put in the metadata.
+    `paths` has the fields inside lists too, and `pandas_ranges` an index kept in the metadata.
     """
 
     names: list[str]
@@ -308,8 +280,8 @@ class Probe(Message, frozen=True):
 
 
 class Bounds(Message, frozen=True):
-    """Each item is a `RowRange`. Its answer is, for each path, the least and the greatest value of its
-    row group, if statistics give them as integers, text or times, which come as text."""
+    """Each item is a `RowRange`. Its response is, for each path, the least and the greatest value
+    of its row group, if statistics give them as integers, text or times, which come as text."""
 
     storage: bytes
     paths: list[FieldPath]
@@ -349,7 +321,7 @@ class Diagnosis(Record, frozen=True):
 
 
 class Digest(Message, frozen=True):
-    """Each item is the `RowRange`s of a prepared entry; its answer is a hash of the rows they keep."""
+    """Each item is the `RowRange`s of a prepared entry; its response hashes the rows they keep."""
 
 
 Request: TypeAlias = (

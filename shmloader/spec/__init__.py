@@ -2,7 +2,7 @@
 
 from shmloader.names import Unbatched
 
-from .columns import Column, Image, Pack
+from .columns import Column, Image, Output, Pack
 from .order import GROUP, Balance, Buckets, Mix, Subset
 from .sources import Source
 from .spec import (
@@ -13,6 +13,7 @@ from .spec import (
     mix_of,
     named_columns,
     named_images,
+    named_outputs,
     read_sources,
     sizes_that_split,
     to_spec,
@@ -26,6 +27,7 @@ __all__ = [
     "Column",
     "Image",
     "Mix",
+    "Output",
     "Pack",
     "Path",
     "Prepare",
@@ -39,6 +41,7 @@ __all__ = [
     "mix_of",
     "named_columns",
     "named_images",
+    "named_outputs",
     "read_sources",
     "sizes_that_split",
     "to_spec",

@@ -1,9 +1,13 @@
-"""Which outputs a batch has, and how each is made."""
+"""Which outputs a batch has, and how each is made: `Column`, `Image` and `Pack`.
 
+Workers are sent these very values, and `workers/collate/` has the code for each.
+"""
+
+import dataclasses
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from shmloader import checks
 from shmloader.errors import SpecError
@@ -12,81 +16,32 @@ from shmloader.text import quoted, suggest
 
 from .values import Value, column_names, is_list
 
-# MERGED:
-# An output that is decoded from images.
-
-
+LONGEST = "longest"
+_MOST_VALUES = 2**31 - 1
 _LONGEST_SIDE = 16_384
 _SCALE = (0.08, 1)
 
 
-@dataclass(frozen=True, repr=False)
-class Image(Value):
-    """Decodes images to upright `uint8 [batch, height, width, 3]`, with antialiasing.
+class Output(Value):
+    """A value of `Spec.columns`."""
 
-    They may be JPEG, PNG, WebP, GIF, BMP, TIFF or PPM.
+    #: In a spec file, a column that has one of these fields is of this kind.
+    OWN_FIELDS: ClassVar[tuple[str, ...]] = ()
 
-    Args:
-        source: A binary column, or a struct with a field `bytes`. "jpg;png" takes the first of
-            those that a row has.
-        size: The output's side, or its `(height, width)`.
-        crop: "center" takes the largest centred box of the output's aspect, "random" is a random
-            resized crop, and None stretches the whole image.
-        scale: The least and the greatest share of the image's area that a random crop takes.
-        flip: Mirrors half of the images, at random, left to right.
-    """
+    source: Any
 
-    source: str
-    size: int | Sequence[int]
-    _: KW_ONLY
-    crop: str | None = "center"
-    scale: Sequence[float] = _SCALE
-    flip: bool = False
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The columns that it may read."""
+        raise NotImplementedError
 
-    def __post_init__(self) -> None:
-        checks.column_name("An Image's source", self.source)
-        if is_list(self.size):
-            self._keep(
-                "size", tuple(map(_side, _checked_pair("size", self.size, "(height, width)")))
-            )
-        else:
-            self._keep("size", _side(self.size))
-        if self.crop not in ("center", "random", None):
-            raise SpecError(
-                f'crop must be "center", "random" or None ("none" in TOML), not {self.crop!r}'
-            )
-        given = _checked_pair("scale", self.scale, "(least, greatest)")
-        least, most = scale = tuple(checks.number("each bound of scale", n) for n in given)
-        if not 0 < least <= most <= 1:
-            raise SpecError(
-                f"scale gives shares of the area, with 0 < least <= greatest <= 1, not {scale}"
-            )
-        self._keep("scale", scale)
-        self._keep("flip", checks.flag("flip", self.flip))
-        if self.crop != "random" and scale != _SCALE:
-            raise SpecError(f'{self!r}: scale bounds a random crop; add crop="random"')
-
-
-def _side(value: Any) -> int:
-    return checks.integer("An Image's size", value, 1, _LONGEST_SIDE)
-
-
-def _checked_pair(name: str, value: Any, parts: str) -> tuple[Any, ...]:
-    if not is_list(value) or len(pair := tuple(value)) != 2:
-        raise SpecError(f"{name} must be {parts}, not {value!r}")
-    return pair
-
-
-# MERGED:
-# Which outputs a batch has, and how each is made.
-
-
-LONGEST = "longest"
-_MOST_VALUES = 2**31 - 1
+    def for_evaluation(self) -> Self:
+        """Without its random choices."""
+        return self
 
 
 @dataclass(frozen=True, repr=False)
-class Column(Value):
+class Column(Output):
     """How one output is made from the files' columns.
 
     Args:
@@ -151,24 +106,125 @@ class Column(Value):
         if clash := self._clash():
             raise SpecError(f"{self!r}: {clash}")
 
+    @property
+    def is_stack(self) -> bool:
+        return not isinstance(self.source, str)
+
+    @property
+    def entries(self) -> list["Column"]:
+        """A `Column` for each source, with only the options that a stack gives that one."""
+        given = [self.source] if isinstance(self.source, str) else self.source
+        return [entry if isinstance(entry, Column) else Column(entry) for entry in given]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        if isinstance(self.source, str):
+            return (self.source,)
+        return tuple(each if isinstance(each, str) else each.names[0] for each in self.source)
+
+    @property
+    def is_list(self) -> bool:
+        """Whether it pads or joins lists."""
+        return bool(self.ragged) or self.length is not None
+
+    @property
+    def max_length(self) -> int | None:
+        """The length to which lists are cut."""
+        return self.length if isinstance(self.length, int) else None
+
+    @property
+    def has_options(self) -> bool:
+        """Whether it asks for anything that only a dense output can give."""
+        options = (self.dtype, self.shape, self.fill, self.unit)
+        return self.is_stack or self.is_list or options != (None,) * len(options)
+
     def _clash(self) -> str:
         """Why the options do not go together, if they do not."""
-        stacked = not isinstance(self.source, str)
-        dense_options = (self.dtype, self.shape, self.length, self.fill, self.unit)
-        if self.host and (stacked or self.ragged or dense_options != (None,) * 5):
+        if self.host and self.has_options:
             return (
                 "host=True keeps one column as it is; "
                 "give one name, and no dtype, shape, length or fill, nor ragged or unit"
             )
-        if stacked and self.length is not None:
+        if self.is_stack and self.length is not None:
             return "length pads one list; give each list its own Column"
-        if stacked and self.ragged:
+        if self.is_stack and self.ragged:
             return "ragged joins the lists of one column; give each its own Column"
         if self.ragged and (self.length == LONGEST or self.pad_side == "left"):
             return 'ragged lists are not padded one by one; leave out "longest" and pad_side'
         if self.shape is not None and (self.ragged or self.length == LONGEST):
             return "shape needs rows of one length; give length a number, or leave shape out"
         return ""
+
+
+@dataclass(frozen=True, repr=False)
+class Image(Output):
+    """Decodes images to upright `uint8 [batch, height, width, 3]`, with antialiasing.
+
+    They may be JPEG, PNG, WebP, GIF, BMP, TIFF or PPM.
+
+    Args:
+        source: A binary column, or a struct with a field `bytes`. "jpg;png" takes the first of
+            those that a row has.
+        size: The output's side, or its `(height, width)`.
+        crop: "center" takes the largest centred box of the output's aspect, "random" is a random
+            resized crop, and None stretches the whole image.
+        scale: The least and the greatest share of the image's area that a random crop takes.
+        flip: Mirrors half of the images, at random, left to right.
+    """
+
+    OWN_FIELDS = ("size", "crop", "scale", "flip")
+
+    source: str
+    size: int | Sequence[int]
+    _: KW_ONLY
+    crop: str | None = "center"
+    scale: Sequence[float] = _SCALE
+    flip: bool = False
+
+    def __post_init__(self) -> None:
+        checks.column_name("An Image's source", self.source)
+        if is_list(self.size):
+            self._keep(
+                "size", tuple(map(_side, _checked_pair("size", self.size, "(height, width)")))
+            )
+        else:
+            self._keep("size", _side(self.size))
+        if self.crop not in ("center", "random", None):
+            raise SpecError(
+                f'crop must be "center", "random" or None ("none" in TOML), not {self.crop!r}'
+            )
+        given = _checked_pair("scale", self.scale, "(least, greatest)")
+        least, most = scale = tuple(checks.number("each bound of scale", n) for n in given)
+        if not 0 < least <= most <= 1:
+            raise SpecError(
+                f"scale gives shares of the area, with 0 < least <= greatest <= 1, not {scale}"
+            )
+        self._keep("scale", scale)
+        self._keep("flip", checks.flag("flip", self.flip))
+        if self.crop != "random" and scale != _SCALE:
+            raise SpecError(f'{self!r}: scale bounds a random crop; add crop="random"')
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([self.source, *self.source.split(";")]))
+
+    def for_evaluation(self) -> Self:
+        crop = "center" if self.crop == "random" else self.crop
+        return dataclasses.replace(self, crop=crop, scale=_SCALE, flip=False)
+
+
+def _side(value: Any) -> int:
+    return checks.integer("An Image's size", value, 1, _LONGEST_SIDE)
+
+
+def _checked_pair(name: str, value: Any, parts: str) -> tuple[Any, ...]:
+    if not is_list(value) or len(pair := tuple(value)) != 2:
+        raise SpecError(f"{name} must be {parts}, not {value!r}")
+    return pair
+
+
+#: The kinds of `Output`, by the name that messages to workers give them.
+OUTPUT_KINDS: dict[str, type[Output]] = {kind.__name__: kind for kind in (Image, Column)}
 
 
 def check_lists(columns: Mapping[str, Any], lanes: int, bucketed: Collection[str] = ()) -> None:
@@ -210,13 +266,11 @@ def _entries(what: str, value: Any) -> tuple["str | Column", ...]:
     )
 
 
-def checked_columns(
-    value: Any,
-) -> tuple[str, ...] | dict[str, str | tuple[str | Column, ...] | Column | Image] | None:
+def checked_columns(value: Any) -> tuple[str, ...] | dict[str, Any] | None:
     if value is None:
         return None
     if not isinstance(value, Mapping):
-        if isinstance(value, list | tuple) and any(isinstance(x, Column | Image) for x in value):
+        if isinstance(value, list | tuple) and any(isinstance(x, Output) for x in value):
             raise SpecError('A Column or an Image needs a name; give columns={"name": ..., ...}')
         names = column_names("columns", [value] if isinstance(value, str) else value)
         if len(set(names)) < len(names):
@@ -227,16 +281,10 @@ def checked_columns(
         raise SpecError("columns is empty; name at least one, or leave it out to get all")
     return {
         checks.column_name("Each key of columns", name): (
-            column
-            if isinstance(column, str | Column | Image)
-            else _entries(f"columns[{name!r}]", column)
+            column if isinstance(column, str | Output) else _entries(f"columns[{name!r}]", column)
         )
         for name, column in value.items()
     }
-
-
-# MERGED:
-# Packing: many documents in each row.
 
 
 @dataclass(frozen=True, repr=False)
@@ -303,6 +351,16 @@ class Pack(Value):
     def columns(self) -> tuple[str, ...]:
         return (self.column,) if isinstance(self.column, str) else tuple(self.column)
 
+    @property
+    def shared_constants(self) -> tuple[str, ...]:
+        """Those of "eos" and "pad" that are one value for several columns. A pad of 0 suits all."""
+        shared = {"eos": isinstance(self.eos, int), "pad": isinstance(self.pad, int) and self.pad}
+        return tuple(name for name in shared if shared[name] and len(self.columns) > 1)
+
+    def eos_and_pad(self, column: str) -> tuple[Number | None, Number]:
+        eos = self.eos[column] if isinstance(self.eos, Mapping) else self.eos
+        return eos, self.pad.get(column, 0) if isinstance(self.pad, Mapping) else self.pad
+
     def _keep_special(self, what: str) -> None:
         given = getattr(self, what)
         if not isinstance(given, Mapping):
@@ -318,18 +376,13 @@ class Pack(Value):
         self._keep(what, values)
 
 
-def eos_and_pad(pack: Pack, column: str) -> tuple[Number | None, Number]:
-    eos = pack.eos[column] if isinstance(pack.eos, Mapping) else pack.eos
-    return eos, pack.pad.get(column, 0) if isinstance(pack.pad, Mapping) else pack.pad
-
-
 def state_text(pack: Pack) -> str:
     """How a saved state names this packing. Further columns do not change the rows."""
-    text = f"length={pack.length}, eos={eos_and_pad(pack, pack.columns[0])[0]}"
+    text = f"length={pack.length}, eos={pack.eos_and_pad(pack.columns[0])[0]}"
     return text if pack.split else f"{text}, split=False, overlong={pack.overlong}"
 
 
-def check_outputs(pack: Pack, outputs: Mapping[str, Column | Image], source: str) -> None:
+def check_outputs(pack: Pack, outputs: Mapping[str, Output], source: str) -> None:
     """A `Spec`'s `columns` may only rename and cast what is packed."""
     if set(outputs) != set(pack.columns):
         raise SpecError(

@@ -12,19 +12,22 @@ from typing import Any, TypeVar
 from shmloader.errors import SpecError
 from shmloader.text import is_url, quoted, shown, suggest
 
-from .columns import Column, Image, Pack
+from .columns import OUTPUT_KINDS, Column, Pack
 from .order import Balance, Buckets, Mix, Subset
 from .sources import Source
 from .values import Path, Prepare, import_function, is_list
-
-# MERGED:
-# Spec files: a `Spec`'s fields in TOML or JSON.
-
 
 SUFFIXES = (".toml", ".json")
 MAX_FILE_BYTES = 64 << 20
 
 _T = TypeVar("_T")
+_PARTS: dict[str, type] = {
+    "pack": Pack,
+    "prepare": Prepare,
+    "subset": Subset,
+    "balance": Balance,
+    "buckets": Buckets,
+}
 
 
 def is_spec_file(given: str) -> bool:
@@ -122,19 +125,6 @@ def _anchor(source: Any, folder: str) -> Any:
     return os.path.join(glob.escape(folder), relative)
 
 
-# MERGED:
-# Makes a `Spec`'s parts from dicts of their fields, as spec files give them.
-
-
-_PARTS: dict[str, type] = {
-    "pack": Pack,
-    "prepare": Prepare,
-    "subset": Subset,
-    "balance": Balance,
-    "buckets": Buckets,
-}
-
-
 def from_fields(kind: type[_T], given: Mapping[str, Any]) -> _T:
     values = dict(given)
     if isinstance(values.get("source"), Mapping):
@@ -171,14 +161,16 @@ def _column(name: Any, given: Any) -> Any:
 
 
 def _with_columns(given: Any) -> Any:
-    """A dict is a `Column`, in a stack too, unless it has a field that only an `Image` has."""
+    """A dict is a `Column`, in a stack too, unless it has a field that only another kind has."""
     if isinstance(given, list | tuple):
         return [_with_columns(entry) if isinstance(entry, Mapping) else entry for entry in given]
     if not isinstance(given, Mapping):
         return given
-    if given.keys() & {"size", "crop", "scale", "flip"}:
-        is_uncropped = given.get("crop") == "none"  # TOML has no null.
-        return _build(Image, {**given, "crop": None} if is_uncropped else given)
+    for kind in OUTPUT_KINDS.values():
+        if given.keys() & kind.OWN_FIELDS:
+            # TOML has no null.
+            nulls = {name: None for name in ("crop", "mode") if given.get(name) == "none"}
+            return _build(kind, {**given, **nulls})
     stack = given.get("source")
     is_stack = isinstance(stack, list | tuple)
     return _build(Column, {**given, "source": _with_columns(stack)} if is_stack else given)

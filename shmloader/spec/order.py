@@ -14,12 +14,16 @@ from shmloader.text import quoted, redact, suggest
 from .sources import Source, checked_source
 from .values import Paths, Value, column_names, is_list
 
-# MERGED:
-# Which part of the rows a stream has, and how often each value comes.
-
-
 GROUP = "_group"
 _SUM_TOLERANCE = 1e-6
+MAX_BUCKETS = 1000
+_DIGITS = re.compile(r"[0-9]{1,19}(_[0-9]{1,19}){0,6}")
+
+_T = TypeVar("_T")
+
+Weights: TypeAlias = Sequence[float] | Mapping[str, float]
+#: In place of weights: the sources are joined, so each has the share that its rows give it.
+BY_SIZE = "size"
 
 
 @dataclass(frozen=True, repr=False)
@@ -113,15 +117,6 @@ class Balance(Value):
         self._keep("shares", shares)
 
 
-# MERGED:
-# Schedules: values that change at given batches of a run, counted over all epochs.
-
-
-_DIGITS = re.compile(r"[0-9]{1,19}(_[0-9]{1,19}){0,6}")
-
-_T = TypeVar("_T")
-
-
 def checked_schedule(
     name: str, given: Mapping[Any, Any], check: Callable[[Any], _T]
 ) -> dict[int, _T]:
@@ -150,15 +145,6 @@ def checked_batch_size(given: Any) -> int | dict[int, int]:
     if isinstance(given, Mapping):
         return checked_schedule("batch_size", given, check)
     return check(given)
-
-
-# MERGED:
-# Several sources in one stream.
-
-
-Weights: TypeAlias = Sequence[float] | Mapping[str, float]
-#: In place of weights: the sources are joined, so each has the share that its rows give it.
-BY_SIZE = "size"
 
 
 @dataclass(frozen=True, repr=False)
@@ -318,13 +304,6 @@ def _checked_weight(source: Any, given: Any) -> float:
 
 def _is_array(value: Any) -> bool:
     return bool(getattr(value, "shape", ()))
-
-
-# MERGED:
-# Batches whose rows have about one length.
-
-
-MAX_BUCKETS = 1000
 
 
 @dataclass(frozen=True, repr=False)

@@ -11,7 +11,7 @@ from shmloader.errors import SpecError
 from shmloader.names import Number
 from shmloader.text import quoted, redact
 
-from .columns import Column, Image, Pack, check_lists, check_outputs, checked_columns
+from .columns import Column, Image, Output, Pack, check_lists, check_outputs, checked_columns
 from .files import from_fields, load
 from .order import Balance, Buckets, Mix, Subset, checked_batch_size, divide
 from .sources import Source, checked_source
@@ -48,7 +48,7 @@ class Spec(Value):
     source: Paths | Source | Mix
     batch_size: int | Mapping[int, int]
     _: KW_ONLY
-    columns: Sequence[str] | Mapping[str, str | Sequence[str] | Column | Image] | None = None
+    columns: Sequence[str] | Mapping[str, str | Sequence[str | Column] | Output] | None = None
     shuffle: bool | str = False
     seed: int = 0
     shuffle_window: int | str = "256MiB"
@@ -128,7 +128,9 @@ class Spec(Value):
         """
         columns = self.columns
         if isinstance(columns, Mapping):
-            columns = {name: _without_augmentation(column) for name, column in columns.items()}
+            columns = {
+                n: c.for_evaluation() if isinstance(c, Output) else c for n, c in columns.items()
+            }
         return dataclasses.replace(
             self,
             source=self.source.joined() if isinstance(self.source, Mix) else self.source,
@@ -172,8 +174,9 @@ class Spec(Value):
         keys = self.buckets.columns if self.buckets else ()
         bucketed = [n for n, c in (outputs or {}).items() if n in keys or c.source in keys]
         check_lists(outputs or {}, lanes, bucketed)
-        if self.pack is not None and outputs is not None:
-            check_outputs(self.pack, {**outputs, **named_images(self)}, redact(repr(self.source)))
+        if self.pack is not None and self.columns is not None:
+            given = {n: c for n, c in (named_outputs(self) or {}).items() if n in self.columns}
+            check_outputs(self.pack, given, redact(repr(self.source)))
 
     def _check_buckets(self, buckets: Buckets) -> None:
         if self.shuffle is True:
@@ -200,13 +203,6 @@ class Spec(Value):
         return load(path, lambda values: from_fields(Spec, values))
 
 
-def _without_augmentation(column: Any) -> Any:
-    if not isinstance(column, Image):
-        return column
-    crop = "center" if column.crop == "random" else column.crop
-    return dataclasses.replace(column, crop=crop, scale=Image.scale, flip=False)
-
-
 def to_spec(value: Spec | Mapping[str, Any] | Path) -> Spec:
     if isinstance(value, Spec):
         return value
@@ -219,23 +215,28 @@ def to_spec(value: Spec | Mapping[str, Any] | Path) -> Spec:
     )
 
 
+def named_outputs(spec: Spec) -> dict[str, Output] | None:
+    """`spec.columns` in its most general form, after any packed columns; or None for all."""
+    given = spec.columns or ()
+    pairs = given.items() if isinstance(given, Mapping) else zip(given, given, strict=True)
+    packed = {name: Column(name) for name in (spec.pack.columns if spec.pack else ())}
+    return packed | {n: c if isinstance(c, Output) else Column(c) for n, c in pairs} or None
+
+
 def named_columns(spec: Spec) -> dict[str, Column] | None:
-    """`spec.columns` in its most general form, or None for all columns."""
-    if spec.columns is None:
+    """As `named_outputs`, with the host column of its encoded bytes in place of each medium."""
+    if (outputs := named_outputs(spec)) is None:
         return None
-    if not isinstance(spec.columns, Mapping):
-        return {name: Column(name) for name in spec.columns}
-    columns = {
-        name: Column(c.source, host=True) if isinstance(c, Image) else c
-        for name, c in spec.columns.items()
+    return {
+        name: value if isinstance(value, Column) else Column(value.source, host=True)
+        for name, value in outputs.items()
     }
-    return {name: c if isinstance(c, Column) else Column(c) for name, c in columns.items()}
 
 
 def named_images(spec: Spec) -> dict[str, Image]:
-    """To `named_columns`, each of these is the host column of its encoded bytes."""
-    columns = spec.columns if isinstance(spec.columns, Mapping) else {}
-    return {name: column for name, column in columns.items() if isinstance(column, Image)}
+    return {
+        n: value for n, value in (named_outputs(spec) or {}).items() if isinstance(value, Image)
+    }
 
 
 def batch_sizes(spec: Spec) -> dict[int, int]:

@@ -13,12 +13,10 @@ from shmloader import checks
 from shmloader.errors import SpecError
 from shmloader.text import redact
 
-# MERGED:
-# What all parts of a `Spec` share: their types, their names and their `repr`.
-
-
 Path: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = Path | Sequence[Path]
+
+_OPERATORS = ("=", "==", "!=", "<", "<=", ">", ">=", "in", "not in")
 
 
 class Value:
@@ -46,13 +44,6 @@ def column_names(what: str, value: Any) -> tuple[str, ...]:
     if not is_list(value) or not (names := tuple(value)):
         raise SpecError(f"{what} must be a name or a list of at least one name, not {value!r}")
     return tuple(checks.column_name(f"Each entry of {what}", name) for name in names)
-
-
-# MERGED:
-# Which rows are kept.
-
-
-_OPERATORS = ("=", "==", "!=", "<", "<=", ">", ">=", "in", "not in")
 
 
 def checked_filter(value: Any) -> Any:
@@ -90,10 +81,6 @@ def checked_filter(value: Any) -> Any:
     )
 
 
-# MERGED:
-# Finds the function that "module:function" names.
-
-
 def import_function(role: str, name: str, folder: str | None = None) -> Callable[..., Any]:
     """The function that "module:function" names, from the import path or else from `folder`."""
     module, _, attribute = name.strip().partition(":")
@@ -113,10 +100,6 @@ def import_function(role: str, name: str, folder: str | None = None) -> Callable
     if not callable(found):
         raise SpecError(f"{role} {name!r} is {found!r}; name a function")
     return found  # type: ignore[no-any-return]
-
-
-# MERGED:
-# Work on the rows that is done once, and kept in the store.
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,21 +1,17 @@
 """What a kind of block must do, and what all kinds share."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
-import pyarrow as pa
 
-from shmloader.errors import DataError
 from shmloader.order.indices import Integers
 from shmloader.protocol.batches import BatchLayout
 from shmloader.protocol.recipe import FieldPath, RowRange
-from shmloader.text import printable, quoted
 
 from ..formats.shard import Shard
 from ..native.kernels import Bytes
-from ..reading.ranges import Chunk, where
+from ..reading.ranges import Chunk
 from ..schema.casts import BadValue
 from ..schema.dense import Target, TextTarget
 from .access import Blocks
@@ -81,23 +77,11 @@ class BlockKind(Protocol):
         """The items of a whole row group, if its metadata proves them and that saves reading."""
 
     def write(
-        self, row_range: RowRange, chunks: Iterable[Chunk], room: BlockBuffer, *, real: bool
+        self, row_range: RowRange, chunks: Iterable[Chunk], buffer: BlockBuffer, *, real: bool
     ) -> int:
-        """Write a block, and give its size. Rows that are not `real` stand in for corrupt ones."""
+        """Write a block, and give its size. Rows that are not `real` are placeholders."""
 
     def locate(self, blocks: Blocks, views: list[WindowView], request: RowRequest) -> Rows: ...
-
-
-@contextmanager
-def naming_column(row_range: RowRange, path: FieldPath) -> Iterator[None]:
-    try:
-        yield
-    except (BadValue, pa.ArrowException) as error:
-        cause = str(error)
-        if not isinstance(error, BadValue):
-            cause = f"does not fit the other files' type ({printable(cause)}); rewrite the file"
-        place = f"{where(row_range)}, column {quoted('.'.join(path))}"
-        raise DataError(f"{place} {cause}") from None
 
 
 def naming_the_row(convert: Callable[[Chunk], _T], chunk: Chunk) -> _T:

@@ -30,10 +30,6 @@ from .access import ADDRESS_SHIFT, OFFSET_MASK, Blocks
 from .kind import BlockBuffer, BlockKind
 from .sampling import Cuts, GlobalView, RowRequest, WindowView, codes_of, select_rows
 
-# MERGED:
-# Cuts packed rows from blocks of documents.
-
-
 #: A window's view keeps where one in so many of its documents starts.
 _MARK_DOCUMENTS = 256
 _MARKS_AT_ONCE = 256
@@ -203,10 +199,6 @@ def _clip(spots: Integers, begins: Integers, ends: Integers, low: Any, high: Any
     return spots + (starts - begins), np.minimum(ends, high) - starts
 
 
-# MERGED:
-# Blocks of documents, from which packed rows are cut.
-
-
 class Documents(BlockKind):
     def __init__(self, recipe: Recipe, layout: DocumentLayout) -> None:
         self._layout = layout
@@ -225,11 +217,11 @@ class Documents(BlockKind):
         return PackedRows(self._layout, blocks, views, request)
 
     def write(
-        self, row_range: RowRange, chunks: Iterable[Chunk], room: BlockBuffer, *, real: bool
+        self, row_range: RowRange, chunks: Iterable[Chunk], buffer: BlockBuffer, *, real: bool
     ) -> int:
         layout, rows, items = self._layout, row_range.rows, row_range.items
         size = int(layout.block_bytes(np.array(rows), np.array(items), np.array(0)))
-        block, places = room.require(size), layout.column_offsets(rows, items)
+        block, places = buffer.require(size), layout.column_offsets(rows, items)
         offsets = block[: WORD_BYTES * (rows + 1)].view(np.int64)
         offsets[0] = done = 0
         for chunk in chunks:
@@ -257,10 +249,6 @@ class Documents(BlockKind):
         return size
 
 
-# MERGED:
-# Blocks of packed rows into which whole documents have been fitted.
-
-
 _FIRST_TOKENS = 1 << 20
 
 
@@ -277,15 +265,15 @@ def fit(sizes: Integers, rule: Fitting) -> binpacking.Fit:
 class _Bundle:
     """Collects a bundle's documents, which may come in several chunks.
 
-    Each of `rooms` holds one column's eos, and then its tokens.
+    Each of `buffers` holds one column's eos, and then its tokens.
     """
 
     def __init__(self, layout: FittedLayout) -> None:
         self._itemsizes = [dtype.itemsize for dtype in layout.dtypes]
-        self.rooms = [BlockBuffer(eos_of(c).reshape(1).view(np.uint8), 0) for c in layout.columns]
+        self.buffers = [BlockBuffer(eos_of(c).reshape(1).view(np.uint8), 0) for c in layout.columns]
         # Pages that are never touched cost nothing, and growing would copy.
-        for room, itemsize in zip(self.rooms, self._itemsizes, strict=True):
-            room.require(_FIRST_TOKENS * itemsize, keep=itemsize)
+        for buffer, itemsize in zip(self.buffers, self._itemsizes, strict=True):
+            buffer.require(_FIRST_TOKENS * itemsize, keep=itemsize)
         self.begin(-1)
 
     def begin(self, number: int) -> None:
@@ -296,9 +284,9 @@ class _Bundle:
     def add(self, own: Integers, ends: Integers, columns: list[Any]) -> None:
         self.own.append(own)
         self.ends.append(ends)
-        for room, values, itemsize in zip(self.rooms, columns, self._itemsizes, strict=True):
+        for buffer, values, itemsize in zip(self.buffers, columns, self._itemsizes, strict=True):
             start, stop = self._used * itemsize, (self._used + len(values)) * itemsize
-            room.require(stop, keep=start)[start:stop] = values.view(np.uint8)
+            buffer.require(stop, keep=start)[start:stop] = values.view(np.uint8)
         self._used += len(columns[0])
 
 
@@ -318,11 +306,11 @@ class Fitted(BlockKind):
         return FittedRows(self._layout, blocks, codes)
 
     def write(
-        self, row_range: RowRange, chunks: Iterable[Chunk], room: BlockBuffer, *, real: bool
+        self, row_range: RowRange, chunks: Iterable[Chunk], buffer: BlockBuffer, *, real: bool
     ) -> int:
         layout, done = self._layout, 0
         *places, size = layout.column_offsets(row_range.rows)
-        block, pads = room.require(size), pads_of(layout)
+        block, pads = buffer.require(size), pads_of(layout)
         marks = block[places[-1] :][: row_range.rows * layout.mark_bytes]
         marks[:] = 0
         for bundle in self._bundles(row_range, chunks):
@@ -331,7 +319,7 @@ class Fitted(BlockKind):
             if done + found.row_count > row_range.rows:
                 raise count_changed_error(row_range)
             starts, runs, lasts = _runs(found, own, layout.fitting.length)
-            for source, pad, place in zip(bundle.rooms, pads, places, strict=False):
+            for source, pad, place in zip(bundle.buffers, pads, places, strict=False):
                 out = block[place + done * layout.fitting.length * pad.itemsize :]
                 addresses = np.maximum(starts * pad.itemsize, -1)
                 kernels.copy_runs(source.memory, addresses, runs, pad, out)

@@ -1,7 +1,7 @@
 """Blocks of records: each row's dense values together, and its variable-length data apart."""
 
 import functools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,59 +14,19 @@ from shmloader.protocol.blocks import RecordLayout
 from shmloader.protocol.recipe import Dense, FieldPath, Recipe, RowRange
 
 from ..collate import collators_of
-from ..collate.collator import Collator, Origins
+from ..collate.collator import Collator, SourceRows, naming_column
 from ..formats.shard import Shard
 from ..native import kernels
 from ..native.kernels import Bytes
 from ..reading.ranges import Chunk, count_changed_error
 from ..schema.arrays import NUMPY, conform, is_plain_bytes, is_spans, is_text, numbers
 from ..schema.dense import Target, TextTarget, dense_values
-from ..storage.handle import name_of
 from .access import ADDRESS_SHIFT, Blocks, Reader
-from .kind import BlockBuffer, BlockKind, naming_column, naming_the_row
+from .kind import BlockBuffer, BlockKind, naming_the_row
 from .sampling import GroupsOfRange, RowRequest, WindowView, codes_of, select_rows
 from .variable import VariableData, block_schema, read_column
 
-# MERGED:
-# A run's column of text or bytes, whose content goes from its blocks into a slot in one copy.
-
-
 _BYTE = np.zeros((), np.uint8)
-
-
-class Texts:
-    """It reads what `tails.py` wrote, and passes over the content."""
-
-    def __init__(self, blocks: Blocks, reader: Reader, count: int) -> None:
-        self._blocks = blocks
-        self._present = reader.take(np.ones(count, np.int64)) == 0
-        self._sizes = reader.take(np.full(count, 8)).view(np.int64)
-        self._addresses = reader.skip(self._sizes)
-        self._offsets = starts_of(self._sizes)
-        self._has_nulls = not self._present.all()
-
-    def describe(self, kind: Any, first: int, rows: int) -> tuple[Text, int]:
-        """These rows as a field of a batch, and its size. `kind` is the type that was declared."""
-        size = int(self._offsets[first + rows] - self._offsets[first])
-        name = str(kind) if size < 1 << 31 else "large_" + str(kind).removeprefix("large_")
-        has_nulls = self._has_nulls and not self._present[first : first + rows].all()
-        text = Text(name, rows, has_nulls)
-        return text, text.starts[1] + size
-
-    def write(self, text: Text, first: int, out: Bytes) -> None:
-        rows, (bitmap, content) = slice(first, first + text.rows), text.starts
-        offsets = np.ndarray(text.rows + 1, "i8" if text.kind.startswith("large") else "i4", out)
-        offsets[:] = self._offsets[first : rows.stop + 1] - self._offsets[first]
-        if text.has_nulls:
-            bits = np.packbits(self._present[rows], bitorder="little")
-            out[bitmap : bitmap + len(bits)] = bits
-        self._blocks.copy_runs(self._addresses[rows], self._sizes[rows], _BYTE, out[content:])
-
-
-# MERGED:
-# Blocks of records: each row's dense values together, and its host columns in a tail.
-
-
 _ARROW_IDS = {dtype.name: number for number, dtype in NUMPY.items()}
 
 
@@ -75,7 +35,7 @@ class Records(BlockKind):
         self._recipe = recipe
         self._layout = layout
         self._host_schema = block_schema(recipe)
-        self._shapers = collators_of(recipe)
+        self._collators = collators_of(recipe)
         # Each source column, its place in a record, and the Arrow type that needs no conversion.
         self._sources = [
             (
@@ -96,10 +56,10 @@ class Records(BlockKind):
         self.targets += [
             TextTarget(output.source[0], is_text(field.type))
             for output, field in zip(recipe.host, self._host_schema, strict=True)
-            if len(output.source) == 1 and not output.form and is_plain_bytes(field.type)
+            if len(output.source) == 1 and not output.collation and is_plain_bytes(field.type)
         ]
         self.paths = [path for _, path, _, _ in self._sources] + layout.variable
-        self.paths += [form.title for form in recipe.images.values() if form.title]
+        self.paths += [path for each in recipe.collations for _, path in each.inputs]
         self.paths += recipe.grouping.sources if recipe.grouping else ()
 
     def count(self, chunk: Chunk) -> int:
@@ -116,27 +76,25 @@ class Records(BlockKind):
         return RecordRows(self._layout, self._host_schema, blocks, codes)
 
     def write(
-        self, row_range: RowRange, chunks: Iterable[Chunk], room: BlockBuffer, *, real: bool
+        self, row_range: RowRange, chunks: Iterable[Chunk], buffer: BlockBuffer, *, real: bool
     ) -> int:
         record_bytes, size = self._layout.record_bytes, self._layout.variable_offset(row_range.rows)
-        room.require(size)
-        done, grouping = (
-            0,
-            self._recipe.grouping and GroupsOfRange(self._recipe.grouping, row_range),
-        )
+        buffer.require(size)
+        done, rule = 0, self._recipe.grouping
+        grouping = rule and GroupsOfRange(rule, row_range)
         for chunk in chunks:
             rows = len(chunk.numbers)
             if done + rows > row_range.rows:
                 raise count_changed_error(row_range)
             columns = self._dense_columns(row_range, chunk, real=real)
             if self._recipe.host:
-                tails = VariableData(list(self._host_columns(row_range, chunk, columns)), rows)
-                starts = size + starts_of(tails.sizes)
-                if (memory := room.request(int(starts[-1]), keep=size)) is not None:
-                    tails.write(starts[:-1], memory)
+                variable = VariableData(list(self._host_columns(row_range, chunk, columns)), rows)
+                starts = size + starts_of(variable.sizes)
+                if (memory := buffer.request(int(starts[-1]), keep=size)) is not None:
+                    variable.write(starts[:-1], memory)
                 columns.append((0, starts[:-1]))
                 size = int(starts[-1])
-            out = room.memory[done * record_bytes :]
+            out = buffer.memory[done * record_bytes :]
             is_in_place = chunk.records is not None and np.may_share_memory(chunk.records, out)
             if columns or not is_in_place:
                 placed = [] if chunk.records is None else [(0, chunk.records)]
@@ -144,31 +102,30 @@ class Records(BlockKind):
             done += rows
             if grouping:
                 grouping.add(chunk)
-            if size > room.most_bytes and not room.is_whole:
+            if size > buffer.most_bytes and not buffer.is_whole:
                 return size * row_range.rows // done
         if done != row_range.rows:
             raise count_changed_error(row_range)
         if grouping:
             place = self._layout.sorted_offset or 0
-            np.ndarray(done, np.int64, room.memory, place, (record_bytes,))[:] = grouping.sequence()
+            np.ndarray(done, np.int64, buffer.memory, place, (record_bytes,))[:] = (
+                grouping.sequence()
+            )
         return size
 
     def _host_columns(
         self, row_range: RowRange, chunk: Chunk, dense: list[tuple[int, NDArray[Any]]]
     ) -> Iterator[Any]:
-        """The lengths of lists that are padded later are added to the `dense` columns."""
+        """What collators keep in the records is added to the `dense` columns."""
         for output, field in zip(self._recipe.host, self._host_schema, strict=True):
-            column, lengths = chunk.columns[output.source], None
+            column = chunk.columns[output.source]
             with naming_column(row_range, output.source):
-                if output.form:
-                    shaper = self._shapers[output.name]
-                    shape = functools.partial(_shaped, shaper, row_range, output.source)
-                    column, lengths = naming_the_row(shape, chunk)
+                if output.collation:
+                    convert = functools.partial(_for_block, self._collators[output.name], row_range)
+                    column, values = naming_the_row(convert, chunk)
+                    dense += [(self._layout.offsets[name], each) for name, each in values.items()]
                 if not (is_spans(column.type) and is_plain_bytes(field.type)):
                     column = conform(column, field.type)
-            if lengths is not None:
-                offset = self._layout.offsets[f"{output.name}_length"]
-                dense.append((offset, lengths.astype(np.int32)))
             yield column
 
     def _dense_columns(
@@ -223,11 +180,42 @@ class RecordRows:
         return np.asarray(self._codes[batch])
 
 
-def _shaped(
-    shaper: Collator, row_range: RowRange, path: FieldPath, chunk: Chunk
-) -> tuple[Any, Integers | None]:
-    origins = Origins(name_of(row_range.file), chunk.numbers, chunk.columns)
-    return shaper.for_block(chunk.columns[path], origins)
+class Texts:
+    """A run's column of text or bytes, whose content goes from its blocks into a slot in one copy.
+
+    It reads what `VariableData` wrote, and passes over the content.
+    """
+
+    def __init__(self, blocks: Blocks, reader: Reader, count: int) -> None:
+        self._blocks = blocks
+        self._present = reader.take(np.ones(count, np.int64)) == 0
+        self._sizes = reader.take(np.full(count, 8)).view(np.int64)
+        self._addresses = reader.skip(self._sizes)
+        self._offsets = starts_of(self._sizes)
+        self._has_nulls = not self._present.all()
+
+    def describe(self, kind: Any, first: int, rows: int) -> tuple[Text, int]:
+        """These rows as a field of a batch, and its size. `kind` is the type that was declared."""
+        size = int(self._offsets[first + rows] - self._offsets[first])
+        name = str(kind) if size < 1 << 31 else "large_" + str(kind).removeprefix("large_")
+        has_nulls = self._has_nulls and not self._present[first : first + rows].all()
+        text = Text(name, rows, has_nulls)
+        return text, text.starts[1] + size
+
+    def write(self, text: Text, first: int, out: Bytes) -> None:
+        rows, (bitmap, content) = slice(first, first + text.rows), text.starts
+        offsets = np.ndarray(text.rows + 1, "i8" if text.kind.startswith("large") else "i4", out)
+        offsets[:] = self._offsets[first : rows.stop + 1] - self._offsets[first]
+        if text.has_nulls:
+            bits = np.packbits(self._present[rows], bitorder="little")
+            out[bitmap : bitmap + len(bits)] = bits
+        self._blocks.copy_runs(self._addresses[rows], self._sizes[rows], _BYTE, out[content:])
+
+
+def _for_block(
+    collator: Collator, row_range: RowRange, chunk: Chunk
+) -> tuple[Any, Mapping[str, NDArray[Any]]]:
+    return collator.for_block(SourceRows(row_range, chunk.numbers, chunk.columns))
 
 
 def _dense(output: Dense, path: FieldPath, chunk: Chunk) -> tuple[NDArray[Any], Integers | None]:

@@ -1,4 +1,10 @@
-"""Arrow columns as one range of bytes for each row, so that any row has an address."""
+"""Variable-length data: Arrow columns as one range of bytes for each row, which has an address.
+
+A column is taken apart into *strands*: which values are null, the length of each list or text, and
+the values themselves, for each level of its type. A row's data is its part of every strand, in an
+order in which each part's size follows from the parts before it. Both directions handle one strand
+at a time for all rows at once. In a slot, such a column lies as an Arrow stream.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -24,49 +30,7 @@ from ..schema.arrays import (
     roomy_type,
 )
 
-# MERGED:
-# Host columns as Arrow streams, which is how they lie in a slot.
-
-
-def block_schema(recipe: Recipe) -> Any:
-    return pa.schema([(field.name, roomy_type(field.type)) for field in host_schema(recipe)])
-
-
-def host_schema(recipe: Recipe) -> Any:
-    return pa.ipc.read_schema(pa.py_buffer(recipe.host_schema)) if recipe.host else pa.schema([])
-
-
-def stream_bytes(batch: Any) -> int:
-    sink = pa.MockOutputStream()
-    _stream(batch, sink)
-    return int(sink.size())
-
-
-def write_stream(batch: Any, out: Bytes) -> None:
-    _stream(batch, pa.FixedSizeBufferWriter(pa.py_buffer(out)))
-
-
-def _stream(batch: Any, sink: Any) -> None:
-    options = pa.ipc.IpcWriteOptions(allow_64bit=True, use_threads=False)
-    with pa.ipc.new_stream(sink, batch.schema, options=options) as writer:
-        writer.write_batch(batch)
-
-
-def read_stream(content: bytes) -> Any:
-    options = pa.ipc.IpcReadOptions(use_threads=False)
-    return pa.ipc.open_stream(content, options=options).read_next_batch()
-
-
-# MERGED:
-# Host columns as one range of bytes for each row, its *tail*, so that any row has an address.
-#
-# A column is taken apart into *strands*: which values are null, the length of each list or text, and
-# the values themselves, for each level of its type. A tail holds its row's part of every strand, in
-# an order in which each part's size follows from the parts before it. Both directions handle one
-# strand at a time for all rows at once.
-
-
-#: Gives the next so many bytes of each row's tail, joined.
+#: Gives the next so many bytes of each row's data, joined.
 Take = Callable[[Integers], Bytes]
 
 _LARGE = {kind.id for kind in (pa.large_string(), pa.large_binary(), pa.large_list(pa.null()))}
@@ -82,7 +46,7 @@ class _Strand(NamedTuple):
 
 
 class VariableData:
-    """The tails of some rows, before they are written. Columns are spans or of plain types."""
+    """That of some rows, before it is written. Columns are spans or of plain types."""
 
     def __init__(self, columns: Sequence[Any], rows: int) -> None:
         self._strands = [strand for column in columns for strand in _strands(column, None)]
@@ -99,7 +63,7 @@ class VariableData:
 
 
 def read_column(kind: Any, rows: int, take: Take) -> Any:
-    """The next column of so many tails."""
+    """The next column of so many rows."""
     return _read(kind, rows, None, take)
 
 
@@ -232,3 +196,32 @@ def _serialised(array: Any) -> bytes:
     batch = pa.RecordBatch.from_arrays([array], [""])
     write_stream(batch, out := np.empty(stream_bytes(batch), np.uint8))
     return out.tobytes()
+
+
+def block_schema(recipe: Recipe) -> Any:
+    return pa.schema([(field.name, roomy_type(field.type)) for field in host_schema(recipe)])
+
+
+def host_schema(recipe: Recipe) -> Any:
+    return pa.ipc.read_schema(pa.py_buffer(recipe.host_schema)) if recipe.host else pa.schema([])
+
+
+def stream_bytes(batch: Any) -> int:
+    sink = pa.MockOutputStream()
+    _stream(batch, sink)
+    return int(sink.size())
+
+
+def write_stream(batch: Any, out: Bytes) -> None:
+    _stream(batch, pa.FixedSizeBufferWriter(pa.py_buffer(out)))
+
+
+def _stream(batch: Any, sink: Any) -> None:
+    options = pa.ipc.IpcWriteOptions(allow_64bit=True, use_threads=False)
+    with pa.ipc.new_stream(sink, batch.schema, options=options) as writer:
+        writer.write_batch(batch)
+
+
+def read_stream(content: bytes) -> Any:
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    return pa.ipc.open_stream(content, options=options).read_next_batch()

@@ -1,4 +1,4 @@
-"""Decodes row ranges into blocks of the recipe's kind."""
+"""Decodes row ranges into blocks of the recipe's kind, with placeholders for corrupt rows."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -15,10 +15,9 @@ from .kind import BlockBuffer, BlockKind
 from .packed import Documents, Fitted
 from .records import Records
 
-# MERGED:
-# Which kind of block a recipe has.
-
-
+_COPIES_BYTES = 4 << 20
+#: A block for shared memory that is only measured is followed this far.
+MEASURED_BYTES = 1 << 32
 _KINDS: dict[type, Callable[[Recipe, Any], BlockKind]] = {
     RecordLayout: Records,
     DocumentLayout: Documents,
@@ -29,15 +28,6 @@ _KINDS: dict[type, Callable[[Recipe, Any], BlockKind]] = {
 def kind_of(recipe: Recipe) -> BlockKind:
     layout = layout_of(recipe)
     return _KINDS[type(layout)](recipe, layout)
-
-
-# MERGED:
-# Decodes ranges into blocks, with a stand-in for the rows of one that is corrupt.
-
-
-_COPIES_BYTES = 4 << 20
-#: A block for shared memory that is only measured is followed this far.
-MEASURED_BYTES = 1 << 32
 
 
 class Decoded(NamedTuple):
@@ -56,24 +46,24 @@ class BlockWriter:
 
     def write(self, row_range: RowRange, memory: Bytes, most_bytes: int) -> Decoded:
         """The block is at the start of `memory` if it fits there. See `BlockBuffer`."""
-        room, is_masked = BlockBuffer(memory, most_bytes), False
+        buffer, is_masked = BlockBuffer(memory, most_bytes), False
         try:
             size = self._kind.write(
-                row_range, self.reader.chunks(row_range, memory), room, real=True
+                row_range, self.reader.chunks(row_range, memory), buffer, real=True
             )
         except Corruption as error:
             if self._placeholder in (None, row_range):
                 raise Corruption(
                     f'{error}. Replace the file, or pass over its bad rows with on_error="mask".'
                 ) from None
-            room, is_masked = BlockBuffer(memory, most_bytes), True
-            size = self._kind.write(row_range, self._copies(row_range.rows), room, real=False)
-        return Decoded(size, room.memory[:size] if room.is_whole else None, is_masked)
+            buffer, is_masked = BlockBuffer(memory, most_bytes), True
+            size = self._kind.write(row_range, self._copies(row_range.rows), buffer, real=False)
+        return Decoded(size, buffer.memory[:size] if buffer.is_whole else None, is_masked)
 
     def check(self, row_range: RowRange) -> int:
         """Decode a range, and keep only its size."""
-        room = BlockBuffer(np.empty(0, np.uint8), MEASURED_BYTES)
-        return self._kind.write(row_range, self.reader.chunks(row_range), room, real=True)
+        buffer = BlockBuffer(np.empty(0, np.uint8), MEASURED_BYTES)
+        return self._kind.write(row_range, self.reader.chunks(row_range), buffer, real=True)
 
     def close(self) -> None:
         self.reader.close()

@@ -1,22 +1,34 @@
-"""Collators: how the rows of a column become a batch's arrays."""
+"""Collators: how rows become a batch's arrays.
 
-from collections.abc import Callable
-from typing import Any
+| file | makes |
+|---|---|
+| `stack.py` | `[rows, ...]` of rows that have one shape, and host columns |
+| `lists.py` | Padded and ragged lists |
+| `pack.py` | Packed documents |
+| `image.py` | Decoded images |
 
-from shmloader.protocol.recipe import Padded, Pixels, Ragged, Recipe
+The first and the third need no work for each batch but a copy, which `blocks/` does. The others
+implement `Collator`, and are listed here. `resolve.py` picks one for each output.
+"""
+
+from shmloader.protocol.recipe import Recipe
 
 from .collator import Collator
-from .image import Images
+from .image import ImageCollator
 from .lists import PaddedLists, RaggedLists
 
-#: Each is called with the output's name and its form.
-_SHAPERS: dict[type, Callable[[str, Any], Collator]] = {
-    Padded: PaddedLists,
-    Ragged: RaggedLists,
-    Pixels: Images,
-}
+COLLATORS: tuple[type[Collator], ...] = (
+    PaddedLists,
+    RaggedLists,
+    ImageCollator,
+)
 
 
 def collators_of(recipe: Recipe) -> dict[str, Collator]:
-    """By name, for the host columns that have a form."""
-    return {h.name: _SHAPERS[type(h.form)](h.name, h.form) for h in recipe.host if h.form}
+    """By name, for the outputs that have one."""
+    kinds = {kind.__name__: kind for kind in COLLATORS}
+    return {
+        output.name: kinds[output.collation.collator](output, recipe)
+        for output in recipe.host
+        if output.collation
+    }

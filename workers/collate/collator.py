@@ -1,21 +1,87 @@
-"""What it takes to make dense outputs, batch by batch, of a column that blocks keep as Arrow."""
+"""The interface of a collator, and what each of its three steps is given.
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+1. `resolve`, once for a client: which columns an output reads, and which arrays it gives.
+2. `for_block`, once for each row: what blocks keep of those columns.
+3. `write`, for each batch: from the batch's rows of that, straight into the slot.
+
+The result of the first step is plain data in the recipe, so the client needs no collator's code.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from shmloader.errors import DataError
+from shmloader.names import Number
 from shmloader.order.indices import Integers
 from shmloader.protocol.batches import RunPosition
-from shmloader.protocol.recipe import FieldPath, Outputs
+from shmloader.protocol.recipe import (
+    Array,
+    Collation,
+    Dense,
+    FieldPath,
+    Given,
+    Host,
+    Outputs,
+    Recipe,
+    RowRange,
+)
+from shmloader.spec import Output
+from shmloader.text import printable, quoted
+
+from ..reading.ranges import where
+from ..schema.casts import BadValue
+from ..schema.catalog import Catalog, Shapes, Sources
 
 
-class Origins(NamedTuple):
-    """Where some rows come from: their file's name, their numbers in it, and all that was read."""
+@dataclasses.dataclass(frozen=True)
+class ResolveContext:
+    """What an output is resolved against.
 
-    file: str
+    Attributes:
+        fill: The `Spec`'s.
+        bucketed: The columns of lists that `Buckets` sorts rows by.
+        bucket_lengths: Those of `Buckets`, if there are any.
+    """
+
+    sources: Sources
+    shapes: Shapes
+    fill: Number | None
+    has_transform: bool
+    bucketed: Sequence[FieldPath]
+    bucket_lengths: Sequence[float]
+
+    @property
+    def catalog(self) -> Catalog:
+        """The columns of the sources that decide the recipe."""
+        return self.sources.first
+
+
+class Resolved(NamedTuple):
+    """What one output adds to the recipe.
+
+    Attributes:
+        columns: The names of the columns that it reads.
+        dense: The values of one size that it keeps for each row. They reach a batch as they are.
+        host: The Arrow column that it keeps, of the type `host_type`.
+    """
+
+    columns: Sequence[str]
+    dense: Sequence[Dense] = ()
+    host: Host | None = None
+    host_type: Any = None
+
+
+class SourceRows(NamedTuple):
+    """Some rows of a range as they were read, with their numbers in the file."""
+
+    row_range: RowRange
     numbers: Integers
     columns: Mapping[FieldPath, Any]
 
@@ -25,9 +91,9 @@ class BatchContext(NamedTuple):
 
     Attributes:
         places: Each row's number in the global batch, which does not depend on the ranks.
+        start: The global batch's position in the stream.
         bucket_length: The length of the batch's bucket, or 0.
-        longest: Gives the largest value of an int32 output over the rows of all ranks.
-        start: The global batch's place in the stream.
+        longest: Gives the largest value of a dense int32 output over the rows of all ranks.
         warn: Sends a warning to the trainer's log, which takes each text once.
     """
 
@@ -35,34 +101,76 @@ class BatchContext(NamedTuple):
     epoch: int
     step: int
     places: Integers
-    bucket_length: int
+    bucket_length: float
     longest: Callable[[str], int]
     start: RunPosition | None
     warn: Callable[[str], None]
 
 
 class BadRows(DataError):
-    """Some rows of a batch cannot be shaped. The client adds their files and numbers."""
+    """Some rows of a batch cannot be collated. The client adds their files and numbers."""
 
     def __init__(self, message: str, rows: Integers) -> None:
         super().__init__(message)
         self.rows = rows
 
 
-class Collator(Protocol):
-    """The worker's half of a `Form`."""
+class Collator(abc.ABC):
+    """Makes arrays, batch by batch, of a column that blocks keep as Arrow."""
 
-    def for_block(self, column: Any, origins: Origins) -> tuple[Any, Integers | None]:
-        """A file's column as blocks keep it, and any `"<name>_length"`. May raise `BadValue`."""
+    #: The type of what `for_block` gives.
+    block_type: ClassVar[Any]
 
-    def outputs(self, column: Any, setting: BatchContext) -> Outputs:
-        """The outputs that a batch's rows of the column give, with no size left open."""
+    def __init__(self, output: Host, recipe: Recipe) -> None:
+        assert output.collation is not None
+        self.name, self.sources, self.collation = output.name, output.sources, output.collation
 
+    @classmethod
+    @abc.abstractmethod
+    def resolve(cls, name: str, value: Output, context: ResolveContext) -> Resolved | None:
+        """None if this value of `Spec.columns` is not for this collator. Raises `SpecError`."""
+
+    @abc.abstractmethod
+    def for_block(self, rows: SourceRows) -> tuple[Any, Mapping[str, NDArray[Any]]]:
+        """The rows' Arrow column, and their `Resolved.dense` by name. May raise `BadValue`."""
+
+    def outputs(self, column: Any, batch: BatchContext) -> Outputs:
+        """The arrays that a batch's rows give. Override it if one has a size that `VARIES`."""
+        return self.collation.outputs(len(column), batch.bucket_length)
+
+    @abc.abstractmethod
     def write(
         self,
         column: Any,
-        setting: BatchContext,
+        batch: BatchContext,
         out: Mapping[str, NDArray[Any]],
         mask: NDArray[np.bool_] | None,
     ) -> None:
-        """Fill those outputs, which may lie in a slot. May clear rows of the batch's `mask`."""
+        """Fill all of those arrays, which may lie in a slot. May clear rows of `mask`."""
+
+    @classmethod
+    def collated(
+        cls,
+        given: Given,
+        columns: Sequence[str],
+        sources: Sequence[FieldPath],
+        arrays: Sequence[Array],
+        dense: Sequence[Dense] = (),
+        **details: Any,
+    ) -> Resolved:
+        """The result of `resolve`. `details` are further fields of `Collation`."""
+        collation = Collation(cls.__name__, given, tuple(arrays), **details)
+        return Resolved(columns, dense, Host(given.name, tuple(sources), collation), cls.block_type)
+
+
+@contextmanager
+def naming_column(row_range: RowRange, path: FieldPath) -> Iterator[None]:
+    """Adds the file and the column to the error of a value that cannot be converted."""
+    try:
+        yield
+    except (BadValue, pa.ArrowException) as error:
+        cause = str(error)
+        if not isinstance(error, BadValue):
+            cause = f"does not fit the other files' type ({printable(cause)}); rewrite the file"
+        place = f"{where(row_range)}, column {quoted('.'.join(path))}"
+        raise DataError(f"{place} {cause}") from None

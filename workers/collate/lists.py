@@ -1,106 +1,174 @@
 """Lists that are padded or joined batch by batch.
 
 Blocks keep each list as the bytes of its final values, already cut, filled and cast. So one Arrow
-type serves every dtype and inner shape, and a batch is made by copying runs of bytes.
+type serves every dtype and inner shape, and a batch is made by copying runs of bytes. Lists that
+are padded to a fixed length have one shape, and are stacked like any other such rows.
 """
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from shmloader.order.indices import Integers, starts_of
-from shmloader.protocol.recipe import Dense, Outputs, Padded, Ragged
+from shmloader.protocol.recipe import (
+    ROWS,
+    VARIES,
+    Array,
+    Dense,
+    Given,
+    Host,
+    Outputs,
+    Recipe,
+    Size,
+)
+from shmloader.spec import Column, Output
+from shmloader.spec.columns import LONGEST
 from shmloader.text import quoted
 
 from ..native.kernels import Bytes
 from ..schema.casts import constant
 from ..schema.dense import list_values, place_lists
-from .collator import BadRows, BatchContext, Origins
+from .collator import BadRows, BatchContext, Collator, ResolveContext, Resolved, SourceRows
+from .stack import dense_output
 
-BLOCK_TYPE = pa.large_binary()
 _MOST_OFFSET = 2**31 - 1
 
 
-class PaddedLists:
-    def __init__(self, name: str, form: Padded) -> None:
-        self._name, self._form = name, form
+class _Lists(Collator):
+    block_type = pa.large_binary()
 
-    def for_block(self, column: Any, origins: Origins) -> tuple[Any, Integers | None]:
-        return _as_bytes(column, self._form.items)
+    def __init__(self, output: Host, recipe: Recipe) -> None:
+        super().__init__(output, recipe)
+        assert self.collation.items is not None
+        self._items = self.collation.items
 
-    def outputs(self, column: Any, setting: BatchContext) -> Outputs:
-        form, name = self._form, self._name
-        length = setting.bucket_length if form.to_bucket else setting.longest(f"{name}_length")
-        return form.outputs(name, len(column), length)
+    @staticmethod
+    def _resolve_items(name: str, column: Column, context: ResolveContext) -> Dense:
+        """As a dense output whose `shape` is that of one value of a list."""
+        lists = dense_output(name, column, context)
+        assert lists is not None
+        return replace(lists, shape=lists.shape[1:])
+
+    def _as_bytes(self, rows: SourceRows) -> tuple[Any, Integers]:
+        content, lengths = list_values(rows.columns[self.sources[0]], self._items)
+        offsets = starts_of(lengths) * self._items.row_bytes
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(content)]
+        return pa.Array.from_buffers(self.block_type, len(lengths), buffers), lengths
+
+    def _content_and_lengths(self, column: Any) -> tuple[Bytes, Integers]:
+        _, offset_buffer, data = column.buffers()
+        offsets = np.frombuffer(offset_buffer, np.int64, len(column) + 1, 8 * column.offset)
+        content = np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]
+        return content, np.diff(offsets) // self._items.row_bytes
+
+
+class PaddedLists(_Lists):
+    """Pads to the global batch's longest list, or to the length of the batch's bucket."""
+
+    @classmethod
+    def resolve(cls, name: str, value: Output, context: ResolveContext) -> Resolved | None:
+        if not isinstance(value, Column):
+            return None
+        to_longest = value.length == LONGEST
+        if not to_longest:
+            if not _follows_bucket(value, context):
+                return None
+            value = dataclasses.replace(value, length=int(context.bucket_lengths[-1]))
+        items = cls._resolve_items(name, value, context)
+        shape = (ROWS, VARIES if to_longest else Size(per_bucket_length=1), *items.shape)
+        return cls.collated(
+            Given.of(name, value),
+            value.names,
+            items.sources,
+            [Array(name, items.dtype, shape)],
+            [Dense.lengths_of(name)],
+            items=items,
+            needs_global_batch=to_longest,
+        )
+
+    def for_block(self, rows: SourceRows) -> tuple[Any, Mapping[str, NDArray[Any]]]:
+        column, lengths = self._as_bytes(rows)
+        return column, {f"{self.name}_length": lengths.astype(np.int32)}
+
+    def outputs(self, column: Any, batch: BatchContext) -> Outputs:
+        if not self.collation.needs_global_batch:
+            return super().outputs(column, batch)
+        return self.collation.outputs(len(column), varying=batch.longest(f"{self.name}_length"))
 
     def write(
         self,
         column: Any,
-        setting: BatchContext,
+        batch: BatchContext,
         out: Mapping[str, NDArray[Any]],
         mask: NDArray[np.bool_] | None,
     ) -> None:
-        content, lengths = _parts(column, self._form.items)
-        padded = out[self._name]
+        content, lengths = self._content_and_lengths(column)
+        padded = out[self.name]
         if len(over := np.flatnonzero(lengths > padded.shape[1])):
             raise BadRows(
-                f"{quoted(self._name)} has a list of {lengths[over[0]]:,} values in a batch that "
+                f"{quoted(self.name)} has a list of {lengths[over[0]]:,} values in a batch that "
                 f"is padded to {padded.shape[1]:,}; cut it with Column(..., length=...)",
                 over,
             )
-        place_lists(content, lengths, self._form.items, padded)
+        place_lists(content, lengths, self._items, padded)
 
 
-class RaggedLists:
-    def __init__(self, name: str, form: Ragged) -> None:
-        self._name, self._form = name, form
+def _follows_bucket(column: Column, context: ResolveContext) -> bool:
+    """Each output of a bucketed list does, unless it has a shape of its own."""
+    is_shaped = column.host or column.is_stack or column.ragged or column.length or column.shape
+    return not is_shaped and context.catalog.path_of(column.names[0]) in context.bucketed
 
-    def for_block(self, column: Any, origins: Origins) -> tuple[Any, Integers | None]:
-        return _as_bytes(column, self._form.items)[0], None
 
-    def outputs(self, column: Any, setting: BatchContext) -> Outputs:
-        count = int(_parts(column, self._form.items)[1].sum())
-        return self._form.outputs(self._name, len(column), min(count, _MOST_OFFSET))
+class RaggedLists(_Lists):
+    """Joins the lists into flat values, and gives the offset of each row in those."""
+
+    @classmethod
+    def resolve(cls, name: str, value: Output, context: ResolveContext) -> Resolved | None:
+        if not isinstance(value, Column) or not value.ragged:
+            return None
+        items = cls._resolve_items(name, value, context)
+        count = VARIES if value.ragged is True else value.ragged
+        arrays = [
+            Array(name, items.dtype, (count, *items.shape), "ragged"),
+            Array(f"{name}_offsets", "int32", (Size(1, per_row=1),), "ragged"),
+        ]
+        return cls.collated(Given.of(name, value), value.names, items.sources, arrays, items=items)
+
+    def for_block(self, rows: SourceRows) -> tuple[Any, Mapping[str, NDArray[Any]]]:
+        return self._as_bytes(rows)[0], {}
+
+    def outputs(self, column: Any, batch: BatchContext) -> Outputs:
+        count = int(self._content_and_lengths(column)[1].sum())
+        return self.collation.outputs(len(column), varying=min(count, _MOST_OFFSET))
 
     def write(
         self,
         column: Any,
-        setting: BatchContext,
+        batch: BatchContext,
         out: Mapping[str, NDArray[Any]],
         mask: NDArray[np.bool_] | None,
     ) -> None:
-        items, values = self._form.items, out[self._name]
-        content, lengths = _parts(column, items)
+        items, values = self._items, out[self.name]
+        content, lengths = self._content_and_lengths(column)
         if mask is not None and lengths.sum() > len(values):
             # Masked rows are copies that the loader chose, so they must not be what overflows.
             content, lengths = content[np.repeat(mask, lengths * items.row_bytes)], lengths * mask
         offsets = starts_of(lengths)
         if (count := int(offsets[-1])) > len(values):
-            remedy = f"raise ragged={len(values)}" if self._form.capacity else "lower batch_size"
+            is_open = items.column.ragged is True
+            remedy = "lower batch_size" if is_open else f"raise ragged={len(values)}"
             raise BadRows(
-                f"{quoted(self._name)} has {count:,} values at epoch {setting.epoch}, step "
-                f"{setting.step}, but room for {len(values):,}; {remedy}, or cut each list with "
+                f"{quoted(self.name)} has {count:,} values at epoch {batch.epoch}, step "
+                f"{batch.step}, but room for {len(values):,}; {remedy}, or cut each list with "
                 f"length=... The longest list has {lengths.max():,}.",
                 np.array([lengths.argmax()]),
             )
-        out[f"{self._name}_offsets"][:] = offsets
+        out[f"{self.name}_offsets"][:] = offsets
         values.reshape(-1).view(np.uint8)[: len(content)] = content
         if count < len(values):
-            values[count:] = constant("pad", items.pad, values.dtype)
-
-
-def _as_bytes(column: Any, items: Dense) -> tuple[Any, Integers]:
-    content, lengths = list_values(column, items)
-    buffers = [None, pa.py_buffer(starts_of(lengths) * items.row_bytes), pa.py_buffer(content)]
-    return pa.Array.from_buffers(BLOCK_TYPE, len(lengths), buffers), lengths
-
-
-def _parts(column: Any, items: Dense) -> tuple[Bytes, Integers]:
-    """A view of the bytes of all lists, and the length of each."""
-    _, offset_buffer, data = column.buffers()
-    offsets = np.frombuffer(offset_buffer, np.int64, len(column) + 1, 8 * column.offset)
-    content = np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]
-    return content, np.diff(offsets) // items.row_bytes
+            values[count:] = constant("pad", items.column.pad, values.dtype)

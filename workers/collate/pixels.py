@@ -1,4 +1,10 @@
-"""Crops and resizes pixels."""
+"""Which part of a picture is taken, and resizing it. None of this needs Pillow.
+
+Random choices are made in integers, so that they are the same on every machine and in every
+release. Resizing is antialiased, with the triangle filter of Pillow's `BILINEAR`; Pillow's own
+takes a third as long as decoding a photograph. Its sums are of integers too, so the compiled loop
+and NumPy give the same bytes.
+"""
 
 import math
 import re
@@ -13,13 +19,6 @@ from shmloader.order.indices import Words, derive
 
 from ..native import kernels
 from ..native.kernels import Bytes
-
-# MERGED:
-# Which part of an image is taken, and whether it is flipped.
-#
-# Random choices are made in integers, so that they are the same on every machine and in every
-# release.
-
 
 _Number = TypeVar("_Number", int, float)
 
@@ -57,7 +56,7 @@ class Framing:
 
     size: tuple[int, int]
     crop: str | None
-    scale: tuple[float, float]
+    scale: Sequence[float]
     flip: bool
 
     def box(self, draws: Sequence[int], width: int, height: int) -> Box[float]:
@@ -100,13 +99,6 @@ def _random(scale: Sequence[float], draws: Sequence[int], width: int, height: in
 def _root(numerator: int, denominator: int) -> int:
     """The integer that is nearest to the fraction's square root."""
     return (math.isqrt(4 * numerator // denominator) + 1) // 2
-
-
-# MERGED:
-# Antialiased resizing of a box of an image, with the triangle filter of Pillow's `BILINEAR`.
-#
-# Pillow's own takes a third as long as decoding a photograph. Sums are of integers, so the compiled
-# loop and NumPy give the same bytes.
 
 
 _WEIGHT_BITS = 14
@@ -161,10 +153,6 @@ def _blend(lines: Bytes, along: Filter) -> Bytes:
     for tap, weights in enumerate(along.weights.T):
         sums += lines[along.starts + tap] * weights[:, None, None]
     return (sums >> _WEIGHT_BITS).astype(np.uint8)
-
-
-# MERGED:
-# Which format an encoded image has, and what is said of bytes that cannot be decoded.
 
 
 _DECODED = {

@@ -1,4 +1,8 @@
-"""Arrow types and arrays: their plain form, their buffers and their decoded size."""
+"""Arrow types and arrays: their plain form, their buffers, and their decoded size.
+
+The *plain* form of a type drops what is only an encoding (dictionaries, views, run ends), and so
+may differ from file to file. Values never change.
+"""
 
 import json
 from collections.abc import Collection, Iterator, Sequence
@@ -13,13 +17,6 @@ from shmloader.errors import DataError
 from shmloader.jsontype import JSON
 from shmloader.order.indices import Integers
 from shmloader.protocol.recipe import FieldPath
-
-# MERGED:
-# Arrow types: their plain form, their leaves, and arrays made to fit one.
-#
-# The plain form drops what is only an encoding (dictionaries, views, run ends) and so may differ
-# from file to file. Values never change.
-
 
 MAX_NESTING = 64
 
@@ -36,6 +33,9 @@ NUMPY = {
 _VIEWS = (pa.ListViewType, pa.LargeListViewType)
 #: A map is laid out as a list, but `is_list` says no.
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.MapType, *_VIEWS)
+_OFFSET_BYTES = 8
+_VIEW_ARRAYS = (pa.StringViewArray, pa.BinaryViewArray, pa.ListViewArray, pa.LargeListViewArray)
+_LARGE = (pa.LargeStringArray, pa.LargeBinaryArray, pa.LargeListArray)
 
 
 class Node(NamedTuple):
@@ -73,7 +73,7 @@ def is_text(kind: Any) -> bool:
 def unit_of(kind: Any) -> str:
     """What a date, time or duration counts, or "" for another type."""
     if types.is_date(kind):
-        return "day" if types.is_date32(kind) else "ms"
+        return "D" if types.is_date32(kind) else "ms"
     return str(getattr(kind, "unit", ""))
 
 
@@ -188,6 +188,11 @@ def bits(buffer: Any, offset: int, count: int) -> NDArray[np.bool_]:
     return np.unpackbits(packed, bitorder="little")[offset % 8 :][:count].view(bool)
 
 
+def validity(nulls: NDArray[np.bool_] | None) -> Any:
+    """The first buffer of an array that has these nulls."""
+    return None if nulls is None else pa.py_buffer(np.packbits(~nulls, bitorder="little"))
+
+
 def is_blank(array: Any) -> bool:
     """Whether it holds nothing but nulls. Its type then means nothing: writers guess one."""
     return bool(array.null_count == len(array))
@@ -264,8 +269,7 @@ def conform(array: Any, target: Any) -> Any:
         return target.wrap_array(conform(array, target.storage_type))
     if not types.is_struct(target) and not isinstance(target, _LISTS):
         return array.cast(target)
-    nulls = null_mask(array)
-    buffers = [None if nulls is None else pa.py_buffer(np.packbits(~nulls, bitorder="little"))]
+    buffers = [validity(null_mask(array))]
     if types.is_struct(target):
         # The fields of a map's entries go by position, since their names are free.
         same = [f.name for f in kind] == [f.name for f in target] or not target.field(0).nullable
@@ -301,16 +305,6 @@ def _under_nulls(column: Any, index: int) -> Any:
 
     # `flatten` would take time for every other field too.
     return pc.struct_field(column, [index])
-
-
-# MERGED:
-# How many bytes an array's rows take once dictionaries, run ends and views are decoded.
-
-
-_OFFSET_BYTES = 8
-_WIDTHS = {number: dtype.itemsize for number, dtype in NUMPY.items()} | {pa.null().id: 1}
-_VIEW_ARRAYS = (pa.StringViewArray, pa.BinaryViewArray, pa.ListViewArray, pa.LargeListViewArray)
-_LARGE = (pa.LargeStringArray, pa.LargeBinaryArray, pa.LargeListArray)
 
 
 def cuts_within(arrays: Collection[Any], rows: int, limit_bytes: int) -> list[int]:
@@ -396,29 +390,19 @@ def _before_in_runs(array: Any, places: Integers) -> Integers:
 
 def _decoded_width(kind: Any) -> int:
     """The decoded bytes of every value, or 0 if that varies."""
-    if (width := _WIDTHS.get(kind.id)) is not None:
-        return width
+    if kind.id in NUMPY:
+        return NUMPY[kind.id].itemsize
     if types.is_fixed_size_list(kind):
         return int(kind.list_size) * _decoded_width(kind.value_type)
     if types.is_dictionary(kind) or types.is_run_end_encoded(kind):
         return _decoded_width(kind.value_type)
     if isinstance(kind, pa.BaseExtensionType):
         return _decoded_width(kind.storage_type)
-    return max(1, int(kind.bit_width) // 8) if _has_bit_width(kind) else 0
-
-
-def _has_bit_width(kind: Any) -> bool:
-    return bool(
-        types.is_primitive(kind) or types.is_decimal(kind) or types.is_fixed_size_binary(kind)
-    )
-
-
-# MERGED:
-# The index that pandas keeps in a file's metadata, in place of a column, if it is a range.
+    return _width(kind)
 
 
 def range_index(schema: Any) -> tuple[str, range] | None:
-    """The name that its column would have, and its values."""
+    """The name and values of an index that pandas kept in the metadata, in place of a column."""
     try:
         (index,) = json.loads(schema.metadata[b"pandas"])["index_columns"]
         name = "__index_level_0__" if index["name"] is None else str(index["name"])

@@ -1,4 +1,6 @@
-"""Casts that never change a value silently."""
+"""Casts that never change a value silently: of numbers, decimals and times, and of whole columns
+to the types that the first stage of a mix settled.
+"""
 
 import functools
 import math
@@ -27,10 +29,11 @@ from .arrays import (
     numbers,
     plain_type,
     unit_of,
+    validity,
 )
 
-# MERGED:
-# Casts that never change a value silently.
+#: The powers of ten up to this one are exact in float64.
+_EXACT_POWER = 22
 
 
 class BadValue(Exception):
@@ -141,14 +144,6 @@ def _exact_range(dtype: np.dtype[Any]) -> tuple[int, int]:
     return -limit, limit
 
 
-# MERGED:
-# Decimals as integers, exactly, and as the nearest floats.
-
-
-#: The powers of ten up to this one are exact in float64.
-_EXACT_POWER = 22
-
-
 def decimals_as_numbers(column: Any, dtype: np.dtype[Any]) -> Any:
     """A column of 64-bit numbers that is ready to be cast to `dtype`."""
     kind = column.type
@@ -184,45 +179,40 @@ def _floats(column: Any) -> Any:
     return column.cast(pa.large_string()).cast(pa.float64())
 
 
-# MERGED:
-# Dates, times and durations as counts of a unit.
-
-
-_NANOSECONDS = UNIT_NANOSECONDS | {"day": UNIT_NANOSECONDS["D"]}
-
-
 def time_counts(column: Any, unit: str, *, fractions: bool) -> Any:
     """The column as numbers of `unit`, or of its own without one.
 
     A coarser unit rounds down, as NumPy's `datetime64` does, unless `fractions` are wanted.
     """
     counts = column.view(pa.int64() if column.type.bit_width == 64 else pa.int32())
-    if not unit or (own := _NANOSECONDS[unit_of(column.type)]) == _NANOSECONDS[unit]:
+    if not unit or (own := UNIT_NANOSECONDS[unit_of(column.type)]) == UNIT_NANOSECONDS[unit]:
         return counts
-    wanted, values, nulls = _NANOSECONDS[unit], numbers(counts).astype(np.int64), null_mask(counts)
+    wanted, values, nulls = (
+        UNIT_NANOSECONDS[unit],
+        numbers(counts).astype(np.int64),
+        null_mask(counts),
+    )
     if nulls is not None:
         values[nulls] = 0
     if own > wanted:
         most = (2**63 - 1) // (own // wanted)
         if len(far := values[(values > most) | (values < -most)]):
+            own_unit = unit_of(column.type).replace("D", "days")
             raise BadValue(
-                f"holds {far[0]} {unit_of(column.type)}, which 64 bits cannot count in {unit}; "
+                f"holds {far[0]} {own_unit}, which 64 bits cannot count in {unit}; "
                 'ask for a coarser unit, as in Column(..., unit="s")'
             )
         result: Any = values * (own // wanted)
     else:
         whole, rest = np.divmod(values, wanted // own)
         result = whole + rest / (wanted // own) if fractions else whole
-    validity = None if nulls is None else pa.py_buffer(np.packbits(~nulls, bitorder="little"))
     kind = pa.type_for_alias(result.dtype.name)
-    return pa.Array.from_buffers(kind, len(result), [validity, pa.py_buffer(result)])
-
-
-# MERGED:
-# Casts the columns of a mix's later sources to the types that its first stage settled.
+    return pa.Array.from_buffers(kind, len(result), [validity(nulls), pa.py_buffer(result)])
 
 
 class LaterCasts:
+    """Casts the columns of a mix's later sources to the types that its first stage settled."""
+
     def __init__(self, casts: Sequence[Cast]) -> None:
         self._targets: dict[FieldPath, dict[Any, Any]] = {}
         for cast in casts:

@@ -1,132 +1,77 @@
-"""The columns that the sources have, each with the one type that fits all their files."""
+"""The columns that the sources have, each with the one type and shape that fit all their files.
 
+Types come from the files' metadata. Rows are read only where that cannot decide: whether a type
+that clashes has any values, since writers guess the types of empty columns, and how long lists are.
+"""
+
+import contextlib
+import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import pyarrow as pa
-from msgspec.structs import replace
-from pyarrow import types
 
 from shmloader.errors import DataError, SpecError
 from shmloader.jsontype import JSON
 from shmloader.names import FILE, ROW
-from shmloader.protocol.recipe import FieldPath, Recipe, RowRange
+from shmloader.protocol.recipe import FieldPath
 from shmloader.protocol.requests import IndexedFile, SourceSchemas, Variant
 from shmloader.text import printable, quoted, suggest
 
-from ..formats.jsonshard import type_at
-from ..formats.shard import Shard
-from ..reading.cache import open_shard, remember
-from ..reading.ranges import Chunk, RangeReader
 from ..storage.handle import Corruption, name_of
-from .arrays import decoded, is_blank, is_list, list_parts, null_mask, numbers, plain_type
+from .arrays import (
+    decoded,
+    is_blank,
+    is_bytes,
+    is_text,
+    list_parts,
+    null_mask,
+    numbers,
+    plain_type,
+)
 from .jsontypes import AS_JSON, agree, is_flat, is_mixed, number_range, suits_json
+from .unify import Clash, Dims, Route, blanked, dims_of, unify, with_element
 
-# MERGED:
-# The one type that holds the values of two, or the place in them where there is none.
-
-
-#: A way into a type: a struct's field by its name, and another type's child by its number.
-Route = tuple[str | int, ...]
-
-_DIGITS = {8: 3, 16: 5, 32: 10, 64: 20}
+_ABOUT_THE_ROW = {FILE: pa.string(), ROW: pa.int64()}
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 
 
-class Clash(Exception):
-    def __init__(self, route: Route) -> None:
-        self.route = route
+class FileReader(Protocol):
+    """The formats build on this folder, so the caller supplies the reading."""
 
+    def open(self, indexed: IndexedFile) -> Any:
+        """The file's `Shard`."""
 
-def unify(first: Any, second: Any, route: Route = ()) -> Any:
-    """Both are plain types. Raises `Clash`."""
-    if first == second or types.is_null(first):
-        return second
-    if types.is_null(second):
-        return first
-    both = (first, second)
-    if all(map(types.is_struct, both)) or all(map(types.is_map, both)) or all(map(is_list, both)):
-        ours, theirs = children(first), children(second)
-        if types.is_struct(first) and len(ours) + len(theirs) < len(first) + len(second):
-            raise Clash(route)  # A name is repeated, so fields cannot be matched by it.
-        merged = {
-            step: unify(ours.get(step, pa.null()), theirs.get(step, pa.null()), (*route, step))
-            for step in ours | theirs
-        }
-        if not is_list(first):
-            return _with_children(first, merged)
-        first, second = (_with_children(kind, merged) for kind in both)
-    elif all(types.is_timestamp(kind) and kind.tz for kind in both) and first.tz != second.tz:
-        # A zone only says how instants are shown, and the files do not agree on that.
-        first, second = (pa.timestamp(kind.unit, "UTC") for kind in both)
-    elif any(map(types.is_decimal, both)):
-        if any(map(types.is_floating, both)):
-            raise Clash(route)  # Arrow would round the decimals.
-        # Arrow would leave an integer a digit too few.
-        first, second = (
-            pa.decimal128(_DIGITS[kind.bit_width]) if types.is_integer(kind) else kind
-            for kind in both
-        )
-    schemas = [pa.schema([("column", kind)]) for kind in (first, second)]
-    try:
-        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    except pa.ArrowException:
-        raise Clash(route) from None
-
-
-def children(kind: Any) -> dict[str | int, Any]:
-    if types.is_struct(kind):
-        return {field.name: field.type for field in kind}
-    if types.is_map(kind):
-        return {0: kind.key_type, 1: kind.item_type}
-    return {0: kind.value_type} if is_list(kind) else {}
-
-
-def blanked(kind: Any, route: Route) -> Any:
-    """`kind`, with the null type at the end of `route`."""
-    if not route:
-        return pa.null()
-    below = children(kind)
-    return _with_children(kind, below | {route[0]: blanked(below[route[0]], route[1:])})
-
-
-def _with_children(kind: Any, below: dict[str | int, Any]) -> Any:
-    if types.is_struct(kind):
-        return pa.struct(below.items())
-    if types.is_map(kind):
-        # A key cannot be null, so maps without entries keep their type of key.
-        return pa.map_(kind.key_type if types.is_null(below[0]) else below[0], below[1])
-    if types.is_fixed_size_list(kind):
-        return pa.list_(below[0], kind.list_size)
-    return (pa.large_list if types.is_large_list(kind) else pa.list_)(below[0])
-
-
-def with_element(kind: Any, element: Any) -> Any:
-    """`kind`, with `element` inside all its levels of lists."""
-    if isinstance(kind, pa.FixedShapeTensorType):
-        return pa.fixed_shape_tensor(element, kind.shape, kind.dim_names, kind.permutation)
-    if not is_list(kind):
-        return element
-    return _with_children(kind, {0: with_element(kind.value_type, element)})
-
-
-# MERGED:
-# The files of one schema in one source: their columns, and what a look at their rows shows.
+    def columns(
+        self, indexed: IndexedFile, group: int, rows: int, paths: list[FieldPath]
+    ) -> Iterator[Mapping[FieldPath, Any]]:
+        """Some columns of a row group of so many rows, chunk by chunk, with no row left out."""
 
 
 class SchemaFiles:
-    """`files` are all of them that have rows, if more than the first may have to be read."""
+    """The files of one source that have one schema: their columns, and a look at their rows.
 
-    def __init__(self, source: int, variant: Variant, files: list[IndexedFile], base: Recipe):
-        self.source = source
-        self.variant = variant
+    `files` are all of them that have rows, if more than the first may have to be read. With
+    `masks`, corrupt row groups are passed over.
+    """
+
+    def __init__(
+        self,
+        source: int,
+        variant: Variant,
+        files: list[IndexedFile],
+        reader: FileReader,
+        *,
+        masks: bool,
+    ) -> None:
+        self.source, self.variant, self.masks = source, variant, masks
         self.name = name_of(variant.file)
         self.has_rows = variant.group is not None
         self._first = IndexedFile(variant.file, variant.digest, variant.etag)
-        self._files = files
-        self._base = base
-        self._shard = self._open(self._first)
+        self._files, self._reader = files, reader
+        self._shard = reader.open(self._first)
         self.flat_schema = flat_schema = self._shard.flat_schema
         self.is_json = variant.file.is_json
         #: The nested columns and fields that some of the files hold as JSON, and why.
@@ -136,6 +81,8 @@ class SchemaFiles:
         self.reasons = self._shard.reasons
         #: The plain type of each column, and of each field that structs alone lead to.
         self.types: dict[FieldPath, Any] = {}
+        #: The same, but with JSON of several types as the struct that describes it.
+        self.typed_views: dict[FieldPath, Any] = {}
         for name, kind in zip(flat_schema.names, flat_schema.schema.types, strict=True):
             self._add((name,), plain_type(kind))
         self._filled: dict[tuple[FieldPath, Route], str] = {}
@@ -145,9 +92,10 @@ class SchemaFiles:
         """Each measured leaf's place among those."""
         return {leaf: place for place, leaf in enumerate(self.flat_schema.measured)}
 
-    def first_group(self, paths: list[FieldPath]) -> Iterator[Chunk]:
-        assert self.variant.group is not None
-        return self._chunks(self._first, self._shard, self.variant.group, paths)
+    def first_group(self, paths: list[FieldPath]) -> Iterator[Mapping[FieldPath, Any]]:
+        group = self.variant.group
+        assert group is not None
+        return self._reader.columns(self._first, group, self._shard.rows[group], paths)
 
     def values(self, path: FieldPath) -> Iterator[Any]:
         """A column in all the files, chunk by chunk."""
@@ -168,6 +116,7 @@ class SchemaFiles:
         return bool(self.types[path] != before)
 
     def _add(self, path: FieldPath, kind: Any) -> None:
+        self.typed_views[path] = kind
         self.types[path] = JSON if is_mixed(kind) else kind
         for index, field in enumerate(kind if pa.types.is_struct(kind) else ()):
             if kind.get_field_index(field.name) == index and field.name != AS_JSON:
@@ -177,40 +126,13 @@ class SchemaFiles:
         return any(_has_values(column, route) for column in self._column(file, path))
 
     def _column(self, file: IndexedFile, path: FieldPath) -> Iterator[Any]:
-        shard = self._open(file)
-        for group in range(len(shard.rows)):
+        for group, rows in enumerate(self._reader.open(file).rows):
             try:
-                for chunk in self._chunks(file, shard, group, [path]):
-                    yield chunk.columns[path]
+                for columns in self._reader.columns(file, group, rows, [path]) if rows else ():
+                    yield columns[path]
             except Corruption:
-                if not self._base.masks:
+                if not self.masks:
                     raise
-
-    def _open(self, each: IndexedFile) -> Shard:
-        handle, shard = open_shard(each.file, each.digest, each.etag, self._base.storage)
-        remember(each.file, self._base.storage, handle, shard)
-        handle.close()
-        return shard
-
-    def _chunks(
-        self, each: IndexedFile, shard: Shard, group: int, paths: list[FieldPath]
-    ) -> Iterator[Chunk]:
-        if rows := shard.rows[group]:
-            # What a column is like must not depend on which rows are deleted or filtered out.
-            table_metadata = each.file.table_metadata and replace(
-                each.file.table_metadata, deletes=(), filter=b""
-            )
-            row_range = RowRange(
-                replace(each.file, table_metadata=table_metadata),
-                each.digest,
-                each.etag,
-                group,
-                0,
-                0,
-                rows,
-                rows,
-            )
-            yield from RangeReader(Recipe((), storage=self._base.storage), paths).chunks(row_range)
 
 
 def _has_values(column: Any, route: Route) -> bool:
@@ -226,44 +148,40 @@ def _has_values(column: Any, route: Route) -> bool:
     return _has_values(below, route[1:])
 
 
-# MERGED:
-# The columns that the sources have, each with the one type that fits all their files.
-
-
-_ABOUT_THE_ROW = {FILE: pa.string(), ROW: pa.int64()}
-_UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
-
-#: A column's type in the files of a member, or in the folder names of a source.
-_Witness = tuple[Any, SchemaFiles | int]
+#: A column's type in the files of one schema, or in the folder names of a source.
+_FoundType = tuple[Any, SchemaFiles | int]
 
 
 class Catalog:
-    def __init__(self, sources: list[SourceSchemas], base: Recipe) -> None:
+    """The columns of some sources. `by_source` has the schemas of each, and `schemas` them all."""
+
+    def __init__(self, sources: list[SourceSchemas], reader: FileReader, *, masks: bool) -> None:
         self.sources = sources
         self.by_source = [
             [
-                SchemaFiles(index, variant, source.files[place] if source.files else [], base)
-                for place, variant in enumerate(source.variants)
+                SchemaFiles(
+                    index, each, source.files[n] if source.files else [], reader, masks=masks
+                )
+                for n, each in enumerate(source.variants)
             ]
             for index, source in enumerate(sources)
         ]
-        self.members = [member for members in self.by_source for member in members]
+        self.schemas = [files for schemas in self.by_source for files in schemas]
         self._names = [self._names_in(index) for index in range(len(sources))]
         self._fields = [
-            {".".join(path): path for member in members for path in member.types if path[1:]}
-            for members in self.by_source
+            {".".join(path): path for files in schemas for path in files.types if path[1:]}
+            for schemas in self.by_source
         ]
         self._types: dict[FieldPath, Any] = {}
-        renames = (rename for member in self.members for rename in member.variant.file.renames)
+        renames = (rename for files in self.schemas for rename in files.variant.file.renames)
         self._respelled = tuple({".".join(path).casefold() + "." for path, _ in renames})
 
     def all_names(self, *, has_fill: bool) -> list[str]:
         """Every column. The sources of a mix must then have the same ones."""
-        kept = [
-            {name: None for name in names if not self._is_stray_index(name, has_fill)}
-            for index, source in enumerate(self.sources)
-            for names in [self._names_in(index, with_partitions=not source.is_prepared)]
-        ]
+        kept = []
+        for index, source in enumerate(self.sources):
+            own = self._names_in(index, with_partitions=not source.is_prepared)
+            kept.append({name: None for name in own if not self._is_stray_index(name, has_fill)})
         first = kept[0]
         for source, names in zip(self.sources, kept, strict=True):
             if names.keys() != first.keys():
@@ -283,9 +201,13 @@ class Catalog:
         if path[1:] or self.is_about_the_row(path):
             return False
         return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind)) and any(
-            path not in member.types and path[0] not in self.sources[member.source].partitions
-            for member in self.members
+            path not in files.types and path[0] not in self.sources[files.source].partitions
+            for files in self.schemas
         )
+
+    def holders(self, path: FieldPath) -> list[SchemaFiles]:
+        """The schemas that have this column, and rows."""
+        return [files for files in self.schemas if files.has_rows and path in files.types]
 
     def has(self, name: str) -> bool:
         pairs = zip(self._names, self._fields, strict=True)
@@ -311,17 +233,17 @@ class Catalog:
         if self.is_about_the_row(path):
             return _ABOUT_THE_ROW[path[0]]
         if path not in self._types and (holders := self._json_holders(path)):
-            self._types[path] = self._json_type(path, [member.types[path] for member in holders])
+            self._types[path] = self._json_type(path, [files.types[path] for files in holders])
         return self._unified(path)
 
     def is_changed(self, path: FieldPath, *later: "Catalog") -> bool:
         """Whether it holds JSON values that its type would change, here or in a `later` source."""
-        members = [m for each in (self, *later) for m in each.members]
+        schemas = [m for each in (self, *later) for m in each.schemas]
         if not any(each._json_holders(path) for each in (self, *later)):
             return False
-        if any(path in member.changed for member in members) or self.type_of(path) == JSON:
+        if any(path in files.changed for files in schemas) or self.type_of(path) == JSON:
             return True
-        kinds = [*dict.fromkeys(m.types[path] for m in members if m.has_rows and path in m.types)]
+        kinds = [*dict.fromkeys(m.types[path] for m in schemas if m.has_rows and path in m.types)]
         if not any(pa.types.is_nested(kind) or kind == JSON for kind in kinds):
             return False
         unified = pa.null()
@@ -352,11 +274,11 @@ class Catalog:
 
     def is_flat_json(self, path: FieldPath) -> bool:
         """Whether it is JSON, with no array or object in any file."""
-        kinds = [type_at(member.flat_schema.schema, path) for member in self._json_holders(path)]
+        kinds = [files.typed_views[path] for files in self._json_holders(path)]
         return bool(kinds) and all(map(is_flat, kinds))
 
     def _json_holders(self, path: FieldPath) -> list[SchemaFiles]:
-        return [m for m in self.members if m.is_json and m.has_rows and path in m.types]
+        return [files for files in self.holders(path) if files.is_json]
 
     def _json_type(self, path: FieldPath, kinds: list[Any]) -> Any:
         """As if all its lines were in one shard."""
@@ -385,7 +307,7 @@ class Catalog:
         _, low, high = number_range(0, 2**63, has_floats=has_floats)
         narrow = [pa.int64(), pa.uint64()] if has_floats else [pa.int64()]
         holders = [m for m in self._json_holders(path) if m.types[path] in narrow]
-        for column in (each for member in holders for each in member.values(path)):
+        for column in (each for files in holders for each in files.values(path)):
             nulls = null_mask(column)
             values = numbers(column) if nulls is None else numbers(column)[~nulls]
             if len(values) and (int(values.min()) < low or int(values.max()) > high):
@@ -394,18 +316,18 @@ class Catalog:
 
     def _unified(self, path: FieldPath) -> Any:
         while path not in self._types:
-            unified, witnesses = pa.null(), self._witnesses(path)
-            for place, witness in enumerate(witnesses):
+            unified, found_types = pa.null(), self._found_types(path)
+            for place, found in enumerate(found_types):
                 try:
-                    unified = unify(unified, witness[0])
+                    unified = unify(unified, found[0])
                 except Clash:
-                    self._settle(path, witnesses[:place], witness)
+                    self._settle(path, found_types[:place], found)
                     break
             else:
                 self._types[path] = unified
         return self._types[path]
 
-    def _settle(self, path: FieldPath, earlier: list[_Witness], last: _Witness) -> None:
+    def _settle(self, path: FieldPath, earlier: list[_FoundType], last: _FoundType) -> None:
         """Blank a type that clashes but has no values, since writers guess those; or raise."""
         routes = ((other, _clash(other[0], last[0])) for other in earlier)
         other, route = next((pair for pair in routes if pair[1] is not None), (earlier[-1], ()))
@@ -427,14 +349,14 @@ class Catalog:
             "column out with columns=[...]"
         )
 
-    def _witnesses(self, path: FieldPath) -> list[_Witness]:
-        found: list[_Witness] = []
-        for index, (source, members) in enumerate(zip(self.sources, self.by_source, strict=True)):
-            holders = [member for member in members if path in member.types]
+    def _found_types(self, path: FieldPath) -> list[_FoundType]:
+        found: list[_FoundType] = []
+        for index, (source, schemas) in enumerate(zip(self.sources, self.by_source, strict=True)):
+            holders = [files for files in schemas if path in files.types]
             # A file with no rows has a say only if no other has: writers guess its types.
-            heard = [member for member in holders if member.has_rows] or holders[:1]
-            found += [(member.types[path], member) for member in heard]
-            if path[0] in source.partitions and len(path) == 1 and len(holders) < len(members):
+            heard = [files for files in holders if files.has_rows] or holders[:1]
+            found += [(files.types[path], files) for files in heard]
+            if path[0] in source.partitions and len(path) == 1 and len(holders) < len(schemas):
                 found.append((pa.type_for_alias(source.partitions[path[0]]), index))
         return found
 
@@ -449,12 +371,12 @@ class Catalog:
             kind = self.type_of((name,))
         except (DataError, SpecError):
             return True
-        lacking = any(m.has_rows and (name,) not in m.types for m in self.members)
+        lacking = any(m.has_rows and (name,) not in m.types for m in self.schemas)
         needs_fill = pa.types.is_integer(kind) and not has_fill
         return (lacking and needs_fill) or not all(name in names for names in self._names)
 
     def _names_in(self, source: int, *, with_partitions: bool = True) -> dict[str, None]:
-        names = [name for member in self.by_source[source] for name in member.flat_schema.names]
+        names = [name for files in self.by_source[source] for name in files.flat_schema.names]
         return dict.fromkeys(
             [*names, *(self.sources[source].partitions if with_partitions else ())]
         )
@@ -469,7 +391,7 @@ class Catalog:
             for spelling, path in paths.items():
                 if spelling.casefold() == name.casefold():
                     return path
-        place = self.members[0].name if len(self.sources) == 1 else self.sources[source].label
+        place = self.schemas[0].name if len(self.sources) == 1 else self.sources[source].label
         known = [*self._names[source], *self._fields[source]]
         if self.sources[source].is_prepared:
             raise SpecError(
@@ -485,3 +407,148 @@ def _clash(first: Any, second: Any) -> Route | None:
     except Clash as clash:
         return clash.route
     return None
+
+
+class Sources:
+    """`first` has the sources of a mix's first stage, and each of `later` one of the others."""
+
+    def __init__(
+        self, sources: list[SourceSchemas], first: int | None, reader: FileReader, *, masks: bool
+    ) -> None:
+        self.first = Catalog(sources[:first], reader, masks=masks)
+        others = sources[len(self.first.sources) :]
+        self.later = [Catalog([source], reader, masks=masks) for source in others]
+        self.catalogs = [self.first, *self.later]
+
+    def type_of(self, name: str) -> Any:
+        """The type that holds a column's values in all sources. Raises if there is none."""
+        path = self.first.path_of(name)
+        unified = self.first.type_of(path)
+        for catalog in self.later:
+            kind = catalog.type_of(catalog.path_of(name))
+            try:
+                unified = unify(unified, kind)
+            except Clash as clash:
+                # Writers guess the type of a column that has no values.
+                holders = [files for files in catalog.schemas if path in files.types]
+                if not holders or any(m.file_with_values(path, clash.route) for m in holders):
+                    raise SpecError(
+                        f"Column {quoted(name)} is {printable(str(unified))} in "
+                        f"{self.first.sources[0].label} but {printable(str(kind))} in "
+                        f"{catalog.sources[0].label}, which joins the mix later; rewrite that "
+                        "source, or convert it with Source(..., prepare=...)"
+                    ) from None
+        return unified
+
+
+class Shapes:
+    """Whether the rows of a column have one shape, by its type, the metadata and its first rows.
+
+    Opening a row group takes time for each of its columns, so all `names` are looked at together.
+    """
+
+    def __init__(self, catalog: Catalog, names: Iterable[str]) -> None:
+        self._catalog = catalog
+        self._paths = list(dict.fromkeys(map(catalog.path_of, names)))
+        self._seen: dict[SchemaFiles, dict[FieldPath, Dims]] = {}
+
+    def settled(self, path: FieldPath, dims: Dims, *, inner_only: bool) -> Dims:
+        """`dims`, with the sizes that hold throughout. `inner_only` lets the first vary."""
+        if None not in dims[inner_only:]:
+            return dims
+        sources, found = self._catalog.sources, []
+        for index, source in enumerate(sources):
+            schemas, counts = self._holders(index, path)
+            if not schemas or (not inner_only and not _agree(counts)):
+                return dims
+            try:
+                seen = self._first_group(schemas[0], path)
+            except Corruption:
+                if not schemas[0].masks:
+                    raise
+                known = math.prod(size for size in dims if size)
+                guess = min(counts) // known if dims.count(None) == 1 and not inner_only else None
+                seen = tuple(size or guess for size in dims)
+            if inner_only:
+                seen = (dims[0], *seen[1:])
+            if not all(seen[inner_only:]):
+                return dims
+            if not inner_only and {math.prod(size or 0 for size in seen)} != counts:
+                return dims
+            found.append(seen)
+            if seen != found[0]:
+                raise SpecError(
+                    f"Column {quoted('.'.join(path))} has rows of shape {found[0]} in "
+                    f"{sources[0].label} but {seen} in {source.label}; give them one length "
+                    "with Column(..., length=...)"
+                )
+        return found[0]
+
+    def byte_lengths(self, path: FieldPath) -> set[int]:
+        """The least and the most bytes of a binary value in each source's first row group."""
+        import pyarrow.compute as pc
+
+        sizes: set[int | None] = set()
+        for schemas in self._catalog.by_source:
+            for files in [m for m in schemas if m.has_rows and path in m.types][:1]:
+                try:
+                    for columns in files.first_group([path]):
+                        if not is_blank(column := decoded(columns[path])):
+                            sizes.update(pc.min_max(pc.binary_length(column)).as_py().values())
+                except Corruption:
+                    if not files.masks:
+                        raise
+        return {size for size in sizes if size is not None}
+
+    def _holders(self, source: int, path: FieldPath) -> tuple[list[SchemaFiles], set[int]]:
+        """The schemas that have the column, and how many values a row their metadata shows."""
+        schemas = [
+            files
+            for files in self._catalog.by_source[source]
+            if files.has_rows and not pa.types.is_null(files.types.get(path, pa.null()))
+        ]
+        return schemas, {_values_a_row(files, path) for files in schemas}
+
+    def _first_group(self, files: SchemaFiles, path: FieldPath) -> Dims:
+        if files not in self._seen:
+            self._seen[files] = {}
+            paths = [other for other in self._paths if self._looks_regular(files, other)]
+            # A damaged column must not decide for the others, so then each is read alone.
+            with contextlib.suppress(DataError):
+                self._seen[files] = self._measure(files, paths)
+        return self._seen[files].get(path) or self._measure(files, [path])[path]
+
+    def _looks_regular(self, files: SchemaFiles, path: FieldPath) -> bool:
+        dims, element = dims_of(files.types.get(path, pa.null()))
+        if not dims or element.num_fields or is_text(element) or is_bytes(element):
+            return False
+        is_open = None in dims_of(self._catalog.type_of(path))[0]
+        return is_open and (len(dims) > 1 or _agree({_values_a_row(files, path)}))
+
+    def _measure(self, files: SchemaFiles, paths: list[FieldPath]) -> dict[FieldPath, Dims]:
+        dims = {path: dims_of(self._catalog.type_of(path))[0] for path in paths}
+        sizes = {path: [set() if n is None else {n} for n in dims[path]] for path in paths}
+        for columns in files.first_group(paths) if paths else ():
+            for path, column in columns.items():
+                last = max(level for level, size in enumerate(dims[path]) if size is None)
+                for level in range(last + 1):
+                    lengths, column = list_parts(decoded(column))
+                    if dims[path][level] is None and len(lengths):
+                        sizes[path][level] |= {int(lengths.min()), int(lengths.max())}
+        return {
+            path: tuple(min(seen) if len(seen) == 1 else None for seen in sizes[path])
+            for path in paths
+        }
+
+
+def _agree(counts: set[int]) -> bool:
+    return len(counts) == 1 and min(counts) > 0
+
+
+def _values_a_row(files: SchemaFiles, path: FieldPath) -> int:
+    leaves = files.flat_schema.leaves_of([path])
+    if len(leaves) != 1:
+        return 0
+    if leaves[0] in files.measures:
+        return files.variant.lengths[files.measures[leaves[0]]]
+    return files.flat_schema.leaves[leaves[0]].repeats

@@ -1,4 +1,9 @@
-"""From an Arrow column to a NumPy array of the output's shape and dtype."""
+"""From an Arrow column to a NumPy array of the output's shape and dtype.
+
+A reader may do this itself for a `Target`, and write the values straight into their records. It is
+never bound to: where a value or a null does not fit, it gives the column as the file has it, and
+`dense_values` decides what that means.
+"""
 
 import contextlib
 import functools
@@ -29,6 +34,7 @@ from .arrays import (
     null_mask,
     numbers,
     plain_type,
+    validity,
 )
 from .casts import (
     BadValue,
@@ -41,10 +47,6 @@ from .casts import (
     time_counts,
 )
 
-# MERGED:
-# From an Arrow column to a NumPy array of the output's shape and dtype.
-
-
 Mask = NDArray[np.bool_] | None
 
 
@@ -53,7 +55,7 @@ def dense_values(column: Any, output: Dense) -> tuple[NDArray[Any], Integers | N
 
     The result may be a view of the column. For a stack, `output` is one of its `parts()`.
     """
-    if output.length is None:
+    if output.column.max_length is None:
         return _final(_unpacked(column, output), output.source_shape, output), None
     content, kept = list_values(column, output)
     padded = np.empty((len(column), *output.source_shape), dtype_of(output.dtype))
@@ -64,9 +66,10 @@ def dense_values(column: Any, output: Dense) -> tuple[NDArray[Any], Integers | N
 def list_values(column: Any, output: Dense) -> tuple[Bytes, Integers]:
     """The bytes of the values that all lists keep, joined, and how many each keeps."""
     lengths, items = list_parts(_unwrapped(_unpacked(column, output)))
-    kept = lengths if output.length is None else np.minimum(lengths, output.length)
+    most = output.column.max_length
+    kept = lengths if most is None else np.minimum(lengths, most)
     if (kept < lengths).any():
-        starts = np.cumsum(lengths) - (kept if output.keeps_last else lengths)
+        starts = np.cumsum(lengths) - (kept if output.column.keep == "last" else lengths)
         items = conform(items, plain_type(items.type)).take(from_numpy(ramps(starts, kept)))
     values = np.ascontiguousarray(_final(items, output.source_shape[1:], output))
     return values.reshape(-1).view(np.uint8), kept
@@ -76,8 +79,10 @@ def place_lists(content: Bytes, lengths: Integers, output: Dense, padded: NDArra
     """Write what `list_values` gave into the rows of `padded`, and pad the rest of each."""
     rows, length, *inner = padded.shape
     item_bytes = math.prod(inner) * padded.itemsize
-    starts = np.arange(rows) * length + (length - lengths if output.pads_left else 0)
-    padded[...] = constant("pad", output.pad, padded.dtype)
+    starts = np.arange(rows) * length + (
+        length - lengths if output.column.pad_side == "left" else 0
+    )
+    padded[...] = constant("pad", output.column.pad, padded.dtype)
     out = padded.reshape(-1).view(np.uint8)
     kernels.place_runs(content, starts * item_bytes, lengths * item_bytes, out)
 
@@ -89,11 +94,10 @@ def _unpacked(column: Any, output: Dense) -> Any:
 def _final(column: Any, shape: tuple[int, ...], output: Dense) -> NDArray[Any]:
     dtype = dtype_of(output.dtype)
     first = dtype_of(output.via) if output.via else dtype
-    lossy = is_float(first) if output.via else output.lossy
-    values = filled(
-        column, shape, first, output.fill, lossy=lossy, raw=output.raw, unit=output.unit
-    )
-    return cast(values, dtype, lossy=output.lossy)
+    lossy = is_float(first) if output.via else output.is_lossy
+    fill, unit = output.column.fill, output.column.unit or ""
+    values = filled(column, shape, first, fill, lossy=lossy, raw=output.raw, unit=unit)
+    return cast(values, dtype, lossy=output.is_lossy) if output.via else values
 
 
 def filled(
@@ -195,17 +199,9 @@ def _as_lists(column: Any, dtype: np.dtype[Any]) -> Any:
     if len(odd := sizes[sizes % dtype.itemsize != 0]):
         raise BadValue(f"has a value of {odd[0]} bytes, which is no whole number of {dtype.name}")
     items = from_numpy(content.view(f"u{dtype.itemsize}"))
-    validity = None if absent is None else pa.py_buffer(np.packbits(~absent, bitorder="little"))
     ends = pa.py_buffer(np.concatenate([[0], np.cumsum(sizes // dtype.itemsize)]))
     kind = pa.large_list(items.type)
-    return pa.Array.from_buffers(kind, len(column), [validity, ends], children=[items])
-
-
-# MERGED:
-# Columns that a reader may give in the form that blocks need, so that no later step has work.
-#
-# A reader is never bound to do so. Where a value or a null does not fit, it gives the column as the
-# file has it, and `dense.py` decides what that means.
+    return pa.Array.from_buffers(kind, len(column), [validity(absent), ends], children=[items])
 
 
 class Target:
@@ -218,7 +214,7 @@ class Target:
     def __init__(self, name: str, output: Dense, offset: int) -> None:
         self.name, self.offset, self.dtype = name, offset, dtype_of(output.dtype)
         self.length = output.source_shape[0] if output.source_shape else None
-        self.is_plain_cast = not (output.via or output.unit)
+        self.is_plain_cast = not (output.via or output.column.unit)
         self.worked_out: dict[tuple[bytes, str], Any] = {}
         #: Single values, from an Arrow array. It keeps no reference to this target.
         self.convert = functools.partial(_converted, replace(output, source_shape=()))
@@ -226,7 +222,7 @@ class Target:
     @staticmethod
     def suits(output: Dense) -> bool:
         shape = output.source_shape
-        return not output.raw and output.length is None and len(shape) <= 1 and all(shape)
+        return not output.raw and not output.column.is_list and len(shape) <= 1 and all(shape)
 
     def fill(self, kind: Any) -> bytes:
         """What a null of this type becomes; empty if it cannot be delivered."""

@@ -1,5 +1,6 @@
 """Finds the values that would stop a run, for `shmloader inspect`."""
 
+import dataclasses
 import datetime
 from collections.abc import Iterator
 from typing import Any
@@ -15,13 +16,13 @@ from shmloader.protocol.requests import Bounds, Diagnose, Diagnosis, Finding
 from shmloader.text import quoted
 
 from ..blocks.writer import BlockWriter
-from ..collate.stack import dims_of
 from ..formats.shard import Shard, reading
 from ..reading.cache import open_shard, remember
 from ..reading.ranges import RangeReader, where
 from ..schema.arrays import NUMPY, decoded, list_parts, plain_type
 from ..schema.casts import BadValue, NullValue, WrongLength
 from ..schema.dense import dense_values, list_values
+from ..schema.unify import dims_of
 from ..storage.handle import Corruption
 
 
@@ -76,7 +77,7 @@ def _signs(bounds: tuple[Any, Any, bool] | None, output: Dense) -> Iterator[str]
         yield "unknown"
         return
     low, high, has_nulls = bounds
-    if has_nulls and output.fill is None:
+    if has_nulls and output.column.fill is None:
         yield "null"
     if isinstance(low, int) and output.dtype != "bool":
         limits = np.iinfo(narrowed(output.dtype))
@@ -126,7 +127,7 @@ class Examiner:
                     key = (output.name, kind)
                     found.setdefault(key, Finding(*key, text, longest))
             for host in request.recipe.host:
-                if host.name in measured and not host.form:
+                if host.name in measured and not host.collation:
                     key, longest = (host.name, "ragged"), _longest(chunk.columns[host.source])
                     if longest > (found[key].longest if key in found else 0):
                         found[key] = Finding(*key, where(row_range), longest)
@@ -140,7 +141,7 @@ def _faults(column: Any, output: Dense, narrows: bool) -> Iterator[tuple[str, Ba
             convert(column, output)
         except NullValue as error:
             yield "null", error
-            output = replace(output, fill=0)
+            output = replace(output, column=dataclasses.replace(output.column, fill=0))
     except BadValue as error:
         yield "length" if isinstance(error, WrongLength) else "cast", error
         return
