@@ -147,7 +147,7 @@ def run(options: argparse.Namespace) -> int:
     for source, entry, columns in zip(index.sources, report["sources"], sortings, strict=True):
         entry["sorted_by"] = [column._asdict() for column in columns]
         problems += sorting_problems(source, columns, spec)
-    runs = spec.transform or index.recipe.images
+    runs = spec.transform or index.recipe.is_slow
     if options.verify and runs and all(p.severity != "error" for p in problems):
         # A client that fell back on the default folder would warn, and that is no problem.
         folder = store.folder.path if store.is_open else None

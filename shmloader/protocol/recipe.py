@@ -262,21 +262,6 @@ class Collation(Record, frozen=True):
         return replace(self, arrays=arrays, items=self.items and self.items.narrowed())
 
 
-class Padded:
-    """TODO: goes with `Host.form` and `Recipe.images`, once the job asks the recipe instead."""
-
-    def __init__(self, collation: Collation) -> None:
-        self._collation, self.to_bucket = collation, not collation.needs_global_batch
-
-    def outputs(self, name: str, rows: int, length: int = 0) -> Outputs:
-        return self._collation.outputs(rows, length)
-
-
-class _Form:
-    def __init__(self, collation: Collation) -> None:
-        self.outputs = Padded(collation).outputs
-
-
 class Host(Record, frozen=True):
     """A column that blocks keep as Arrow. Without a `collation`, it is delivered so too.
 
@@ -290,11 +275,6 @@ class Host(Record, frozen=True):
     @property
     def source(self) -> FieldPath:
         return self.sources[0]
-
-    @property
-    def form(self) -> Any:
-        kind = Padded if self.collation and self.collation.collator == "PaddedLists" else _Form
-        return self.collation and kind(self.collation)
 
 
 class TokenColumn(Record, frozen=True):
@@ -416,10 +396,6 @@ class Recipe(Record, frozen=True):
         """Whether two batches of as many rows may differ in bytes."""
         has_arrow = len(self.collations) < len(self.host)
         return has_arrow or any(VARIES in shape for _, _, shape in self.collated_arrays(1))
-
-    @property
-    def images(self) -> list[Collation]:
-        return [collation for collation in self.collations if collation.is_slow]
 
     @property
     def is_slow(self) -> bool:

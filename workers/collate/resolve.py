@@ -39,7 +39,7 @@ from shmloader.text import printable, quoted
 
 from ..formats.shard import Shard
 from ..formats.views import field_paths
-from ..reading.cache import open_shard, remember
+from ..reading.cache import open_shard
 from ..reading.ranges import RangeReader
 from ..schema.arrays import NUMPY, is_list, is_text, range_index, unit_of
 from ..schema.catalog import Catalog, SchemaFiles, Shapes, Sources
@@ -138,7 +138,6 @@ class _FileReader:
 
     def open(self, indexed: IndexedFile) -> Shard:
         handle, shard = open_shard(indexed.file, indexed.digest, indexed.etag, self._storage)
-        remember(indexed.file, self._storage, handle, shard)
         handle.close()
         return shard
 

@@ -17,7 +17,7 @@ from shmloader.text import quoted
 
 from ..blocks.writer import BlockWriter
 from ..formats.shard import Shard, reading
-from ..reading.cache import open_shard, remember
+from ..reading.cache import open_shard
 from ..reading.ranges import RangeReader, where
 from ..schema.arrays import NUMPY, decoded, list_parts, plain_type
 from ..schema.casts import BadValue, NullValue, WrongLength
@@ -30,7 +30,6 @@ def suspicions(recipe: Recipe, row_range: RowRange) -> list[str]:
     """A label for each null or wide integer that the range's metadata points to."""
     handle, shard = open_shard(row_range.file, row_range.digest, row_range.etag, recipe.storage)
     try:
-        remember(row_range.file, recipe.storage, handle, shard)
         with reading(handle):
             return [
                 f"{sign} {path}"
@@ -52,7 +51,6 @@ def _bounds(shard: Shard, row_range: RowRange, path: FieldPath) -> tuple[Any, An
 def bounds_of(request: Bounds, row_range: RowRange) -> list[tuple[int | str, int | str] | None]:
     handle, shard = open_shard(row_range.file, row_range.digest, row_range.etag, request.storage)
     try:
-        remember(row_range.file, request.storage, handle, shard)
         with reading(handle):
             return [_ends(shard, row_range, path) for path in request.paths]
     finally:

@@ -47,8 +47,9 @@ def small_row_groups_too(monkeypatch):
     monkeypatch.setattr(group, "_FAST_TEXT_BYTES", 1)
 
 
-def dense(dtype, fill=None, lossy=False, shape=(), **options):
-    return Dense("t", (("t",),), dtype, shape, shape, fill=fill, lossy=lossy, **options)
+def dense(dtype, fill=None, lossy=False, shape=(), unit=None, via=""):
+    column = Column("t", dtype=dtype if lossy else None, fill=fill, unit=unit)
+    return Dense("t", column, (("t",),), dtype, shape, shape, via=via)
 
 
 def steps(cursor, rows, output, name):

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from msgspec.structs import replace
 
-from shmloader import Client, DataError, Prepare, Spec
+from shmloader import Client, Column, DataError, Prepare, Spec
 from shmloader.protocol.recipe import Dense, File, Recipe
 from shmloader.workers.formats.identify import read_footers
 from shmloader.workers.formats.parquet import checks, pages, shard
@@ -113,7 +113,7 @@ def refused_flips(path, seed, trials):
 
 def delivered(ranges, placed=False):
     """The values of each piece that can be read, by row. A failed piece does not end the rest."""
-    output = Dense("t", (("t",),), "int64", (), fill=-1)
+    output = Dense("t", Column("t", fill=-1), (("t",),), "int64", ())
     reader = RangeReader(Recipe(()), [("t",)], [Target("t", output, 0)] * placed, 8)
     rows = {}
     with contextlib.closing(reader):
