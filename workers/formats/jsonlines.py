@@ -141,7 +141,7 @@ def _extended(text: Bytes, held: int, data: Bytes, size: int) -> Bytes:
 
 
 def _skip_line(content: Unpacked, stop: int | None) -> bool:
-    """False if the text, or the stretch, ends first."""
+    """False if the text, or the input range, ends first."""
     try:
         while (stop is None or content.position < stop) and (data := content.some(_STEP_BYTES)):
             if (found := data.find(b"\n")) >= 0:
@@ -174,7 +174,7 @@ def _part(
 
 
 def lines_before(input_range: InputRange, storage: bytes) -> int:
-    """How many lines start before a stretch, to number one in an error."""
+    """How many lines start before an input range, to number one in an error."""
     if not input_range.start:
         return 0
     count, stop = 1, input_range.start - 1
