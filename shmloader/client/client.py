@@ -224,7 +224,7 @@ class Client:
         def load() -> None:
             from .resume import past_of
 
-            past = past_of(state_dict, self._own_past, self._spec, self._session.workers)
+            past = past_of(state_dict, self._own_past, self._spec)
             lanes, index, is_recounted = past.locate(state_dict)
             self._has_loaded = True
             self._stream.follow_ranks(lanes)

@@ -6,27 +6,21 @@ the state of the same `Spec` without schedules.
 """
 
 import bisect
-import contextlib
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shmloader.dataset.dataset import Dataset, SourceRanges
-from shmloader.dataset.select import POSITIONAL
-from shmloader.errors import ShmloaderError, StateError
+from shmloader.dataset import legacy
+from shmloader.dataset.dataset import Dataset
+from shmloader.errors import StateError
 from shmloader.order.batches import BatchSampler
-from shmloader.protocol import messages, requests
+from shmloader.protocol import messages
 from shmloader.protocol.digests import short_digest
-from shmloader.protocol.recipe import RowRange
-from shmloader.protocol.requests import Workers
 from shmloader.spec import Spec, sizes_that_split
 
 from . import state
 from .stream import make_sampler
 
 _DIGEST_CHARACTERS = 16
-#: Marks a state whose split 0.2.0 would have made otherwise. It is never compared.
-SPLIT = "split"
 
 
 class Loaded(NamedTuple):
@@ -43,7 +37,7 @@ class Past:
     def __init__(self, spec: Spec, index: Dataset, order: BatchSampler) -> None:
         self.index = index
         self._order, self._settings = order, order.settings
-        self._advice = index.state_advice
+        self._advice, self._marks = legacy.advice(index), legacy.marks(index)
         #: By the count of sources that have begun.
         self._identities = {
             count: state.identity(spec, index.first(count), order) for count in index.data_digests
@@ -62,8 +56,7 @@ class Past:
         return own
 
     def save(self, index: int, lanes: int, epoch: int, step: int) -> dict[str, Any]:
-        saved = state.save(self.identity(index), lanes, epoch, step)
-        return saved | {SPLIT: 2} if self.index.with_legacy_split else saved
+        return state.save(self.identity(index), lanes, epoch, step) | self._marks
 
     differences = staticmethod(state.differences)
 
@@ -115,90 +108,10 @@ def _digest(entries: Sequence[tuple[int, Any]]) -> str:
     return f"(#{short_digest([messages.encode(entries)])[:_DIGEST_CHARACTERS]})"
 
 
-# States of 0.2.0 that bring their own index, and so their own order.
-#
-# That release split after `prepare`, knew files by their base names alone, and listed stray files
-# among loose ones. Such a state loads where it had the rows that there are today. Otherwise going
-# on would train on rows that are held out now, or on no images, so it is refused.
+def past_of(state: Any, own: Past, spec: Spec) -> Past:
+    """The past that a state is to be located in: `own`, or that of an earlier release's dataset."""
 
+    def past(dataset: Dataset) -> Past:
+        return own if dataset is own.index else Past(spec, dataset, make_sampler(spec, dataset, 1))
 
-def past_of(state: Any, own: Past, spec: Spec, workers: Workers) -> Past:
-    """The past that a state is to be located in: `own`, or that of the split as it once was."""
-    index = own.index
-    if not isinstance(state, Mapping) or state.get("filter") is None:
-        return own
-    is_split_before = index.with_legacy_split is not None and SPLIT not in state
-    if not is_split_before and index.with_strays is None:
-        return own
-    with contextlib.suppress(StateError):
-        own.locate(state)
-        return own
-    if index.with_legacy_split is None or not is_split_before:
-        return _past_with_strays(state, own, spec)
-    assert spec.subset is not None
-    legacy = index.with_legacy_split()
-    past = Past(spec, legacy, make_sampler(spec, legacy, 1))
-    past.locate(state)
-    for now, then in zip(index.sources, legacy.sources, strict=True):
-        if _has_same_rows(workers, now, then, by_column=spec.subset.by not in POSITIONAL):
-            continue
-        how = (
-            "split the rows that prepare had made, so that one source row could feed several parts"
-            if now.metadata.is_prepared
-            else "split files of one name in different folders alike"
-        )
-        raise StateError(
-            f"The state was saved with another split of {now.metadata.label}: shmloader 0.2.0 "
-            f"{how}. This part has other rows now. Start afresh; or, to go on with the old rows, "
-            "give "
-            f"dataclasses.replace(spec, subset={dataclasses.replace(spec.subset, legacy=True)!r}), "
-            "and legacy=True to the other parts too."
-        )
-    return past
-
-
-def _past_with_strays(state: Mapping[str, Any], own: Past, spec: Spec) -> Past:
-    """`own`, unless the state counted stray files, and its filter left them all out."""
-    index = own.index
-    if index.with_strays is None or state.get("data") in index.data_digests.values():
-        return own
-    with contextlib.suppress(ShmloaderError):
-        old = index.with_strays()
-        past = Past(spec, old, make_sampler(spec, old, 1))
-        past.locate(state)
-        pairs = zip(index.sources, old.sources, strict=True)
-        # A folder of stray files was a class, which must not have moved another's label.
-        has_same_labels = old.classes[: len(index.classes)] == index.classes
-        if has_same_labels and all(now.rows == then.rows for now, then in pairs):
-            return past
-    return own
-
-
-def _has_same_rows(
-    workers: Workers, now: SourceRanges, then: SourceRanges, *, by_column: bool
-) -> bool:
-    if not now.metadata.is_prepared or now.metadata.files == then.metadata.files:
-        return now.filter_digest == then.filter_digest
-    if by_column:
-        # Both keep the same values, unless prepare joins rows. Its random draws may differ.
-        return now.rows == then.rows
-    return _digests(workers, now) == _digests(workers, then)
-
-
-def _digests(workers: Workers, source: SourceRanges) -> list[bytes]:
-    """Of the rows that the split keeps of each prepared entry, unless those are none."""
-    found = source.metadata
-    tasks = []
-    for file, footer in zip(found.files, found.footers, strict=True):
-        ranges, first_row = [], file.first_row
-        for group, rows in enumerate(footer.rows):
-            ranges.append(
-                RowRange(file, footer.digest, footer.etag, group, first_row, 0, rows, rows)
-            )
-            first_row += rows
-        if any(footer.rows) and file.entry:
-            tasks.append((f"the comparing of the rows of {found.label}", [ranges]))
-    digests = workers.ask(
-        requests.Digest(), tasks, bytes, activity="Comparing rows", remember=False
-    )
-    return [digest for digest in digests if digest]
+    return past(legacy.dataset_for(state, own.index, lambda dataset: past(dataset).locate(state)))

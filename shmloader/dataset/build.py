@@ -6,7 +6,7 @@ source is cut into row ranges, which are counted.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,6 @@ from msgspec.structs import replace
 
 from shmloader.cache.store import Store, with_repair
 from shmloader.capture.shipping import Shipped, ship
-from shmloader.names import FILE
 from shmloader.order import manifest
 from shmloader.order.indices import Integers
 from shmloader.protocol import messages, requests
@@ -22,7 +21,7 @@ from shmloader.protocol.blocks import layout_of
 from shmloader.protocol.digests import short_digest
 from shmloader.protocol.recipe import File, Recipe
 from shmloader.protocol.requests import Workers
-from shmloader.spec import GROUP, Prepare, Source, Spec, mix_of, read_sources
+from shmloader.spec import Prepare, Source, Spec, mix_of, read_sources
 from shmloader.system.credentials import pickled_storage
 
 from .classes import decodes_files, with_labels
@@ -32,12 +31,11 @@ from .columns import (
     keys_read,
     pickled_filter,
     resolve,
-    state_advice,
     wanted_names,
 )
 from .convert import ConvertStep
 from .count import CountStep, cut_ranges, first_readable
-from .dataset import Dataset, SourceRanges
+from .dataset import Dataset, Origin, SourceRanges
 from .prepare import PrepareStep
 from .select import FilterStep, SplitStep, check_rows_stay_put
 from .source import FileMetadata, list_source, metadata
@@ -142,6 +140,9 @@ class _Builder:
     def build(self) -> Dataset:
         return with_repair(self._attempt, lambda: self.context.store.renew(now=True))
 
+    def rebuild(self, **changes: Any) -> Dataset:
+        return dataclasses.replace(self, **changes).build()
+
     def _attempt(self) -> Dataset:
         context = self.context
         spec, workers, storage = context.spec, context.workers, context.storage
@@ -170,24 +171,19 @@ class _Builder:
         if spec.on_error == "mask" and not layout_of(recipe).has_own_items and not self.tolerant:
             recipe = replace(recipe, placeholder=first_readable(workers, ranges, recipe))
 
-        all_metadata = [source.metadata for source in ranges]
+        is_split = any(each.is_split for each in pipelines)
         steps = [each.stored_step for each in pipelines if each.stored_step is not None]
         return Dataset(
             recipe,
             resolution.host_types,
             ranges,
-            _data_digests(spec, all_metadata, recipe),
+            _data_digests(spec, [source.metadata for source in ranges], recipe),
             context.store,
             steps,
+            Origin(context, listings, is_split, labelled.state_advice, self.rebuild),
             json_outputs=resolution.json_outputs,
             unread_lists=resolution.unread_lists,
-            with_legacy_split=self._with_legacy_split(listings, pipelines),
-            with_strays=self._with_strays(),
             classes=labelled.classes,
-            state_advice="".join(listing.state_advice for listing in listings)
-            + labelled.state_advice
-            + state_advice(all_metadata, recipe)
-            + _json_advice(steps),
         )
 
     def _list(self, source: Source, prepare: Shipped | None) -> requests.Listing:
@@ -217,26 +213,6 @@ class _Builder:
             for files, loose in zip(all_files, sizes, strict=True)
         ]
 
-    def _with_legacy_split(
-        self, listings: list[requests.Listing], pipelines: list[_Pipeline]
-    ) -> Callable[[], Dataset] | None:
-        spec = self.context.spec
-        if (subset := spec.subset) is None or subset.legacy:
-            return None
-        has_namesakes = subset.by in (None, FILE, GROUP) and any(each.folders for each in listings)
-        if not has_namesakes and not any(each.is_split for each in pipelines):
-            return None
-        spec = dataclasses.replace(spec, subset=dataclasses.replace(subset, legacy=True))
-        context = dataclasses.replace(self.context, spec=spec)
-        return dataclasses.replace(self, context=context, keeps_strays=False).build
-
-    def _with_strays(self) -> Callable[[], Dataset] | None:
-        spec = self.context.spec
-        for source in read_sources(spec):
-            if source.is_loose and (spec.filter is not None or source.filter is not None):
-                return dataclasses.replace(self, keeps_strays=True).build
-        return None
-
 
 def _data_digests(spec: Spec, all_metadata: list[FileMetadata], recipe: Recipe) -> dict[int, str]:
     """A stored format: states hold these."""
@@ -254,15 +230,6 @@ def _data_digests(spec: Spec, all_metadata: list[FileMetadata], recipe: Recipe) 
     mix = mix_of(spec)
     counts = [1] if mix.is_joined else mix.begun_counts
     return {count: short_digest(encoded[:count]) for count in counts}
-
-
-def _json_advice(steps: list[StoredStep[Any, Any]]) -> str:
-    if not any(isinstance(step, PrepareStep) and step.reads_json for step in steps):
-        return ""
-    return (
-        " If shmloader 0.2 saved it: that gave prepare nested JSON with keys added or numbers "
-        "changed, and no Spec gives those rows any more."
-    )
 
 
 def _content(file: File, footer: requests.Footer) -> tuple[int, bytes | str]:

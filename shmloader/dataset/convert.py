@@ -165,7 +165,7 @@ class ConvertStep(StoredStep[InputRange, Converted]):
             try:
                 return action()
             except LostEntryError as error:
-                needed.update(a for a in self._makers if os.fsdecode(a).endswith(error.entry))
+                needed.update(a for a in self._makers if error.entry in os.fsdecode(a))
                 raise
 
         return with_repair(attempt, lambda: self.remake(needed))

@@ -19,11 +19,12 @@ from shmloader.order.indices import Integers
 from shmloader.order.manifest import Manifest
 from shmloader.protocol.ranges import RangeTable
 from shmloader.protocol.recipe import Recipe, RowRange
+from shmloader.protocol.requests import Listing
 from shmloader.text import shown
 
 from .groups import Grouping
 from .source import FileMetadata
-from .step import StoredStep
+from .step import Context, StoredStep
 
 
 class Parts(NamedTuple):
@@ -93,6 +94,19 @@ class SourceRanges:
         return self.table.ranges(places)
 
 
+class Origin(NamedTuple):
+    """How a dataset was built, for loading the states of releases that built it otherwise.
+
+    `rebuild` builds it again, with other values for fields of the builder in `build.py`.
+    """
+
+    context: Context
+    listings: list[Listing]
+    splits_before_prepare: bool
+    class_advice: str
+    rebuild: Callable[..., "Dataset"]
+
+
 @dataclass(frozen=True)
 class Dataset:
     """All that is known of the data. `sources` are those that ever have a weight, by number.
@@ -107,17 +121,12 @@ class Dataset:
     store: Store
     #: The steps whose rows lie in the store.
     steps: list[StoredStep[Any, Any]]
-    #: Builds the index under the split of 0.2.0, if that would be another.
-    with_legacy_split: Callable[[], "Dataset"] | None = None
-    #: Builds it with the stray files that 0.2.0 listed, if a filter may have left those out.
-    with_strays: Callable[[], "Dataset"] | None = None
+    origin: Origin
     #: The outputs whose objects an earlier release changed, by delivering them as structs.
     json_outputs: tuple[str, ...] = ()
     #: The sources' columns of lists that a `Pack` leaves out.
     unread_lists: tuple[str, ...] = ()
     classes: tuple[str, ...] = ()
-    #: What may load a state of an earlier release, if its data differs.
-    state_advice: str = ""
 
     @property
     def data_digest(self) -> str:

@@ -12,7 +12,7 @@ from ..blocks.sampling import GroupsOfRange
 from ..blocks.writer import kind_of
 from ..collate.pack import lengths_of, naming
 from ..formats.shard import Shard
-from ..reading.cache import open_shard, remember
+from ..reading.cache import open_shard
 from ..reading.ranges import Chunk, RangeReader, columns_for, keeps_whole, kept_rows, own_filter
 from ..storage.handle import Corruption
 
@@ -84,7 +84,6 @@ class Counter:
         handle, shard = open_shard(
             row_range.file, row_range.digest, row_range.etag, storage, row_range.group
         )
-        remember(row_range.file, storage, handle, shard)
         handle.close()
         return shard
 
