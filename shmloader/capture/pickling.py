@@ -333,7 +333,8 @@ def _capture(transform: Callable[..., Any], reach: Reach, role: str) -> tuple[Co
     except Exception as error:
         raise SpecError(
             f"The {role} {transform!r} cannot be sent to workers ({type(error).__name__}: "
-            f"{error}); open files, locks and connections inside it, not outside"
+            f"{error}); open files, locks and connections inside it, not outside",
+            code="cannot_ship",
         ) from error
     settings = messages.encode(pickle_settings(reach, context))
     modules = _users_modules(context.imports)
@@ -375,7 +376,8 @@ def _capture(transform: Callable[..., Any], reach: Reach, role: str) -> tuple[Co
 def _too_large() -> SpecError:
     return SpecError(
         f"The function and its modules are over the limit of {size_text(MAX_CODE_BYTES)}; "
-        "have it load large data from a file"
+        "have it load large data from a file",
+        code="cannot_ship",
     )
 
 

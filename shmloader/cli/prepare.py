@@ -168,7 +168,8 @@ class RayWorkers:
         if isinstance(answered, str):
             raise ServiceError(
                 f"The Ray node {answered} does not have this release of shmloader; "
-                "install the same one on every node"
+                "install the same one on every node",
+                code="version_mismatch",
             )
         results, warnings, failure = answered
         for text in warnings:

@@ -207,7 +207,7 @@ def metadata(
     label = label_of(source.paths)
     if source.is_loose:
         if not listing.files:
-            raise SpecError(f"{label} has no file; check the path")
+            raise SpecError(f"{label} has no file; check the path", code="no_files")
         return convert(label, source.format, listing, [])
     responses = read_footers(workers, listing.files, storage)
     format, places = row_files(label, source.format, listing, responses)
@@ -241,7 +241,9 @@ def metadata(
         if reasons := left_out or [other.message for other in strays]:
             raise DataError(f"{label} has no readable Parquet or Arrow file: {reasons[0]}")
         such = f" ({others[0].message})" if others else ""
-        raise SpecError(f"{label} has no Parquet or Arrow file{such}; check the path")
+        raise SpecError(
+            f"{label} has no Parquet or Arrow file{such}; check the path", code="no_files"
+        )
     refuse_copies(workers, listing, files, footers, storage)
     for text in left_out:
         workers.warn(f"Leaving out a file: {text}")

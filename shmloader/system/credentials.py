@@ -47,7 +47,8 @@ def pickled_storage(options: Mapping[str, Any] | None, paths: list[str]) -> byte
         return pickle.dumps((options, ambient))
     except Exception as error:
         raise SpecError(
-            f"storage_options cannot be sent to workers ({type(error).__name__}); use plain values"
+            f"storage_options cannot be sent to workers ({type(error).__name__}); use plain values",
+            code="cannot_ship",
         ) from None
 
 

@@ -61,7 +61,9 @@ class Transform:
                 raise
             raise TransformError(
                 f"The transform raised {type(error).__name__} {place}; mend it, or skip the batch "
-                f"with client.reset(client.epoch, client.step + 1).\n{usercode.traceback_of(error)}"
+                "with client.reset(client.epoch, client.step + 1).\n"
+                + usercode.traceback_of(error),
+                code="function_raised",
             ) from (error if self._code is None else None)
         finally:
             with contextlib.suppress(AttributeError, OSError, ValueError):  # It may be closed.
@@ -154,7 +156,8 @@ class Transform:
         except ChangedValue as error:
             raise DataError(
                 f"{about} {error.fact}; cast it in the transform, return a pyarrow.Array to keep "
-                "it on the host, or turn on jax_enable_x64"
+                "it on the host, or turn on jax_enable_x64",
+                code="lossy_cast",
             ) from None
 
 

@@ -258,7 +258,8 @@ class Loaded(Function):
         except BaseException as error:
             raise TransformError(
                 f"{role} cannot be loaded in a worker; define it at the top of a module that can "
-                f"be imported, or in the script itself.\n{traceback_of(error)}"
+                f"be imported, or in the script itself.\n{traceback_of(error)}",
+                code="cannot_ship",
             ) from None
         # An earlier client's calls may have cached a file that has changed since.
         for cached in self.reach.caches:
@@ -384,7 +385,8 @@ class PrepareCall:
         except BaseException as error:
             raise TransformError(
                 f"prepare raised {type(error).__name__} on {place}; mend it, or have it drop the "
-                f"rows that it cannot handle.\n{traceback_of(error)}"
+                f"rows that it cannot handle.\n{traceback_of(error)}",
+                code="function_raised",
             ) from None
         try:
             return _as_table(result, keeps_objects)

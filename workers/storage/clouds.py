@@ -256,7 +256,9 @@ class S3(ArrowService):
                 if usual:  # A private network may reach no other region.
                     return usual
                 if "not found" in str(error):
-                    raise SpecError(f"{shown(origin)} does not exist; check the URL") from None
+                    raise SpecError(
+                        f"{shown(origin)} does not exist; check the URL", code="no_files"
+                    ) from None
                 raise
 
         # These are clouds of their own, with names of buckets that the main one may use too.
@@ -327,7 +329,8 @@ class Profile:
         except Exception as error:
             raise DataError(
                 f"The AWS profile {quoted(self._name)} gives no credentials "
-                f"({type(error).__name__}: {error}); log in again"
+                f"({type(error).__name__}: {error}); log in again",
+                code="access_denied",
             ) from None
         keys = {"access_key": found.access_key, "secret_key": found.secret_key}
         return keys | ({"session_token": found.token} if found.token else {})

@@ -106,4 +106,7 @@ def _remote_children(folder: str, storage: bytes) -> list[Child]:
 
 
 def _unreadable(path: str, error: OSError) -> DataError:
-    return DataError(f"{shown(path)} cannot be listed ({error.strerror}); check its permissions")
+    return DataError(
+        f"{shown(path)} cannot be listed ({error.strerror}); check its permissions",
+        code="unreadable_file",
+    )

@@ -21,6 +21,8 @@ from ..monitor import stage
 class Corruption(DataError):
     """The bytes were read and make no sense. Only this may be masked: it does not go away."""
 
+    code = "corrupt_file"
+
 
 def name_of(file: File) -> str:
     return shown(os.fsdecode(file.path))
@@ -89,7 +91,8 @@ class Handle:
     def changed(self, how: str = "changed") -> DataError:
         return DataError(
             f"{self.name} was {how} after it was listed; restore it, or make a new client to read "
-            "the files as they are now"
+            "the files as they are now",
+            code="file_changed",
         )
 
     def _read(self, offset: int, size: int) -> Any:
@@ -191,7 +194,8 @@ class LocalHandle(Handle):
         if isinstance(error, FileNotFoundError):
             return self.changed("deleted")
         return DataError(
-            f"{self.name} cannot be read ({error.strerror}); check its permissions and its disk"
+            f"{self.name} cannot be read ({error.strerror}); check its permissions and its disk",
+            code="unreadable_file",
         )
 
 

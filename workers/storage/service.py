@@ -74,6 +74,8 @@ _jitter = random.Random()
 class Outage(DataError):
     """The service did not recover in time. Unlike a refusal, this says nothing of the URL."""
 
+    code = "storage_unavailable"
+
 
 class HttpError(Exception):
     """An HTTP status that is no success, and how long the service asks to be left alone."""
@@ -371,7 +373,8 @@ def time_stamp(
 def vanished(url: str) -> DataError:
     return DataError(
         f"{shown(url)} is listed in its folder but cannot be found; "
-        "try again once nothing is writing there, or name the files"
+        "try again once nothing is writing there, or name the files",
+        code="file_changed",
     )
 
 
