@@ -19,6 +19,7 @@ from shmloader.dtypes import dtype_of
 from shmloader.errors import DataError
 from shmloader.names import FILE, ROW
 from shmloader.order.binpacking import cut_bundles
+from shmloader.order.groups import Groups
 from shmloader.order.indices import Integers, starts_of
 from shmloader.order.manifest import Manifest, cut_groups, group_bytes, range_limit
 from shmloader.protocol import messages, requests
@@ -29,7 +30,7 @@ from shmloader.protocol.requests import Counted, CountResponse, Workers
 from shmloader.spec import Spec, given_lanes
 
 from .dataset import Parts, SourceRanges, range_label
-from .groups import balanced_groups, buckets_of
+from .groups import groups_of
 from .source import FileMetadata
 from .step import Context
 
@@ -92,8 +93,14 @@ class CountStep:
             ),
         )
 
-    def _counted(self, source: SourceRanges, responses: list[CountResponse]) -> SourceRanges:
-        recipe, workers, spec = self.recipe, self.context.workers, self.context.spec
+    def _counted(
+        self,
+        source: SourceRanges,
+        responses: list[CountResponse],
+        whole: list[CountResponse] | None = None,
+    ) -> SourceRanges:
+        """If `responses` are those of parts, `whole` has those of their ranges."""
+        recipe, workers = self.recipe, self.context.workers
         manifest = source.manifest
         rows, items = np.zeros_like(manifest.rows), np.zeros_like(manifest.rows)
         checksums: dict[int, int] = {}
@@ -111,21 +118,17 @@ class CountStep:
                 )
         selects = recipe.selects or source.metadata.drops_rows
         digest = short_digest([messages.encode(list(checksums.values()))]) if selects else ""
-        counts = [
-            each.group_counts
-            for each in responses
-            if isinstance(each, Counted) and each.rows and each.group_counts
-        ]
-        grouping = bucketing = None
-        if spec.balance and counts:
-            grouping = balanced_groups(counts, spec.balance, source.metadata.label)
-        elif spec.buckets and recipe.grouping:
-            grouping, bucketing = buckets_of(workers, counts, spec, recipe.grouping)
-            items *= bucketing is not None
+        groups = self._groups(source, responses if whole is None else whole)
+        if recipe.grouping and groups is None:
+            items[:] = 0
         counted = manifest.counted(rows, items)
-        return dataclasses.replace(
-            source, manifest=counted, filter_digest=digest, grouping=grouping, bucketing=bucketing
-        )
+        return dataclasses.replace(source, manifest=counted, filter_digest=digest, grouping=groups)
+
+    def _groups(self, source: SourceRanges, responses: list[CountResponse]) -> Groups | None:
+        counted = (each for each in responses if isinstance(each, Counted) and each.items)
+        counts = [each.group_counts for each in counted if each.group_counts]
+        workers, label = self.context.workers, source.metadata.label
+        return groups_of(workers, counts, self.context.spec, label) if counts else None
 
     def _bin_packed(self, source: SourceRanges, responses: list[CountResponse]) -> SourceRanges:
         tokens, parts = self.recipe.tokens, source.parts
@@ -147,7 +150,10 @@ class CountStep:
         ]
         stays = np.array([isinstance(part, Counted) and part.items > 0 for part in of_parts], bool)
         unmerged = dataclasses.replace(source, manifest=parts.manifest, parts=None)
-        source, rows = _merged(self._counted(unmerged, of_parts), owners[stays]), rows[rows > 0]
+        source, rows = (
+            _merged(self._counted(unmerged, of_parts, responses), owners[stays]),
+            rows[rows > 0],
+        )
         assert source.parts is not None
         token_bytes = sum(dtype_of(column.dtype).itemsize for column in tokens.columns)
         size = rows * tokens.fitting.length * token_bytes

@@ -1,43 +1,105 @@
 """The groups of a source's rows, by balanced value and by bucket, from the counts of its ranges."""
 
 import zlib
+from collections import Counter
 from fractions import Fraction
 
 import numpy as np
 
 from shmloader.errors import SpecError
-from shmloader.order import mixing
 from shmloader.order.buckets import arrivals_of
 from shmloader.order.groups import Groups
-from shmloader.order.indices import BLOCK_SHIFT, starts_of
-from shmloader.protocol.recipe import GroupRule
+from shmloader.order.indices import BLOCK_SHIFT, Integers, starts_of
+from shmloader.order.mixing import quotas
 from shmloader.protocol.requests import GroupCounts, Workers
-from shmloader.spec import Balance, Spec
+from shmloader.spec import Balance, Buckets, Spec, batch_sizes, mix_of
 from shmloader.text import counted, printable, quoted
 
-# MERGED:
-# The strata of a balanced source: each value's share, and where its rows lie.
-
-
-MAX_STRATA = 1 << 16
+MAX_VALUES = 1 << 16
 #: Each takes 16 bytes in the trainer and in every worker.
 MAX_SPANS = 1 << 24
 
 Key = int | str
-
-
 Grouping = Groups
 
 
-def balanced_groups(tallies: list[GroupCounts], balance: Balance, label: str) -> Grouping:
-    """`tallies` are those of the ranges that have rows."""
+def groups_of(workers: Workers, counts: list[GroupCounts], spec: Spec, label: str) -> Groups | None:
+    """`counts` are those of the ranges that have items. None if no row is in any bucket."""
+    shares: dict[Key, float] = {0: 1}
+    if spec.balance is not None:
+        shares = _balanced_shares(counts, spec.balance, label)
+    buckets = len(spec.buckets.lengths) if spec.buckets else 1
+    pairs = {pair for each in counts for pair in zip(each.buckets, each.values, strict=True)}
+    drawn = sorted((b, v) for b, v in pairs if b < buckets and v is not None and shares[v])
+    if not drawn:
+        return None
+    sizes, lengths, codes = _spans(counts, drawn)
+    values = [value for _, value in drawn]
+    if spec.buckets is None:
+        is_equal = len(set(shares.values())) == 1
+        own = [1] * len(values) if is_equal else quotas([shares[value] for value in values])
+        return Groups(values, sizes, own, [], {}, lengths, codes)
+
+    # A value's share is divided among the buckets as its rows are.
+    totals = Counter[Key]()
+    for value, size in zip(values, sizes, strict=True):
+        totals[value] += size
+    whole = sum(Fraction(shares[value]) for value in totals)
+    weights: dict[int, list[Fraction]] = {}
+    for (bucket, value), size in zip(drawn, sizes, strict=True):
+        weight = Fraction(shares[value]) / whole * size / totals[value]
+        weights.setdefault(bucket, []).append(weight)
+    own = [quota for each in weights.values() for quota in quotas(each)]
+    sums = {bucket: sum(each, Fraction(0)) for bucket, each in weights.items()}
+    groups = Groups(values, sizes, own, [bucket for bucket, _ in drawn], sums, lengths, codes)
+    mix = mix_of(spec)
+    if spec.balance is not None or (not mix.is_joined and mix.begun_counts[0] > 1):
+        return groups
+    return _in_passes(workers, groups, counts, spec, spec.buckets)
+
+
+def _spans(
+    counts: list[GroupCounts], drawn: list[tuple[int, Key]]
+) -> tuple[list[int], Integers, Integers]:
+    """The size of each of these groups, and the lengths and codes of their spans."""
+    numbers: dict[tuple[int, Key | None], int] = {pair: n for n, pair in enumerate(drawn)}
+    owners, lengths, codes = [], [], []
+    for row_range, each in enumerate(counts):
+        pairs = zip(each.buckets, each.values, strict=True)
+        owners.append(np.array([numbers.get(pair, -1) for pair in pairs]))
+        lengths.append(np.frombuffer(each.counts, np.int64))
+        codes.append((row_range << BLOCK_SHIFT) + starts_of(lengths[-1])[:-1])
+    owner, length, code = map(np.concatenate, (owners, lengths, codes))
+    spans = np.argsort(owner, kind="stable")[np.count_nonzero(owner < 0) :]
+    sizes = np.add.reduceat(length[spans], np.flatnonzero(np.diff(owner[spans], prepend=-1)))
+    return sizes.tolist(), length[spans], code[spans]
+
+
+def _in_passes(
+    workers: Workers, groups: Groups, counts: list[GroupCounts], spec: Spec, buckets: Buckets
+) -> Groups:
+    """For a source whose buckets are cut into batches pass by pass."""
+    sizes = buckets.batch_sizes(batch_sizes(spec)[0])
+    for bucket, rows in zip(groups.buckets, groups.sizes, strict=True):
+        if spec.remainder == "drop" and rows < sizes[bucket]:
+            workers.warn(
+                f"Bucket {buckets.lengths[bucket]} has {counted(rows, 'row')}, fewer than its "
+                f'batch size of {sizes[bucket]}, so remainder="drop" drops them all; use "pad".'
+            )
+    if spec.shuffle:
+        return groups
+    ranges = (np.frombuffer(zlib.decompress(each.sequence), np.uint16) for each in counts)
+    return groups._replace(arrivals=arrivals_of(ranges, sizes))
+
+
+def _balanced_shares(counts: list[GroupCounts], balance: Balance, label: str) -> dict[Key, float]:
     about = f"Balance's column {quoted(balance.column)} of {label}"
     found: set[Key | None] = set()
-    for group_counts in tallies:
-        found.update(group_counts.values)
-        if len(found) > MAX_STRATA:
+    for each in counts:
+        found.update(each.values)
+        if len(found) > MAX_VALUES:
             raise SpecError(
-                f"{about} has over {MAX_STRATA:,} distinct values; balance a column of classes, "
+                f"{about} has over {MAX_VALUES:,} distinct values; balance a column of classes, "
                 "or make one with prepare"
             )
     if None in found:
@@ -45,33 +107,12 @@ def balanced_groups(tallies: list[GroupCounts], balance: Balance, label: str) ->
             f"{about} has nulls; leave those rows out with "
             f"filter=pyarrow.compute.field({balance.column!r}).is_valid()"
         )
-    if sum(len(group_counts.values) for group_counts in tallies) > MAX_SPANS:
+    if sum(len(each.values) for each in counts) > MAX_SPANS:
         raise SpecError(
-            f"{about} has too many distinct values in each of its {len(tallies):,} pieces; "
+            f"{about} has too many distinct values in each of its {len(counts):,} row ranges; "
             "sort the files by it, or balance a column of fewer classes"
         )
-    present = sorted(value for value in found if value is not None)
-    shares = _shares(present, balance, about)
-    drawn = [value for value in present if shares[value]]
-    equal = [1] * len(drawn)
-    return gathered(
-        tallies, drawn, mixing.quotas([shares[v] for v in drawn]) if balance.shares else equal
-    )
-
-
-def gathered(tallies: list[GroupCounts], values: list[Key], quotas: list[int]) -> Grouping:
-    """The strata of these values. The rows of any others are never drawn."""
-    places: dict[Key | None, int] = {value: place for place, value in enumerate(values)}
-    grouping, lengths, codes = [], [], []
-    for row_range, group_counts in enumerate(tallies):
-        counts = np.frombuffer(group_counts.counts, np.int64)
-        grouping.append(np.array([places.get(value, -1) for value in group_counts.values]))
-        lengths.append(counts)
-        codes.append((row_range << BLOCK_SHIFT) + starts_of(counts)[:-1])
-    stratum, length, code = map(np.concatenate, (grouping, lengths, codes))
-    spans = np.argsort(stratum, kind="stable")[np.count_nonzero(stratum < 0) :]
-    sizes = np.add.reduceat(length[spans], np.flatnonzero(np.diff(stratum[spans], prepend=-1)))
-    return Grouping(values, sizes.tolist(), quotas, [], {}, length[spans], code[spans])
+    return _shares(sorted(value for value in found if value is not None), balance, about)
 
 
 def _shares(present: list[Key], balance: Balance, about: str) -> dict[Key, float]:
@@ -100,36 +141,3 @@ def _shares(present: list[Key], balance: Balance, about: str) -> dict[Key, float
 def _listed(values: list[Key]) -> str:
     more = f" and {len(values) - 20:,} more" if len(values) > 20 else ""
     return printable(", ".join(map(repr, values[:20]))) + more
-
-
-# MERGED:
-# The buckets of a source: how many rows each has, and where they lie.
-
-
-def buckets_of(
-    workers: Workers, tallies: list[GroupCounts], spec: Spec, rule: GroupRule
-) -> tuple[Grouping, Grouping] | tuple[None, None]:
-    """`tallies` are those of the ranges that have rows. Dropped rows are in no bucket."""
-    assert spec.buckets is not None and isinstance(spec.batch_size, int)
-    numbers = {value for group_counts in tallies for value in group_counts.values}
-    present = [number for number in range(len(rule.lengths)) if number in numbers]
-    if not present:
-        return None, None
-    grouping = gathered(tallies, list(present), [])
-    batch_sizes = spec.buckets.batch_sizes(spec.batch_size)
-    for number, rows in zip(present, grouping.sizes, strict=True):
-        if spec.remainder == "drop" and rows < batch_sizes[number]:
-            workers.warn(
-                f"The bucket of length {rule.lengths[number]} has {counted(rows, 'row')}, under a "
-                f'batch of {batch_sizes[number]}, so none ever comes; use remainder="pad".'
-            )
-    ranges = (np.frombuffer(zlib.decompress(t.sequence), np.uint16) for t in tallies if t.sequence)
-    weights = {
-        n: Fraction(rows, sum(grouping.sizes))
-        for n, rows in zip(present, grouping.sizes, strict=True)
-    }
-    arrivals = None if spec.shuffle else arrivals_of(ranges, batch_sizes)
-    grouping = grouping._replace(
-        quotas=[1] * len(present), buckets=present, bucket_weights=weights, arrivals=arrivals
-    )
-    return grouping, grouping

@@ -319,9 +319,10 @@ class StoreSettings(Record, frozen=True):
 
 
 class GroupRule(Record, frozen=True):
-    """The rows that have one value in `sources` are a stratum; with `lengths`, those of a bucket.
+    """Rows are grouped by their bucket of `lengths`, if any, which the `sources` decide.
 
-    If it `is_ordered`, a tally also says in which sequence the buckets' rows come.
+    If it `is_balanced`, the last of `sources` is Balance's column, and its values divide them too.
+    If it `is_ordered`, counting also gives the sequence in which the buckets' rows come.
     """
 
     sources: tuple[FieldPath, ...]
@@ -329,6 +330,7 @@ class GroupRule(Record, frozen=True):
     overlong: str = ""
     is_ordered: bool = False
     are_lists: bool = False
+    is_balanced: bool = False
 
 
 class Cast(Record, frozen=True):

@@ -247,11 +247,12 @@ class Count(Message, frozen=True):
 
 
 class GroupCounts(Record, frozen=True):
-    """The strata that a range has, in order, and the int64 count of each one's rows.
+    """The groups that a range has, in order: their buckets, balanced values and int64 items.
 
     `sequence` is each row's bucket, as uint16, compressed.
     """
 
+    buckets: list[int]
     values: list[int | str | None]
     counts: bytes
     sequence: bytes = b""

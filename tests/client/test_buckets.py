@@ -238,4 +238,4 @@ def test_what_does_not_combine_is_refused_with_the_remedy(folder, buckets, field
 
 def test_a_bucket_that_would_never_come_is_warned_of(folder, caplog):
     batches(folder, 64, columns=["id"], buckets=Buckets("id", [9, 700]), remainder="drop")
-    assert "length 9 has 10 rows" in caplog.text and "length 700" not in caplog.text
+    assert "Bucket 9 has 10 rows" in caplog.text and "Bucket 700" not in caplog.text

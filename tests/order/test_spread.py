@@ -40,7 +40,7 @@ def test_a_window_has_its_places_spread_over_the_source_and_a_lane_its_share(lan
 
 @pytest.mark.parametrize("count", [128, 384, 416, 1000])
 def test_lanes_are_spread_even_if_the_parts_fall_in_step_with_the_ranges(count):
-    for (ranges, *_) in windows_by_lane(np.full(count, 64 * MIB), 8):
+    for ranges, *_ in windows_by_lane(np.full(count, 64 * MIB), 8):
         assert len(np.unique(ranges * 4 // count)) == 4
 
 

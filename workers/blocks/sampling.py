@@ -7,7 +7,7 @@ When a block is written, `GroupsOfRange` finds the balanced value and the bucket
 
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -27,7 +27,7 @@ from shmloader.text import quoted
 
 from ..native import kernels
 from ..reading.ranges import Chunk
-from ..schema.arrays import NUMPY, decoded, from_numpy, is_text, list_parts, null_mask, numbers
+from ..schema.arrays import NUMPY, decoded, is_text, list_parts, null_mask, numbers
 from ..storage.handle import name_of
 from .access import Blocks, Permutation, write_permutation
 
@@ -235,9 +235,76 @@ def codes_of(views: list[WindowView], slices: Slices, wanted: Integers | None) -
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def buckets_of(rule: GroupRule, row_range: RowRange, chunk: Chunk) -> Integers:
-    """A dropped row gets the number after the last bucket's."""
-    each = np.array([_sizes(decoded(chunk.columns[path]), rule.are_lists) for path in rule.sources])
+class GroupsOfRange:
+    """The groups of one row range's rows. They follow each other by bucket, and then by value.
+
+    A null value comes first, to be refused. Without `Buckets` or `Balance`, that part is 0.
+    """
+
+    def __init__(self, rule: GroupRule, row_range: RowRange) -> None:
+        self._rule, self._row_range = rule, row_range
+        self._numbers: dict[tuple[int, int | str | None], int] = {}
+        self._parts: list[Any] = [np.empty(0, np.int32)]
+
+    def add(self, chunk: Chunk) -> None:
+        rule = self._rule
+        values, places = list[int | str | None]([0]), np.zeros(len(chunk.numbers), np.int64)
+        if rule.is_balanced:
+            values, places = _distinct(decoded(chunk.columns[rule.sources[-1]]))
+        pairs = np.arange(len(values))
+        if rule.lengths:
+            buckets = _buckets(rule, self._row_range, chunk)
+            pairs, places = np.unique(buckets * len(values) + places, return_inverse=True)
+        groups = [(pair // len(values), values[pair % len(values)]) for pair in pairs.tolist()]
+        known = [self._numbers.setdefault(group, len(self._numbers)) for group in groups]
+        self._parts.append(np.array(known, np.int32)[places])
+
+    def of_rows(self) -> Integers:
+        """Each row's group, numbered in their order."""
+        ranks = np.empty(len(self._numbers), np.int64)
+        ranks[[self._numbers[group] for group in self._groups()]] = np.arange(len(ranks))
+        return ranks.take(np.concatenate(self._parts))
+
+    def sequence(self) -> Integers:
+        """The rows by group, and within each in file order."""
+        return np.argsort(self.of_rows(), kind="stable")
+
+    def group_counts(self, items: Integers | None = None) -> GroupCounts:
+        """`items` are each row's, if not one. Groups with no items are left out."""
+        groups, rows, sequence = self._groups(), self.of_rows(), b""
+        counts = np.bincount(rows, items, len(groups)).astype(np.int64)
+        if self._rule.is_ordered:
+            sequence = zlib.compress(np.array([b for b, _ in groups], np.uint16)[rows].data, 1)
+        groups = [group for group, count in zip(groups, counts.tolist(), strict=True) if count]
+        buckets, values = [bucket for bucket, _ in groups], [value for _, value in groups]
+        return GroupCounts(buckets, values, counts[counts > 0].tobytes(), sequence)
+
+    def _groups(self) -> list[tuple[int, int | str | None]]:
+        return sorted(self._numbers, key=lambda group: (group[0], group[1] is not None, group[1]))
+
+
+def by_group(
+    rule: GroupRule | None, row_range: RowRange, chunks: Iterable[Chunk]
+) -> Sequence[Iterable[Chunk]]:
+    """The chunks of each group in turn, for documents that are packed with their own group."""
+    if rule is None:
+        return [chunks]
+    groups, copies = GroupsOfRange(rule, row_range), []
+    for chunk in chunks:
+        groups.add(chunk)
+        copies.append(chunk.take(np.arange(len(chunk.numbers))))  # Readers reuse their buffers.
+    found: dict[int, list[Chunk]] = {}
+    ends = np.cumsum([len(chunk.numbers) for chunk in copies], dtype=np.int64)
+    for chunk, own in zip(copies, np.split(groups.of_rows(), ends), strict=False):
+        for group in np.unique(own).tolist():
+            found.setdefault(group, []).append(chunk.take(np.flatnonzero(own == group)))
+    return [found[group] for group in sorted(found)]
+
+
+def _buckets(rule: GroupRule, row_range: RowRange, chunk: Chunk) -> Integers:
+    """Each row's. A dropped row gets the number after the last bucket's."""
+    paths = rule.sources[:-1] if rule.is_balanced else rule.sources
+    each = np.array([_sizes(decoded(chunk.columns[path]), rule.are_lists) for path in paths])
     sizes = each.max(axis=0)
     buckets: Integers = np.searchsorted(rule.lengths, sizes)
 
@@ -267,43 +334,6 @@ def _sizes(column: Any, is_list: bool) -> NDArray[np.float64]:
     if (nulls := null_mask(column)) is not None:
         sizes[nulls] = np.nan
     return sizes
-
-
-class GroupsOfRange:
-    """Strata follow each other as their values do; a null comes first, to be refused."""
-
-    def __init__(self, rule: GroupRule, row_range: RowRange) -> None:
-        self._rule, self._row_range = rule, row_range
-        self._numbers: dict[int | str | None, int] = {}
-        self._parts: list[Any] = []
-
-    def add(self, chunk: Chunk) -> None:
-        if self._rule.lengths:
-            column = from_numpy(buckets_of(self._rule, self._row_range, chunk))
-        else:
-            column = decoded(chunk.columns[self._rule.sources[0]])
-        values, places = _distinct(column)
-        known = [self._numbers.setdefault(value, len(self._numbers)) for value in values]
-        self._parts.append(np.array(known, np.int32)[places])
-
-    def group_counts(self) -> GroupCounts:
-        values, grouping = self._sorted()
-        counts = np.bincount(grouping, minlength=len(values)).tobytes()
-        if not self._rule.is_ordered:
-            return GroupCounts(values, counts)
-        return GroupCounts(
-            values, counts, zlib.compress(np.array(values, np.uint16)[grouping].data, 1)
-        )
-
-    def sequence(self) -> Integers:
-        """The range's rows by stratum, and within each in file order."""
-        return np.argsort(self._sorted()[1], kind="stable")
-
-    def _sorted(self) -> tuple[list[int | str | None], Any]:
-        values = sorted(self._numbers, key=lambda value: (value is not None, value))
-        ranks = np.empty(len(values), np.int32)
-        ranks[[self._numbers[value] for value in values]] = np.arange(len(values))
-        return values, ranks[np.concatenate([np.empty(0, np.int32), *self._parts])]
 
 
 def _distinct(column: Any) -> tuple[list[int | str | None], Any]:

@@ -81,7 +81,7 @@ def resolve(request: Resolve, schemas: list[SourceSchemas]) -> Resolution:
         recipe = _with_outputs(recipe, list(outputs.values()))
     if request.filter:
         recipe = _with_filter(recipe, request.filter, sources)
-    recipe = replace(recipe, grouping=buckets or _balance_rule(request.balance, values, catalog))
+    recipe = replace(recipe, grouping=_with_balance(buckets, request.balance, values, catalog))
 
     delivered = [catalog.path_of(name) for each in outputs.values() for name in each.columns]
     keys = recipe.grouping.sources if recipe.grouping else ()
@@ -211,16 +211,17 @@ def _subset_rule(rule: SubsetRule, catalog: Catalog) -> SubsetRule:
     return replace(rule, by=path, is_range=catalog.may_be_range(path))
 
 
-def _balance_rule(
-    column: str | None, values: Mapping[str, Output], catalog: Catalog
+def _with_balance(
+    rule: GroupRule | None, column: str | None, values: Mapping[str, Output], catalog: Catalog
 ) -> GroupRule | None:
     if column is None:
-        return None
+        return rule
     kind = catalog.type_of(path := _key_path(column, values, catalog))
     is_whole = pa.types.is_integer(kind) or pa.types.is_boolean(kind)
     if not (is_whole or is_text(kind) or pa.types.is_null(kind)):
         raise _unsuited("Balance's column", path, kind, "integers or text")
-    return GroupRule((path,))
+    rule = rule or GroupRule(())
+    return replace(rule, sources=(*rule.sources, path), is_balanced=True)
 
 
 def _bucket_rule(rule: GroupRule, values: Mapping[str, Output], catalog: Catalog) -> GroupRule:
