@@ -33,8 +33,8 @@ WORKER_LAYERS = [
     "schema",
     "formats",
     "listing reading",
-    "blocks",
     "collate",
+    "blocks",
     "steps",
     "tasks",
 ]

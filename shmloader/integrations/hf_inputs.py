@@ -285,6 +285,12 @@ def token_column(batch: Batch) -> str:
 
 def packed_inputs(batch: Batch, traits: ModelTraits, attend_across_documents: bool) -> Batch:
     """The batch, and the model's arguments. Each of those has the rows of the batch, or none."""
+    for name in ("labels", "shift_labels", *LOSS_MASKS):
+        if isinstance(batch.get(name), pa.Array):
+            raise SpecError(
+                f'"{name}" says which tokens to learn, but it is not packed, so it has a value for '
+                f'each segment. Add it to the Pack, as in Pack(["input_ids", "{name}"], ...).'
+            )
     source = token_column(batch)
     tokens = batch[source]
     result = batch | {source if source in traits.named else "input_ids": tokens}

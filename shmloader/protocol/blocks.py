@@ -19,6 +19,9 @@ WORD_BYTES = 8
 GUIDE_TOKENS = 256
 #: What a host value takes in a block beyond its estimate: a length, and flags for nulls.
 _FRAMING_BYTES = 10
+#: Guesses, for the columns that come along with packed ones. A block that takes more gets it.
+_SEGMENT_VALUE_BYTES = 128
+_FITTED_SEGMENTS = 16
 
 #: A number, or an array of them.
 _N = TypeVar("_N", bound=Any)
@@ -78,7 +81,11 @@ class RecordLayout:
 
 
 class PackLayout:
-    """What the blocks of both kinds of packing share."""
+    """What the blocks of both kinds of packing share.
+
+    If other columns come along, a block goes on after all that with an int64 offset for each
+    of its rows, and then with the variable-length data that those point to.
+    """
 
     has_own_items = True
 
@@ -87,6 +94,10 @@ class PackLayout:
         self.tokens, self.columns = recipe.tokens, recipe.tokens.columns
         self.variable = [column.source for column in self.columns]
         self.dtypes = [dtype_of(column.dtype) for column in self.columns]
+        self._others = len(recipe.host)
+
+    def _others_bytes(self, rows: Integers, segments: int) -> Integers:
+        return rows * self._others * (WORD_BYTES + segments * _SEGMENT_VALUE_BYTES)
 
     def _outputs(self, rows: int, length: int) -> Outputs:
         dtypes = (*(column.dtype for column in self.columns), "int32", "int32")
@@ -105,7 +116,12 @@ class DocumentLayout(PackLayout):
         return list(itertools.accumulate(map(aligned, sizes)))
 
     def block_bytes(self, rows: Integers, items: Integers, variable_bytes: Integers) -> Integers:
-        return self.guide_offset(rows, items) + WORD_BYTES * (-(-items // GUIDE_TOKENS) + 1)
+        return self.tokens_end(rows, items) + self._others_bytes(rows, 1)
+
+    def tokens_end(self, documents: _N, tokens: _N) -> _N:
+        guide_bytes = WORD_BYTES * (-(-tokens // GUIDE_TOKENS) + 1)
+        end: _N = self.guide_offset(documents, tokens) + guide_bytes
+        return end
 
     def guide_offset(self, documents: _N, tokens: _N) -> _N:
         return self.column_offsets(documents, tokens)[-1]
@@ -127,11 +143,11 @@ class FittedLayout(PackLayout):
         self.row_bytes = [*(length * dtype.itemsize for dtype in self.dtypes), self.mark_bytes]
 
     def column_offsets(self, rows: _N) -> list[_N]:
-        """Where each column starts, where the marks do, and where the block ends."""
+        """Where each column starts, where the marks do, and where those end."""
         return list(itertools.accumulate(aligned(rows * size) for size in (0, *self.row_bytes)))
 
     def block_bytes(self, rows: Integers, items: Integers, variable_bytes: Integers) -> Integers:
-        return self.column_offsets(rows)[-1]
+        return self.column_offsets(rows)[-1] + self._others_bytes(rows, _FITTED_SEGMENTS)
 
     def outputs(self, rows: int, row_items: int) -> Outputs:
         return self._outputs(rows, self.fitting.length)

@@ -227,8 +227,8 @@ def _checked_pair(name: str, value: Any, parts: str) -> tuple[Any, ...]:
 OUTPUT_KINDS: dict[str, type[Output]] = {kind.__name__: kind for kind in (Image, Column)}
 
 
-def check_lists(columns: Mapping[str, Any], lanes: int, bucketed: Collection[str] = ()) -> None:
-    """Raise if a list's options would do nothing, or cannot be met. Buckets give a length too."""
+def check_lists(columns: Mapping[str, Any], bucketed: Collection[str] = ()) -> None:
+    """Raise if a list's options would do nothing. Buckets give a length too."""
     for name, column in columns.items():
         if not isinstance(column, Column) or name in bucketed:
             continue
@@ -236,15 +236,6 @@ def check_lists(columns: Mapping[str, Any], lanes: int, bucketed: Collection[str
             raise SpecError(f"{column!r}: keep says which end of a cut list stays; add length=n")
         if column.pad_side != "right" and column.length is None:
             raise SpecError(f"{column!r}: pad_side says which end is padded; add length=n")
-        if column.length == LONGEST and lanes > 1:
-            raise several_lanes(name, lanes)
-
-
-def several_lanes(name: str, lanes: int) -> SpecError:
-    return SpecError(
-        f'Column {quoted(name)} has length="longest", but with {lanes} lanes no rank reads the '
-        'whole global batch; use shuffle="global" or lanes=1, or give length a number'
-    )
 
 
 def _entries(what: str, value: Any) -> tuple["str | Column", ...]:
@@ -292,7 +283,8 @@ class Pack(Value):
     """Puts the documents of a column, or of several in step, into rows of one length.
 
     Batches hold each column, `"segment_ids"` (from 1 in each row; 0 is padding) and `"positions"`
-    (from 0 in each segment).
+    (from 0 in each segment). Any other output of `columns` arrives on the host, as a list with a
+    value for each segment.
 
     Args:
         column: A column of lists of integers, one document a row. Or several columns whose lists
@@ -382,19 +374,24 @@ def state_text(pack: Pack) -> str:
     return text if pack.split else f"{text}, split=False, overlong={pack.overlong}"
 
 
-def check_outputs(pack: Pack, outputs: Mapping[str, Output], source: str) -> None:
-    """A `Spec`'s `columns` may only rename and cast what is packed."""
-    if set(outputs) != set(pack.columns):
-        raise SpecError(
-            f"pack joins many rows of {source} into one, so no other column can come with "
-            f"{', '.join(map(quoted, pack.columns))}; leave columns={list(outputs)} out, or name "
-            "the same lists in both"
-        )
-    for name, column in outputs.items():
-        is_plain = isinstance(column, Column) and column == Column(
-            column.source, dtype=column.dtype
-        )
-        if not is_plain or not isinstance(column.source, str):
+def check_outputs(pack: Pack, outputs: Mapping[str, Output]) -> None:
+    """A `Spec`'s `columns` may rename and cast what is packed, and name others to come along."""
+    for name, value in outputs.items():
+        if name in pack.columns:
+            is_plain = isinstance(value, Column) and value == Column(
+                value.source, dtype=value.dtype
+            )
+            if not is_plain or not isinstance(value.source, str):
+                raise SpecError(
+                    f"The packed column {quoted(name)} takes one name and a dtype, not {value!r}"
+                )
+        elif not isinstance(value, Column) or value.has_options:
             raise SpecError(
-                f"The packed column {quoted(name)} takes one name and a dtype, not {column!r}"
+                f"{quoted(name)} is not packed, so it comes as it is, in a list with a value for "
+                f"each segment; give it one name with no options, not {value!r}, or pack it too"
+            )
+        elif value.source in pack.columns and value.source not in outputs:
+            raise SpecError(
+                f"columns renames {quoted(value.names[0])}, but Pack has its old name; give "
+                f"Pack({quoted(name)}, ...), or name it in columns too"
             )

@@ -9,7 +9,7 @@ from typing import Any
 from shmloader import checks
 from shmloader.errors import SpecError
 from shmloader.names import Number
-from shmloader.text import quoted, redact
+from shmloader.text import quoted
 
 from .columns import Column, Image, Output, Pack, check_lists, check_outputs, checked_columns
 from .files import from_fields, load
@@ -173,10 +173,10 @@ class Spec(Value):
         outputs = named_columns(self)
         keys = self.buckets.columns if self.buckets else ()
         bucketed = [n for n, c in (outputs or {}).items() if n in keys or c.source in keys]
-        check_lists(outputs or {}, lanes, bucketed)
+        check_lists(outputs or {}, bucketed)
         if self.pack is not None and self.columns is not None:
             given = {n: c for n, c in (named_outputs(self) or {}).items() if n in self.columns}
-            check_outputs(self.pack, given, redact(repr(self.source)))
+            check_outputs(self.pack, given)
 
     def _check_buckets(self, buckets: Buckets) -> None:
         if self.shuffle is True:

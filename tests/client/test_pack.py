@@ -163,9 +163,49 @@ def test_a_column_that_is_no_list_of_integers_is_refused_by_source(tmp_path, val
         epoch(Spec(tmp_path / "corpus.parquet", 2, pack=Pack("tokens", 4)))
 
 
-def test_other_columns_beside_pack_are_refused():
-    with pytest.raises(SpecError, match=r"corpus.*no other column.*leave columns"):
-        Spec("corpus", 2, columns=["tokens", "url"], pack=Pack("tokens", 4))
+@pytest.mark.in_process
+@pytest.mark.parametrize("seed", range(12))
+def test_other_columns_come_with_a_value_for_each_segment(tmp_path, seed):
+    rng, tokens, rows = np.random.default_rng(seed), itertools.count(10), {}
+    for name in "ab":
+        lengths = rng.choice([-1, 0, 1, 2, 9, 300], 1200, p=[0.1, 0.1, 0.3, 0.3, 0.19, 0.01])
+        documents = [None if n < 0 else list(itertools.islice(tokens, n)) for n in lengths]
+        notes = [{"url": name * (row % 700), "tags": [row] * (row % 3)} for row in range(1200)]
+        notes[::11] = [None] * len(notes[::11])
+        path = tmp_path / f"{name}.parquet"
+        pq.write_table(pa.table({"tokens": documents, "note": notes}), path, row_group_size=500)
+        for row, (document, note) in enumerate(zip(documents, notes, strict=True)):
+            rows |= dict.fromkeys(document or (), (note, str(path), row))
+    whole = {"split": False, "overlong": "split"} if seed % 2 else {}
+    plain = Spec(
+        tmp_path,
+        16,
+        pack=Pack("tokens", 37, **whole),
+        shuffle=[False, True, "global"][seed % 3],
+        remainder="pad",
+        filter=[("_row", "!=", 5)] if seed % 4 > 1 else None,
+    )
+    spec = replace(plain, columns={"note": "note", "file": "_file", "row": "_row"})
+    options = {"output": "numpy", "cache": "disk" if seed > 5 else False, "store": tmp_path / "_s"}
+    with Client(spec, **options) as client, Client(plain, output="numpy") as without:
+        for batch, same in zip(client, without, strict=True):
+            assert (batch["tokens"] == same["tokens"]).all()
+            lists = zip(*(batch[name].to_pylist() for name in ("note", "file", "row")), strict=True)
+            is_first = (batch["positions"] == 0) & (batch["segment_ids"] > 0)
+            for row, firsts, values in zip(batch["tokens"], is_first, lists, strict=True):
+                assert list(zip(*values, strict=True)) == [rows[token] for token in row[firsts]]
+
+
+def test_a_document_of_only_its_eos_is_a_segment_with_a_value(tmp_path):
+    pq.write_table(pa.table({"tokens": [[5, 6], [], None, [7, 8, 9]]}), tmp_path / "a.parquet")
+    spec = Spec(tmp_path, 2, columns=["tokens", "_row"], pack=Pack("tokens", 5, eos=1))
+    with Client(replace(spec, transform=lambda batch: batch), output="numpy") as client:
+        assert next(iter(client))["_row"].to_pylist() == [[0, 1, 3], [3]]
+
+
+def test_a_column_that_is_not_packed_takes_no_options():
+    with pytest.raises(SpecError, match=r'"y" is not packed.*each segment'):
+        Spec("corpus", 2, columns={"y": Column("y", dtype="int8")}, pack=Pack("tokens", 4))
 
 
 @pytest.mark.parametrize("token", [{"eos": 256}, {"pad": -1}], ids=str)

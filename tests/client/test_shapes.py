@@ -81,7 +81,7 @@ def test_every_shape_equals_the_reference_on_any_ranks_and_from_any_step(histori
         fill=-1,
         shuffle=shuffle,
         shuffle_window=4096,
-        lanes=1 if shuffle is True else None,
+        lanes=None if shuffle == "global" else 6,
         transform=unchanged if seed % 2 else None,
         remainder=("pad" if seed % 4 else "drop") if world_size > 1 else "keep",
     )
@@ -263,15 +263,6 @@ def test_the_first_value_that_cannot_be_cast_is_named_by_its_row_under_a_filter(
     columns = {"x": Column("items", dtype="uint8", **options)}
     with pytest.raises(DataError, match=r'row group 1, column "items" holds 300.*see row 61\b'):
         batches(path, columns=columns, filter=[("id", "not in", [3, 55])])
-
-
-def test_the_longest_needs_one_lane(histories):
-    with pytest.raises(SpecError, match=r'2 lanes.*shuffle="global"'):
-        Spec(histories, 4, columns=LISTS, lanes=2)
-    with pytest.raises(SpecError, match=r'2 lanes.*shuffle="global"'):
-        first(
-            Spec(histories, 4, columns=LISTS, shuffle=True, remainder="drop"), rank=0, world_size=2
-        )
 
 
 def test_padded_lists_are_sharded_by_row_and_ragged_ones_are_not(histories):

@@ -109,7 +109,7 @@ def test_a_bad_argument_is_refused_by_name(name, values):
         (lambda: Mix(["a"], [float("nan")]), "weight"),
         (lambda: Mix(["a"], [0]), "zero"),
         (lambda: Spec(Mix(["a"], [1]), 4), "steps_per_epoch"),
-        (lambda: Spec("a", 4, pack=Pack("t", 4), columns=["t", "u"]), "no other column"),
+        (lambda: Spec("a", 4, pack=Pack("t", 4), columns={"u": "t"}), "old name"),
     ],
 )
 def test_bad_parts_are_refused(make, said):

@@ -5,7 +5,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from shmloader.order.indices import Integers
+from shmloader.order.indices import Integers, starts_of
 from shmloader.protocol.batches import BatchLayout
 from shmloader.protocol.recipe import FieldPath, RowRange
 
@@ -14,8 +14,9 @@ from ..native.kernels import Bytes
 from ..reading.ranges import Chunk
 from ..schema.casts import BadValue
 from ..schema.dense import Target, TextTarget
-from .access import Blocks
+from .access import OFFSET_MASK, Blocks, Reader
 from .sampling import RowRequest, WindowView
+from .variable import VariableData
 
 _PRIVATE_BYTES = 32 << 20
 
@@ -54,10 +55,14 @@ class BlockBuffer:
             self.memory = larger
         return self.memory
 
-    def request(self, size: int, keep: int) -> Bytes | None:
-        """Like `require`, but None from when the block is only measured."""
-        self.is_whole &= size <= max(len(self.memory), _PRIVATE_BYTES)
-        return self.require(size, keep) if self.is_whole else None
+    def append(self, size: int, columns: Sequence[Any], rows: int) -> Integers:
+        """Write variable-length data after `size` bytes. Gives each row's start, and the end."""
+        data = VariableData(columns, rows)
+        edges = size + starts_of(data.sizes)
+        self.is_whole &= int(edges[-1]) <= max(len(self.memory), _PRIVATE_BYTES)
+        if self.is_whole:
+            data.write(edges[:-1], self.require(int(edges[-1]), keep=size))
+        return edges
 
 
 class BlockKind(Protocol):
@@ -82,6 +87,11 @@ class BlockKind(Protocol):
         """Write a block, and give its size. Rows that are not `real` are placeholders."""
 
     def locate(self, blocks: Blocks, views: list[WindowView], request: RowRequest) -> Rows: ...
+
+
+def variable_data(blocks: Blocks, addresses: Integers) -> Reader:
+    """Reads the variable-length data of some rows, whose offsets lie at these addresses."""
+    return Reader(blocks, (addresses & ~OFFSET_MASK) + blocks.words(addresses)[:, 0])
 
 
 def naming_the_row(convert: Callable[[Chunk], _T], chunk: Chunk) -> _T:

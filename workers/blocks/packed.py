@@ -1,4 +1,9 @@
-"""The two kinds of block that packed rows come from."""
+"""The two kinds of block that packed rows come from. `protocol/blocks.py` has their layouts.
+
+`Documents` keeps documents end to end, and `PackedRows` cuts rows from them as a batch is made.
+`Fitted` keeps rows into which whole documents were fitted by bin packing, so `FittedRows` only
+copies. Either may keep other columns too, and gives a list of their values for each packed row.
+"""
 
 import functools
 import itertools
@@ -6,6 +11,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from shmloader.order import binpacking
@@ -20,15 +26,18 @@ from shmloader.protocol.blocks import (
 )
 from shmloader.protocol.recipe import Fitting, Recipe, RowRange
 
+from ..collate.collator import naming_column
 from ..collate.pack import eos_of, lengths_of, naming, token_values
 from ..formats.shard import Shard
 from ..native import kernels
 from ..native.kernels import Bytes
 from ..reading.ranges import Chunk, count_changed_error
+from ..schema.arrays import conform, from_numpy
 from ..schema.casts import constant
 from .access import ADDRESS_SHIFT, OFFSET_MASK, Blocks
-from .kind import BlockBuffer, BlockKind
+from .kind import BlockBuffer, BlockKind, variable_data
 from .sampling import Cuts, GlobalView, RowRequest, WindowView, codes_of, select_rows
+from .variable import block_schema, read_column
 
 #: A window's view keeps where one in so many of its documents starts.
 _MARK_DOCUMENTS = 256
@@ -67,13 +76,52 @@ def write_batches(
         kernels.label_runs(ids[part], sizes[part], segment_ids, positions)
 
 
+class _OtherColumns:
+    """The columns that come along with the packed ones. `kinds` are the types of their lists."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.paths = [output.source for output in recipe.host]
+        self.kinds = block_schema(recipe).types
+
+    def of(self, row_range: RowRange, chunk: Chunk) -> list[Any]:
+        """Each one's value for each document."""
+        columns = []
+        for path, kind in zip(self.paths, self.kinds, strict=True):
+            with naming_column(row_range, path):
+                columns.append(conform(chunk.columns[path], kind.value_type))
+        return columns
+
+    def require(self, buffer: BlockBuffer, start: int, rows: int) -> int:
+        """Make room for all that has a fixed size, of which the offsets at `start` come last."""
+        size = start + WORD_BYTES * rows if self.paths else start
+        buffer.require(size)
+        return size
+
+    def append(self, buffer: BlockBuffer, size: int, offsets_at: int, columns: list[Any]) -> int:
+        """Write some more rows, and their offsets. Gives the block's new size."""
+        if not columns:
+            return size
+        edges = buffer.append(size, columns, rows := len(columns[0]))
+        buffer.memory[offsets_at:][: WORD_BYTES * rows].view(np.int64)[:] = edges[:-1]
+        return int(edges[-1])
+
+
+def _as_lists(values: Any, counts: Integers) -> Any:
+    return pa.LargeListArray.from_arrays(from_numpy(starts_of(counts)), values)
+
+
 class PackedRows:
     """All that the run reads is laid end to end, as segments; a row is then a position in that."""
 
     def __init__(
-        self, layout: DocumentLayout, blocks: Blocks, views: list[WindowView], request: RowRequest
+        self,
+        layout: DocumentLayout,
+        others: _OtherColumns,
+        blocks: Blocks,
+        views: list[WindowView],
+        request: RowRequest,
     ) -> None:
-        self._layout, self._blocks, self._views = layout, blocks, views
+        self._layout, self._others, self._blocks, self._views = layout, others, blocks, views
         self._pads = pads_of(layout)
         self._length = request.config.row_items
         self._parts: list[_Segments] = []
@@ -94,7 +142,24 @@ class PackedRows:
         write_batches(self._blocks, columns, (ids, lengths, edges), layout, out)
 
     def host(self, direct: Collection[str]) -> list[Any]:
-        return []
+        if not self._others.paths:
+            return []
+        spots, _, counts = self._segments(self._starts.ravel())
+        real = spots >= 0
+        counts, spots = np.add.reduceat(real, starts_of(counts)[:-1], dtype=np.int64), spots[real]
+        blocks = spots >> ADDRESS_SHIFT
+        bases, documents = blocks << ADDRESS_SHIFT, self._blocks.rows[blocks]
+        tokens = self._blocks.words(bases + documents * WORD_BYTES)[:, 0]
+        low = spots & OFFSET_MASK
+        codes, part = self._near(blocks, tokens, low, low + 1)
+        starts, lengths = self._documents(codes)
+        numbers = codes[(starts <= spots[part]) & (spots[part] < starts + lengths)] & ROW_MASK
+        offsets = bases + self._layout.tokens_end(documents, tokens) + numbers * WORD_BYTES
+        reader = variable_data(self._blocks, offsets)
+        return [
+            _as_lists(read_column(kind.value_type, len(spots), reader.take), counts)
+            for kind in self._others.kinds
+        ]
 
     def origins(self, batch: int) -> Integers:
         spots = self._segments(self._starts[batch])[0]
@@ -161,7 +226,7 @@ class PackedRows:
 
     def _numbered(self, view: GlobalView, numbers: Integers) -> _Segments:
         """These rows of a source's documents, joined in file order."""
-        layout, starts = self._layout, view.starts
+        starts = view.starts
         lows = numbers * self._length
         highs = np.minimum(lows + self._length, starts[-1])
         # A row's part of each block that it crosses, counted in that block's tokens.
@@ -173,18 +238,30 @@ class PackedRows:
             np.maximum(lows[rows] - starts[spans], 0),
             np.minimum(highs[rows] - starts[spans], tokens),
         )
-        # The guide gives a few documents among which those tokens lie.
-        guide = (blocks << ADDRESS_SHIFT) + layout.guide_offset(self._blocks.rows[blocks], tokens)
-        marks = np.stack([low // GUIDE_TOKENS, -(-high // GUIDE_TOKENS)])
-        first, last = self._blocks.words((guide + marks * WORD_BYTES).ravel()).reshape(2, -1)
-        part = np.repeat(np.arange(len(spans)), last - first + 1)
-        spots, lengths = self._documents(ramps(view.firsts[spans] + first, last - first + 1))
+        codes, part = self._near(blocks, tokens, low, high)
+        spots, lengths = self._documents(codes)
         begins = spots & OFFSET_MASK
         spots, lengths = _clip(spots, begins, begins + lengths, low[part], high[part])
         spots, rows, lengths = (a[lengths > 0] for a in (spots, rows[part], lengths))
         padded = np.flatnonzero(highs - lows < self._length)
         places, padding = rows.searchsorted(padded, "right"), self._length - (highs - lows)[padded]
         return np.insert(spots, places, -1), np.insert(lengths, places, padding)
+
+    def _near(
+        self, blocks: Integers, tokens: Integers, low: Integers, high: Integers
+    ) -> tuple[Integers, Integers]:
+        """By the guide: a few documents among which tokens `low` to `high` of each block lie.
+
+        The blocks have so many `tokens`. Gives the documents' codes, and which range each is for.
+        """
+        offsets = self._layout.guide_offset(self._blocks.rows[blocks], tokens)
+        marks = np.stack([low // GUIDE_TOKENS, -(-high // GUIDE_TOKENS)])
+        addresses = (blocks << ADDRESS_SHIFT) + offsets + marks * WORD_BYTES
+        first, last = self._blocks.words(addresses.ravel()).reshape(2, -1)
+        counts = last - first + 1
+        return ramps((blocks << BLOCK_SHIFT) + first, counts), np.repeat(
+            np.arange(len(low)), counts
+        )
 
     def _documents(self, codes: Integers) -> _Segments:
         blocks = codes >> BLOCK_SHIFT
@@ -201,8 +278,8 @@ def _clip(spots: Integers, begins: Integers, ends: Integers, low: Any, high: Any
 
 class Documents(BlockKind):
     def __init__(self, recipe: Recipe, layout: DocumentLayout) -> None:
-        self._layout = layout
-        self.paths = layout.variable
+        self._layout, self._others = layout, _OtherColumns(recipe)
+        self.paths = layout.variable + self._others.paths
 
     def count(self, chunk: Chunk) -> int:
         return int(lengths_of(chunk, self._layout.tokens).sizes.sum())
@@ -214,16 +291,16 @@ class Documents(BlockKind):
         return None if values is None else values + shard.rows[group] * (column.eos is not None)
 
     def locate(self, blocks: Blocks, views: list[WindowView], request: RowRequest) -> PackedRows:
-        return PackedRows(self._layout, blocks, views, request)
+        return PackedRows(self._layout, self._others, blocks, views, request)
 
     def write(
         self, row_range: RowRange, chunks: Iterable[Chunk], buffer: BlockBuffer, *, real: bool
     ) -> int:
         layout, rows, items = self._layout, row_range.rows, row_range.items
-        size = int(layout.block_bytes(np.array(rows), np.array(items), np.array(0)))
-        block, places = buffer.require(size), layout.column_offsets(rows, items)
-        offsets = block[: WORD_BYTES * (rows + 1)].view(np.int64)
-        offsets[0] = done = 0
+        end, places = layout.tokens_end(rows, items), layout.column_offsets(rows, items)
+        size = self._others.require(buffer, end, rows)
+        offsets = np.zeros(rows + 1, np.int64)
+        done = 0
         for chunk in chunks:
             with naming(row_range):
                 lengths = lengths_of(chunk, layout.tokens)
@@ -238,12 +315,15 @@ class Documents(BlockKind):
                 values = token_values(row_range, column, flat)
                 start, stop = place + edges[[0, -1]] * values.itemsize
                 addresses = np.maximum(starts * values.itemsize, -1)
-                out = block[start:stop]
+                out = buffer.memory[start:stop]
                 kernels.copy_runs(values.view(np.uint8), addresses, runs, eos_of(column), out)
+            others = self._others.of(row_range, chunk)
+            size = self._others.append(buffer, size, end + done * WORD_BYTES, others)
             done += len(lengths.own)
         if done != rows or offsets[-1] != items:
             raise count_changed_error(row_range)
-        guide = block[places[-1] : size].view(np.int64)
+        buffer.memory[: offsets.nbytes] = offsets.view(np.uint8)
+        guide = buffer.memory[places[-1] : end].view(np.int64)
         guide[:-1] = offsets.searchsorted(np.arange(0, items, GUIDE_TOKENS), "right") - 1
         guide[-1] = rows - 1
         return size
@@ -280,8 +360,10 @@ class _Bundle:
         self.number, self._used = number, 1
         self.own: list[Integers] = []
         self.ends: list[Integers] = []
+        self.others: list[list[Any]] = []
 
-    def add(self, own: Integers, ends: Integers, columns: list[Any]) -> None:
+    def add(self, own: Integers, ends: Integers, columns: list[Any], others: list[Any]) -> None:
+        self.others.append([pa.concat_arrays([each]) for each in others])  # These are copies.
         self.own.append(own)
         self.ends.append(ends)
         for buffer, values, itemsize in zip(self.buffers, columns, self._itemsizes, strict=True):
@@ -292,8 +374,8 @@ class _Bundle:
 
 class Fitted(BlockKind):
     def __init__(self, recipe: Recipe, layout: FittedLayout) -> None:
-        self._layout = layout
-        self.paths = layout.variable
+        self._layout, self._others = layout, _OtherColumns(recipe)
+        self.paths = layout.variable + self._others.paths
 
     def count(self, chunk: Chunk) -> int:
         raise AssertionError("packed rows are counted bundle by bundle")
@@ -303,16 +385,15 @@ class Fitted(BlockKind):
 
     def locate(self, blocks: Blocks, views: list[WindowView], request: RowRequest) -> "FittedRows":
         codes = select_rows(request, functools.partial(codes_of, views))
-        return FittedRows(self._layout, blocks, codes)
+        return FittedRows(self._layout, self._others, blocks, codes)
 
     def write(
         self, row_range: RowRange, chunks: Iterable[Chunk], buffer: BlockBuffer, *, real: bool
     ) -> int:
         layout, done = self._layout, 0
-        *places, size = layout.column_offsets(row_range.rows)
-        block, pads = buffer.require(size), pads_of(layout)
-        marks = block[places[-1] :][: row_range.rows * layout.mark_bytes]
-        marks[:] = 0
+        *places, end = layout.column_offsets(row_range.rows)
+        size, pads = self._others.require(buffer, end, row_range.rows), pads_of(layout)
+        buffer.memory[places[-1] : end] = 0
         for bundle in self._bundles(row_range, chunks):
             own, ends = np.concatenate(bundle.own), np.concatenate(bundle.ends)
             found = fit(own + ends, layout.fitting)
@@ -320,11 +401,19 @@ class Fitted(BlockKind):
                 raise count_changed_error(row_range)
             starts, runs, lasts = _runs(found, own, layout.fitting.length)
             for source, pad, place in zip(bundle.buffers, pads, places, strict=False):
-                out = block[place + done * layout.fitting.length * pad.itemsize :]
+                out = buffer.memory[place + done * layout.fitting.length * pad.itemsize :]
                 addresses = np.maximum(starts * pad.itemsize, -1)
                 kernels.copy_runs(source.memory, addresses, runs, pad, out)
-            at = (done + found.rows) * layout.mark_bytes + (lasts >> 3)
-            np.bitwise_or.at(marks, at, (128 >> (lasts & 7)).astype(np.uint8))
+            at = places[-1] + (done + found.rows) * layout.mark_bytes + (lasts >> 3)
+            np.bitwise_or.at(buffer.memory, at, (128 >> (lasts & 7)).astype(np.uint8))
+            lists = [
+                _as_lists(
+                    pa.concat_arrays(parts).take(from_numpy(found.documents)),
+                    np.bincount(found.rows),
+                )
+                for parts in zip(*bundle.others, strict=True)
+            ]
+            size = self._others.append(buffer, size, end + done * WORD_BYTES, lists)
             done += found.row_count
         if done != row_range.rows:
             raise count_changed_error(row_range)
@@ -337,16 +426,16 @@ class Fitted(BlockKind):
             with naming(row_range):
                 own, ends, flats = lengths_of(chunk, layout.tokens)
             columns = [token_values(row_range, *p) for p in zip(layout.columns, flats, strict=True)]
-            edges = starts_of(own)
+            edges, others = starts_of(own), self._others.of(row_range, chunk)
             for rows in bundle_slices(chunk.numbers):
-                if (
-                    number := int(chunk.numbers[rows.start]) // binpacking.BUNDLE_ROWS
-                ) != bundle.number:
+                number = int(chunk.numbers[rows.start]) // binpacking.BUNDLE_ROWS
+                if number != bundle.number:
                     if bundle.own:
                         yield bundle
                     bundle.begin(number)
                 tokens = slice(edges[rows.start], edges[rows.stop])
-                bundle.add(own[rows], ends[rows], [values[tokens] for values in columns])
+                values = [each[tokens] for each in columns]
+                bundle.add(own[rows], ends[rows], values, [each[rows] for each in others])
         if bundle.own:
             yield bundle
 
@@ -368,8 +457,10 @@ def _runs(found: binpacking.Fit, own: Integers, length: int) -> tuple[Integers, 
 
 
 class FittedRows:
-    def __init__(self, layout: FittedLayout, blocks: Blocks, codes: Integers) -> None:
-        self._layout, self._blocks, self._codes = layout, blocks, codes
+    def __init__(
+        self, layout: FittedLayout, others: _OtherColumns, blocks: Blocks, codes: Integers
+    ) -> None:
+        self._layout, self._others, self._blocks, self._codes = layout, others, blocks, codes
         self._pads = pads_of(layout)
 
     def write(self, batches: slice, layout: BatchLayout, out: Bytes) -> None:
@@ -387,7 +478,12 @@ class FittedRows:
         write_batches(self._blocks, runs, (ids, lengths, firsts[edges]), layout, out)
 
     def host(self, direct: Collection[str]) -> list[Any]:
-        return []
+        if not self._others.paths:
+            return []
+        blocks, rows = self._codes.ravel() >> BLOCK_SHIFT, self._codes.ravel() & ROW_MASK
+        end = self._layout.column_offsets(self._blocks.rows[blocks])[-1]
+        reader = variable_data(self._blocks, (blocks << ADDRESS_SHIFT) + end + rows * WORD_BYTES)
+        return [read_column(kind, len(rows), reader.take) for kind in self._others.kinds]
 
     def origins(self, batch: int) -> Integers:
         return np.asarray(self._codes[batch] | ROW_MASK)

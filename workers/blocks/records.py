@@ -22,9 +22,9 @@ from ..reading.ranges import Chunk, count_changed_error
 from ..schema.arrays import NUMPY, conform, is_plain_bytes, is_spans, is_text, numbers
 from ..schema.dense import Target, TextTarget, dense_values
 from .access import ADDRESS_SHIFT, Blocks, Reader
-from .kind import BlockBuffer, BlockKind, naming_the_row
+from .kind import BlockBuffer, BlockKind, naming_the_row, variable_data
 from .sampling import GroupsOfRange, RowRequest, WindowView, codes_of, select_rows
-from .variable import VariableData, block_schema, read_column
+from .variable import block_schema, read_column
 
 _BYTE = np.zeros((), np.uint8)
 _ARROW_IDS = {dtype.name: number for number, dtype in NUMPY.items()}
@@ -88,10 +88,8 @@ class Records(BlockKind):
                 raise count_changed_error(row_range)
             columns = self._dense_columns(row_range, chunk, real=real)
             if self._recipe.host:
-                variable = VariableData(list(self._host_columns(row_range, chunk, columns)), rows)
-                starts = size + starts_of(variable.sizes)
-                if (memory := buffer.request(int(starts[-1]), keep=size)) is not None:
-                    variable.write(starts[:-1], memory)
+                host = list(self._host_columns(row_range, chunk, columns))
+                starts = buffer.append(size, host, rows)
                 columns.append((0, starts[:-1]))
                 size = int(starts[-1])
             out = buffer.memory[done * record_bytes :]
@@ -166,9 +164,7 @@ class RecordRows:
         if not self._layout.variable:
             return []
         codes = self._codes.ravel()
-        cursors = codes >> BLOCK_SHIFT << ADDRESS_SHIFT
-        cursors += self._blocks.words(_addresses(codes, self._layout))[:, 0]
-        reader, count = Reader(self._blocks, cursors), len(codes)
+        reader, count = variable_data(self._blocks, _addresses(codes, self._layout)), len(codes)
         return [
             Texts(self._blocks, reader, count)
             if field.name in direct
