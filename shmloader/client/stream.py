@@ -220,7 +220,8 @@ class Stream:
             raise SpecError(
                 f"This process was rank {self.ranks[0]} of {self.ranks[1]} at its first batch "
                 f"and is now rank {found[0]} of {found[1]}; start the process group before taking "
-                "a batch, or give rank and world_size"
+                "a batch, or give rank and world_size",
+                code="unknown_rank",
             )
         relaned = lanes is not None and lanes != self.job.order.settings.lanes
         if found != self.ranks or signs[1] != self._signs[1] or relaned:
@@ -257,7 +258,8 @@ class Stream:
         if self._has_transform:
             if not job.order.steps:
                 raise SpecError(
-                    "There is no batch to run the transform on; check the data and filter"
+                    "There is no batch to run the transform on; check the data and filter",
+                    code="no_batches",
                 )
             layout = self._transform_here(index)[0] if self._inline else self._session.peek(index)
             fields = layout.fields

@@ -169,7 +169,8 @@ class OtherTables(NamedTuple):
         raise DataError(
             f"{counted(len(paths), 'file')} in {self.label} would give only nulls, with none of "
             f"the columns {columns}: {files}{more}. To leave out another table, give the data's "
-            "own folder or a glob as the source; to read these too, list the files by name."
+            "own folder or a glob as the source; to read these too, list the files by name.",
+            code="schema_mismatch",
         )
 
 

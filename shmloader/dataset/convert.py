@@ -93,7 +93,7 @@ class ConvertStep(StoredStep[InputRange, Converted]):
         left_out = bad_files + bad_rows
         if not files:
             if left_out:
-                raise DataError(f"{label} has no readable row: {left_out[0]}")
+                raise DataError(f"{label} has no readable row: {left_out[0]}", code="corrupt_file")
             raise SpecError(f"{label} has no rows; check that it is the right source")
         if left_out:
             count = len(bad_files) + sum(each.faults for _, each in self.made)

@@ -99,7 +99,9 @@ class ImageCollator(Collator):
     def _report(self, origin: str, fault: BadImage, batch: BatchContext) -> None:
         text = f"{origin}: the image for {quoted(self.name)} {fault}."
         if not self._masks:
-            raise DataError(f'{text} Replace it, or pass over it with on_error="mask".') from None
+            raise DataError(
+                f'{text} Replace it, or pass over it with on_error="mask".', code="bad_image"
+            ) from None
         batch.warn(f"Masking {text}")
 
 

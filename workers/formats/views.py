@@ -260,7 +260,8 @@ def _children(field: TableField, own: Any) -> list[Any]:
     if not suits.get(field.kind, not own.num_fields):
         raise DataError(
             f"{quoted(field.name)} is {printable(str(own))} in it, but {field.kind} in its table; "
-            "rewrite the file"
+            "rewrite the file",
+            code="schema_mismatch",
         )
     return [own.field(index) for index in range(own.num_fields)]
 

@@ -231,7 +231,8 @@ class LaterCasts:
                     f"{place}, column {quoted('.'.join(path))} is {printable(str(kind))}, and has "
                     f"a value that {printable(str(target))}, its type in the mix's first stage, "
                     f"would change ({printable(str(error))}); convert this source with "
-                    "Source(..., prepare=...), or ask for a wider Column(..., dtype=...)"
+                    "Source(..., prepare=...), or ask for a wider Column(..., dtype=...)",
+                    code="lossy_cast",
                 ) from None
         return columns
 

@@ -188,7 +188,8 @@ class Catalog:
                 raise SpecError(
                     f"The columns of {source.label} do not match those of {self.sources[0].label} "
                     f"({', '.join(map(quoted, sorted(names.keys() ^ first.keys())))}); name the "
-                    f"ones to keep, as in columns={[name for name in first if name in names]}"
+                    f"ones to keep, as in columns={[name for name in first if name in names]}",
+                    code="schema_mismatch",
                 )
         return list(first)
 
@@ -269,7 +270,8 @@ class Catalog:
             found = f"Column {quoted(name)} is {', and '.join(places)}"
         raise DataError(
             f"{found}, but {use} needs values of one type; rewrite them, or convert them "
-            f"with prepare{remedy}"
+            f"with prepare{remedy}",
+            code="schema_mismatch",
         )
 
     def is_flat_json(self, path: FieldPath) -> bool:
@@ -396,9 +398,13 @@ class Catalog:
         if self.sources[source].is_prepared:
             raise SpecError(
                 f"Column {quoted(name)} is not in what prepare returned for "
-                f"{self.sources[source].label}; return it too, or {suggest(name, known)}"
+                f"{self.sources[source].label}; return it too, or {suggest(name, known)}",
+                code="unknown_column",
             )
-        raise SpecError(f"Column {quoted(name)} is not in {place}; {suggest(name, known)}{remedy}")
+        raise SpecError(
+            f"Column {quoted(name)} is not in {place}; {suggest(name, known)}{remedy}",
+            code="unknown_column",
+        )
 
 
 def _clash(first: Any, second: Any) -> Route | None:
@@ -480,7 +486,8 @@ class Shapes:
                 raise SpecError(
                     f"Column {quoted('.'.join(path))} has rows of shape {found[0]} in "
                     f"{sources[0].label} but {seen} in {source.label}; give them one length "
-                    "with Column(..., length=...)"
+                    "with Column(..., length=...)",
+                    code="schema_mismatch",
                 )
         return found[0]
 

@@ -138,4 +138,6 @@ def _encoded(work: Part | Callable[[], Part]) -> _Encoded:
 
 def _refusal(request: Convert, input: InputRange, fault: Fault) -> DataError:
     message = fault.message(input.file, lines_before(input, request.storage))
-    return DataError(f'{message}. Mend it, or pass over such rows with on_error="mask".')
+    return DataError(
+        f'{message}. Mend it, or pass over such rows with on_error="mask".', code="corrupt_file"
+    )
