@@ -119,7 +119,7 @@ def resolve(request: Resolve, schemas: list[SourceSchemas]) -> Resolution:
 
 
 def describe(variant: Variant, storage: bytes) -> Description:
-    files = SchemaFiles(0, variant, [], _FileReader(storage), masks=False)
+    files = schema_files(variant, storage)
     columns: list[FieldPath] = [(name,) for name in files.flat_schema.names]
     index = range_index(files.flat_schema.schema)
     return Description(
@@ -128,6 +128,11 @@ def describe(variant: Variant, storage: bytes) -> Description:
         field_paths(files.flat_schema),
         [index[0]] if index else [],
     )
+
+
+def schema_files(variant: Variant, storage: bytes) -> SchemaFiles:
+    """The columns of one file."""
+    return SchemaFiles(0, variant, [], _FileReader(storage), masks=False)
 
 
 class _FileReader:

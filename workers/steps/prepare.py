@@ -22,11 +22,11 @@ from shmloader.protocol import messages, requests
 from shmloader.protocol.recipe import FieldPath, Recipe, RowRange
 from shmloader.protocol.storing import Busy, InputLost, Prepared, PrepareInput, PrepareRows
 
+from ..collate.resolve import schema_files
 from ..monitor import stage
 from ..reading.cache import open_shard
 from ..reading.ranges import RangeReader, check_by_is_kept
 from ..schema.arrays import conform
-from ..schema.catalog import SchemaFiles
 from ..schema.jsontypes import AS_JSON
 from ..storage.cache import Cache, Made, other_rows
 from ..storage.entries import Entry
@@ -144,7 +144,7 @@ class _Preparer:
         """
         file, storage = ranges[0].file, self.request.storage
         variant = requests.Variant(file, ranges[0].digest, ranges[0].etag, None, [])
-        member = SchemaFiles(0, variant, [], Recipe((), storage=storage))
+        member = schema_files(variant, storage)
         own = {".".join(path): path for path in member.types} | {
             n: (n,) for n in member.flat_schema.names
         }
