@@ -19,7 +19,18 @@ from shmloader.text import printable, quoted, shown, suggest
 
 from ..storage.files import read_small
 from ..storage.service import Outage
-from .files import Found, Match, Search, data_files, each, is_note, is_web, marked, some, upwards
+from .files import (
+    Found,
+    Match,
+    Search,
+    data_files,
+    is_note,
+    is_web,
+    map_paths,
+    marked,
+    some,
+    upwards,
+)
 from .splits import ALL, by_name_or_synonym, no_such_split, several_splits
 
 _CARD = "README.md"
@@ -63,7 +74,7 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-class Carded(NamedTuple):
+class CardFiles(NamedTuple):
     """Some files of a match. With `is_split`, a card has chosen their split too."""
 
     match: Match
@@ -71,10 +82,10 @@ class Carded(NamedTuple):
     has_card: bool
 
 
-def by_cards(match: Match, search: Search) -> list[Carded]:
+def by_cards(match: Match, search: Search) -> list[CardFiles]:
     """What each card leaves of the files below it, and the files below no card."""
     if match.is_named or not match.files:
-        return [Carded(match, False, False)]
+        return [CardFiles(match, False, False)]
     root, parts, rest = match.files[0].root, [], match.files
     for folder, configs in _cards(match, search):
         files = [file for file in rest if file.path.startswith(f"{folder}/")]
@@ -83,7 +94,7 @@ def by_cards(match: Match, search: Search) -> list[Carded]:
             parts.append(part)
             rest = [file for file in rest if not file.path.startswith(f"{folder}/")]
     if not parts or any(not is_note(file.name, search.format) for file in rest):
-        parts.append(Carded(match.keeping(rest), False, False))
+        parts.append(CardFiles(match.keeping(rest), False, False))
     return parts
 
 
@@ -110,7 +121,7 @@ def _cards(match: Match, search: Search) -> Iterator[tuple[str, list[_Config]]]:
         return _configs(f"{folder}/{_CARD}", content or b"")
 
     unread = [folder for folder in found if folder not in search.cards]
-    search.cards.update(zip(unread, each(configs_in, unread), strict=True))
+    search.cards.update(zip(unread, map_paths(configs_in, unread), strict=True))
     return ((folder, search.cards[folder]) for folder in found if search.cards[folder])
 
 
@@ -169,7 +180,7 @@ class _Card:
                 for above in ("", *upwards(path.rpartition("/")[0])):
                     self._below.setdefault(above, []).append(path)
 
-    def obeyed(self, *, takes_all: bool) -> Carded | None:
+    def obeyed(self, *, takes_all: bool) -> CardFiles | None:
         """None if the card says nothing of these files.
 
         Without `takes_all`, the source's path has narrowed them down already.
@@ -180,7 +191,7 @@ class _Card:
         splits = self._splits(config)
         if "" in splits:
             root = posixpath.normpath(f"/{config.data_dir or ''}").rstrip("/")
-            return Carded(self._with(splits[""], self._folder + root), False, True)
+            return CardFiles(self._with(splits[""], self._folder + root), False, True)
         if split in (None, ALL):
             if split is None and len(splits) > 1:
                 raise several_splits(self._match, self._search, splits)
@@ -192,14 +203,14 @@ class _Card:
         if takes_all:
             self._refuse_missing(config, names)
         elif self._search.config is None and split == ALL:
-            return Carded(self._match, True, True)
+            return CardFiles(self._match, True, True)
         elif self._search.config is None and split is None:
             # The path may have been chosen for the very files that the card leaves out.
             named = set(itertools.chain(*splits.values()))
             if rest := [file for file in self._match.shards if file not in named]:
                 raise several_splits(self._match, self._search, splits, rest)
         files = [file for name in names for file in splits.get(name, ())]
-        return Carded(self._with(files), True, True)
+        return CardFiles(self._with(files), True, True)
 
     def _with(self, files: list[Found], root: str = "") -> Match:
         wanted = set(files)

@@ -1,4 +1,15 @@
-"""Obeys writers' commit logs, and refuses folders whose rows would be repeated or missing."""
+"""Obeys the logs by which writers say which files are data, and refuses folders and globs whose
+names show that rows would be repeated or missing.
+
+- Spark's streams list each file that they commit in `_spark_metadata`. Its jobs write below
+  `_temporary`, and end with `_SUCCESS`.
+- A Databricks job writes `_started_<id>`, then files with `-tid-<id>-` in their names, then
+  `_committed_<id>`, which lists the files that it added and those that it replaced.
+- `datasets` lists a saved folder's files in `state.json`, and its splits in `dataset_dict.json`.
+
+Files that a source lists by name are taken as meant, and so is a path that it repeats word for
+word. Files with equal content are found later, from their footers.
+"""
 
 import functools
 import itertools
@@ -15,18 +26,8 @@ from shmloader.errors import DataError
 from shmloader.text import is_url, redact, shown
 
 from ..storage.files import children, read_small
-from .files import Found, Match, Search, above_partitions, each, is_web, marked, some, upwards
-from .walk import expand_braces, hidden_by_wildcard
-
-# MERGED:
-# Obeys the logs and manifests by which writers say which of a folder's files are data.
-#
-# - Spark's streams list each file that they commit in `_spark_metadata`. Its jobs write below
-#   `_temporary`, and end with `_SUCCESS`.
-# - A Databricks job writes `_started_<id>`, then files with `-tid-<id>-` in their names, then
-#   `_committed_<id>`, which lists the files that it added and those that it replaced.
-# - `datasets` lists a saved folder's files in `state.json`, and its splits in `dataset_dict.json`.
-
+from .files import Found, Match, Search, above_partitions, is_web, map_paths, marked, some, upwards
+from .walk import expand_braces
 
 _SPARK_LOG = "_spark_metadata"
 _SPARK_BATCH = re.compile(r"(\d{1,18})(\.compact)?")
@@ -34,6 +35,18 @@ _MOST_SPARK_BATCHES = 1000
 _DATABRICKS_JOB = re.compile(r"-tid-(\d+)-")
 _DATABRICKS_MARKER = re.compile(r"_(started|committed)_(\d+)")
 _DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+
+_NUMBERED = re.compile(r"(?<!\d)(\d{1,9})[-_]of[-_](\d{1,9})(-[\da-f]{16})?(?=(\.\w+)*$)")
+#: Of a series with more gaps, no more are held against a glob.
+_MOST_GAPS = 100_000
+# What file managers and people add to the name of a copy. It counts only beside the original.
+_COPY_MARK = re.compile(
+    r"(?<=/)(copy of |te?mp[._-]|(te?mp|cache|trash|staging|backups?|bak|old)/)"
+    r"|( ?\(\d+\)| (- )?copy( \d+| \(\d+\))?| \([^)/]*copy[^)/]*\)|\.sync-conflict-[\w-]+"
+    r"|[._-](copy|bak|backup|old|orig|te?mp|retry)\d*)(?=[./]|$)"
+    r"|\.(snappy|zstd?|gz|gzip|bz2|xz|lz4|brotli)(?=(\.parquet)?$)",
+    re.IGNORECASE,
+)
 
 
 class _Verdict(NamedTuple):
@@ -117,7 +130,7 @@ def _saved(files: list[Found], search: Search) -> Iterator[_Verdict]:
         if any(file.name.endswith(".arrow") or file.name == "state.json" for file in held)
     ]
     states = [f"{folder}/{name}" for folder, name in marked(folders, ["state.json"], search)]
-    contents = each(lambda path: read_small(path, search.storage), states)
+    contents = map_paths(lambda path: read_small(path, search.storage), states)
     for path, content in zip(states, contents, strict=True):
         folder = path.rpartition("/")[0]
         try:
@@ -167,10 +180,8 @@ def _refuse_jobs_with_no_output_yet(
     ]
     roots = {m.files[0].root for m in matches if m.files and not m.is_named and not m.pattern}
     for folder in unfinished:
-        root = next((above for above in upwards(folder) if above in roots), None)
-        if root is None or hidden_by_wildcard(folder[len(root) :], ""):
-            continue
-        if not any(file.path.startswith(f"{folder}/") for file in files):
+        is_inside = not roots.isdisjoint(upwards(folder))
+        if is_inside and not any(file.path.startswith(f"{folder}/") for file in files):
             raise DataError(
                 f"{shown(folder)} has only a _temporary folder, so the job that writes it is "
                 "running or has failed; let it finish, or list the folders that you mean"
@@ -189,7 +200,9 @@ def _spark_files(log: str, storage: bytes) -> set[str]:
             "the rows to another folder with Spark, or list the files"
         )
     logged: set[str] = set()
-    for path, content in zip(paths, each(lambda p: read_small(p, storage), paths), strict=True):
+    for path, content in zip(
+        paths, map_paths(lambda p: read_small(p, storage), paths), strict=True
+    ):
         try:
             for entry in map(json.loads, filter(None, (content or b"").splitlines()[1:])):
                 tail = _tail(unquote(str(entry["path"])))
@@ -210,7 +223,7 @@ def _tail(path: str) -> str:
 
 def _databricks(files: list[Found], search: Search) -> list[_Verdict]:
     folders = dict.fromkeys(file.folder for file in files if "-tid-" in file.name)
-    return each(lambda folder: _databricks_verdict(folder, search.storage), folders)
+    return map_paths(lambda folder: _databricks_verdict(folder, search.storage), folders)
 
 
 def _databricks_verdict(folder: str, storage: bytes) -> _Verdict:
@@ -243,31 +256,11 @@ def _damaged(log: str) -> DataError:
     )
 
 
-# MERGED:
-# Refuses folders and globs whose names show that rows would be repeated or missing.
-#
-# Files that a source lists by name are taken as meant, and so is a path that it repeats word for
-# word. Files with equal content are found later, from their footers.
-
-
-_NUMBERED = re.compile(r"(?<!\d)(\d{1,9})[-_]of[-_](\d{1,9})(-[\da-f]{16})?(?=(\.\w+)*$)")
-#: Of a series with more gaps, no more are held against a glob.
-_MOST_GAPS = 100_000
-# What file managers and people add to the name of a copy. It counts only beside the original.
-_COPY_MARK = re.compile(
-    r"(?<=/)(copy of |te?mp[._-]|(te?mp|cache|trash|staging|backups?|bak|old)/)"
-    r"|( ?\(\d+\)| (- )?copy( \d+| \(\d+\))?| \([^)/]*copy[^)/]*\)|\.sync-conflict-[\w-]+"
-    r"|[._-](copy|bak|backup|old|orig|te?mp|retry)\d*)(?=[./]|$)"
-    r"|\.(snappy|zstd?|gz|gzip|bz2|xz|lz4|brotli)(?=(\.parquet)?$)",
-    re.IGNORECASE,
-)
-
-
 def check_files(matches: Sequence[Match], search: Search) -> None:
     distinct = list({match.given: match for match in matches}.values())
     _refuse_second_paths(distinct)
     for match in distinct:
-        if not match.is_named and search.format != "files":
+        if not match.is_named and not search.is_loose:
             _refuse_broken_series(match)
             _refuse_named_copies(match)
 

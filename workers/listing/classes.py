@@ -1,7 +1,11 @@
-"""Loose files: which are rows, the class folder of each, and the classes of the splits beside it."""
+"""Loose files: which are rows, the class folder of each, and the classes of the splits beside it.
+
+A file is named below its *root*, whose subfolders are the classes. A label is a class's place in a
+list, so that list must not depend on which split is read, nor on whether `split=`, a path or a glob
+names it. It is therefore found from the folders alone.
+"""
 
 import contextlib
-import itertools
 import os
 import re
 from collections import defaultdict
@@ -20,12 +24,25 @@ from shmloader.text import is_url, redact
 from ..collate.pixels import format_of
 from ..storage.files import Child, children, look_up, open_file
 from ..storage.service import Outage
-from .files import each, is_leftover, is_leftover_folder, is_web
+from .files import HIDDEN, common_folder, is_leftover, is_leftover_folder, is_web, map_paths
 from .splits import split_named
-from .walk import fixed_part, is_pattern
+from .walk import fixed_part, is_pattern, without_file_scheme
 
-# MERGED:
-# The folders below which loose files are named, and whose subfolders are their labels.
+#: Not opened, since there may be one for each image. A file with any other name is.
+_NO_IMAGE = re.compile(
+    r".*\.(txt|md|rst|jsonl?|xml|xmp|[ct]sv|ya?ml|ini|db|log|py|html?|pdf|np[yz]|mat|pt|pkl"
+    r"|caption|cls|cache|parquet|zip|tar|gz|wav|mp3|flac|mp4|mov)",
+    re.IGNORECASE,
+)
+#: Folders that hold the files of a split that has no labels, as in Tiny ImageNet's `val/images`.
+_NO_CLASS = re.compile(r"(test_?)?(images?|imgs?)|test|unknown|unlabell?ed|all", re.IGNORECASE)
+_HEAD_BYTES = 32
+#: A folder with more folders than this is no dataset of splits, unless their names say so.
+_MOST_UNNAMED_SPLITS = 16
+#: A folder is listed only if it has one of so many classes, since it may hold millions of files.
+_CLASSES_TRIED = 6
+#: How far below a class folder a first file is looked for.
+_MOST_DEPTH = 8
 
 
 def roots_of(
@@ -38,15 +55,12 @@ def roots_of(
     # If the folder that was named is the split, a `train` below it is a class like the others.
     whole = {root for root in named.intersection(found.values()) if _is_split(root, split)}
     found = {parent: _within(parent, whole, None) or root for parent, root in found.items()}
-    rest = [parent.split("/") for parent, root in found.items() if root is None]
-    levels = itertools.takewhile(lambda names: len(set(names)) == 1, zip(*rest, strict=False))
-    shared = "/".join(names[0] for names in levels)
+    shared = common_folder(parent for parent, root in found.items() if root is None)
     return [shared if (root := found[parent]) is None else root for parent in parents]
 
 
 def _start(given: str, folder: str) -> str:
-    path = unquote(given.removeprefix("file://")) if given.startswith("file://") else given
-    if is_url(path):
+    if is_url(path := without_file_scheme(given)):
         path = redact(path)
         return (fixed_part(path) if is_pattern(path) else path).rstrip("/")
     whole = os.path.join(folder, path)
@@ -70,30 +84,6 @@ def _is_split(folder: str, split: str | None) -> bool:
     return split is not None and (
         name == split or split_named(name) == (split_named(split) or split)
     )
-
-
-# MERGED:
-# Loose files: which are rows, the class folder of each, and the classes of the splits beside it.
-#
-# A label is a class's place in a list, so that list must not depend on which split is read, nor on
-# whether `split=`, a path or a glob names it. It is therefore found from the folders alone.
-
-
-#: Not opened, since there may be one for each image. A file with any other name is.
-_NO_IMAGE = re.compile(
-    r".*\.(txt|md|rst|jsonl?|xml|xmp|[ct]sv|ya?ml|ini|db|log|py|html?|pdf|np[yz]|mat|pt|pkl"
-    r"|caption|cls|cache|parquet|zip|tar|gz|wav|mp3|flac|mp4|mov)",
-    re.IGNORECASE,
-)
-#: Folders that hold the files of a split that has no labels, as in Tiny ImageNet's `val/images`.
-_NO_CLASS = re.compile(r"(test_?)?(images?|imgs?)|test|unknown|unlabell?ed|all", re.IGNORECASE)
-_HEAD_BYTES = 32
-#: A folder with more folders than this is no dataset of splits, unless their names say so.
-_MOST_UNNAMED_SPLITS = 16
-#: A folder is listed only if it has one of so many classes, since it may hold millions of files.
-_CLASSES_TRIED = 6
-#: How far below a class folder a first file is looked for.
-_MOST_DEPTH = 8
 
 
 class _Split(NamedTuple):
@@ -161,7 +151,7 @@ def _images_of(listing: Listing, request: ListFiles) -> Listing:
     named, files = set(listing.named), {os.fsdecode(file.path): file for file in listing.files}
     by_name = {path: _is_named_image(redact(path)) for path in files}
     unsure = [path for path, is_image in by_name.items() if is_image is None]
-    found = each(lambda path: _starts_as_image(files[path], request.storage), unsure)
+    found = map_paths(lambda path: _starts_as_image(files[path], request.storage), unsure)
     by_name.update(zip(unsure, found, strict=True))
     kept = [
         place
@@ -253,7 +243,7 @@ def _family(name: str) -> str | None:
 
 def _is_listed(child: Child) -> bool:
     is_left_out = is_leftover_folder if child.is_folder else is_leftover
-    return child.name[0] not in "._" and not is_left_out(child.name)
+    return not child.name.startswith(HIDDEN) and not is_left_out(child.name)
 
 
 def _plain(name: str, folder: str) -> str:
@@ -320,7 +310,7 @@ class _Splits:
             classes = self._class_names(f"{parent}/{(one := todo.pop())}")[1]
             tried = classes[:: len(classes) // _CLASSES_TRIED + 1]
             paths = {f"{parent}/{o}/{c}": o for o in beside if o not in group for c in tried}
-            found = each(lambda path: look_up(path, self._request.storage), paths)
+            found = map_paths(lambda path: look_up(path, self._request.storage), paths)
             for other in {o for o, child in zip(paths.values(), found, strict=True) if child}:
                 theirs = set(self._class_names(f"{parent}/{other}")[1])
                 are_splits = len({split_named(one), split_named(other)} - {None}) == 2
@@ -343,7 +333,7 @@ class _Splits:
         classes, known = [], set(known)
         for folder, names in map(self._class_names, splits):
             new = {f"{folder}/{name}": name for name in names if name not in known}
-            found = each(self._has_row, new)
+            found = map_paths(self._has_row, new)
             known.update(name for name, has in zip(new.values(), found, strict=True) if has)
             classes.append(known.intersection(names))
         return classes

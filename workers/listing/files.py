@@ -1,10 +1,16 @@
-"""The records of a listing, and what the names of files say."""
+"""The records of a listing, and what the names of its files say.
+
+A `Search` lists one source. Each path of the source gives a `Match`, which holds `Found` files.
+Names alone tell here which files are likely to be data, which are leftovers of tools, their Hive
+partition and their order. A *marker* is a file or folder that a writer leaves beside its output,
+such as `_SUCCESS` or `_delta_log`.
+"""
 
 import functools
+import itertools
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -12,38 +18,17 @@ from urllib.parse import unquote
 
 from shmloader.errors import DataError, SpecError
 from shmloader.protocol.recipe import File
+from shmloader.spec.formats import FORMATS, Kind, kind_of
 from shmloader.text import is_url, quoted, redact, shown
 
 from ..formats.sniff import may_be_converted, may_be_shard
 from ..storage.files import look_up
-from ..storage.service import Outage
+from ..storage.service import Outage, in_parallel
 
-# MERGED:
-# The natural order of paths, in which `day_2` comes before `day_10`.
-
+#: Names that start so are left out of folders and wildcards.
+HIDDEN = ("_", ".")
 
 _DIGITS = re.compile(r"([0-9]{1,1000})")
-
-
-def natural(path: str) -> tuple[tuple[int | str, ...], ...]:
-    folder, _, name = path.rpartition("/")
-    return (*_natural_folder(folder), _runs(name))
-
-
-@functools.lru_cache(maxsize=1)
-def _natural_folder(folder: str) -> tuple[tuple[int | str, ...], ...]:
-    """A walk gives a folder's files together."""
-    return tuple(map(_runs, folder.split("/")))
-
-
-def _runs(name: str) -> tuple[int | str, ...]:
-    runs: list[Any] = _DIGITS.split(name)
-    runs[1::2] = map(int, runs[1::2])
-    return tuple(runs)
-
-
-# MERGED:
-# The records of a listing, and which files are likely to be data.
 
 
 _NOTE = re.compile(r"(readme|licen[cs]e|notice)([.-].*)?|(state|config|dataset_\w+)\.json", re.I)
@@ -57,6 +42,30 @@ _REPORT_WORD = re.compile(
 )
 _ANY_NAME = re.compile(r"[*/]*(\*\.[\w.{},*]+)?")
 _FILES_SHOWN = 3
+
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+#: Each look-up in a remote folder that was not listed is a request or three.
+_MOST_REMOTE_FOLDERS = 64
+_PLAIN_MARKERS = ("metadata", "README.md", "state.json", "dataset_dict.json")
+_T = TypeVar("_T")
+# `a.jsonl.part1` and `a.jsonl.1` are how `split` and `logrotate` name real rows, so numbers follow
+# only the endings that are never used so.
+_UNFINISHED = re.compile(
+    r"(\.(_copying_|gstmp|part|partial|filepart|(cr|op)?download|incomplete|pending|!qb)"
+    r"|\.(te?mp|inprogress)([._-]?[\da-f][\da-f-]*)?"
+    # The AWS tools add eight hexadecimal digits, and `tempfile` makes up a whole name.
+    r"|\.[a-z]\w+\.(?!\d+$)[\da-f]{8}|^tmp(?![\d_]+$)[a-z\d_]{8})$",
+    re.IGNORECASE,
+)
+_OF_TOOLS = re.compile(
+    r"(~|\.(bak|backup|old|orig|swp|\w+\.lock|aria2)|:zone\.identifier|_\$folder\$)$"
+    r"|^((eh)?thumbs(_vista)?\.db|desktop\.ini|icon\r|~\$.*|cache-[\da-f]+(_\d+_of_\d+)?\.arrow)$",
+    re.IGNORECASE,
+)
+# The patterns above are slow, and most names end in one of these.
+_ORDINARY_ENDINGS = (".parquet", ".jsonl", ".gz", ".zst", ".tar", ".jpg", ".JPEG", ".png")
+_TOOLS_FOLDERS = ("lost+found", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "#recycle")
 
 
 def is_web(path: str) -> bool:
@@ -108,6 +117,10 @@ class Search:
     looked_up: dict[str, bool] = field(default_factory=dict)
     cards: dict[str, list[Any]] = field(default_factory=dict)
 
+    @property
+    def is_loose(self) -> bool:
+        return kind_of(self.format) is Kind.LOOSE
+
     def line(self, label: str, **changes: str) -> str:
         """The `Source` to type, with those of its settings that choose files."""
         settings = {"format": self.format, "config": self.config, "split": self.split} | changes
@@ -155,27 +168,25 @@ class Match:
 
 def is_note(name: str, format: str | None = None) -> bool:
     """Documents, code and logs, whose names may speak of a split too. Loose files may be code."""
-    is_code = format != "files" and name.rpartition(".")[2].lower() in _CODE
+    is_code = name.rpartition(".")[2].lower() in _CODE and kind_of(format) is not Kind.LOOSE
     return is_code or bool(_NOTE.fullmatch(name))
 
 
 def data_files(files: list[Found], format: str | None = None) -> list[Found]:
     """The files whose names are most like those of rows in this format."""
-    tests = [_is_columnar] if format in ("parquet", "arrow") else []
-    if format == "jsonl":
-        tests = [lambda name: _is_json_rows(name) or may_be_converted(name)]
-    elif format == "webdataset":
-        tests = [may_be_converted]
-    elif format is None:
-        if any(_is_columnar(file.name) for file in files):
-            tests = [lambda name: may_be_shard(name) or may_be_converted(name)]
-        else:
-            tests = [lambda name: may_be_converted(name) or _is_json_rows(name)]
-    rest = [file for file in files if not is_note(file.name)]
-    if format == "files":
+    rest, kind = [file for file in files if not is_note(file.name)], kind_of(format)
+    if kind is Kind.LOOSE:
         return rest or [file for file in files if not is_note(file.name, format)]
     rest = [file for file in rest if not _SIDECAR.fullmatch(file.name)] or rest
-    return next((found for test in tests if (found := [f for f in rest if test(f.name)])), rest)
+    if kind is Kind.IN_PLACE:
+        likely = [file for file in rest if _is_columnar(file.name)]
+    elif format is None and any(_is_columnar(file.name) for file in files):
+        likely = [f for f in rest if may_be_shard(f.name) or may_be_converted(f.name)]
+    elif format is None or FORMATS[format].has_json_values:
+        likely = [f for f in rest if may_be_converted(f.name) or _is_json_rows(f.name)]
+    else:
+        likely = [file for file in rest if may_be_converted(file.name)]
+    return likely or rest
 
 
 def _is_columnar(name: str) -> bool:
@@ -192,19 +203,17 @@ def some(paths: Sequence[str]) -> str:
     return ", ".join(map(shown, paths[:_FILES_SHOWN])) + more
 
 
-# MERGED:
-# Hive partitions: columns whose values are written in the names of folders.
+def partition_of(file: Found, *, is_escaped: bool = True) -> dict[str, str | None]:
+    """Every key=value folder below the root, and those that the root itself ends with.
 
-
-_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
-_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
-
-
-def partition_of(file: Found) -> dict[str, str | None]:
-    """Every key=value folder below the root, and those that the root itself ends with."""
-    if "=" not in file.path:
+    A path that came from an index page `is_escaped` once more than the folder on the server's disk.
+    """
+    if "=" not in file.path and "%" not in file.path:
         return {}
     parts = redact(file.path).split("/")[:-1]
+    if is_escaped and is_web(file.path):
+        # An escaped slash stays so, for the partition's own unescaping.
+        parts = [unquote(name).replace("/", "%2F") for name in parts]
     first = min(len(file.root.split("/")), len(parts))
     while first and "=" in parts[first - 1]:
         first -= 1
@@ -224,18 +233,6 @@ def partition_types(partitions: list[dict[str, str | None]]) -> dict[str, str]:
     return types
 
 
-# MERGED:
-# Looks for the marks that writers leave beside their files, at a bounded cost.
-
-
-#: Each look-up in a remote folder that was not listed is a request or three.
-_MOST_REMOTE_FOLDERS = 64
-_THREADS = 32
-_PLAIN_MARKERS = ("metadata", "README.md", "state.json", "dataset_dict.json")
-
-_T = TypeVar("_T")
-
-
 def above_partitions(folder: str) -> str:
     """The folder that a writer was given, to which it added folders such as `day=3`."""
     while "=" in (parts := folder.rpartition("/"))[2]:
@@ -243,34 +240,37 @@ def above_partitions(folder: str) -> str:
     return folder
 
 
-def each(action: Callable[[str], _T], paths: Collection[str]) -> list[_T]:
+def map_paths(action: Callable[[str], _T], paths: Collection[str]) -> list[_T]:
     """The results for all paths, in order. The waits for remote ones overlap."""
-    if len(paths) < 2 or not any(map(is_url, paths)):
-        return list(map(action, paths))
-    with ThreadPoolExecutor(_THREADS) as threads:
-        return list(threads.map(action, paths))
+    if any(map(is_url, paths)):
+        return in_parallel(action, list(paths))
+    return list(map(action, paths))
 
 
 def is_marker(name: str) -> bool:
     """Whether `marked` may be asked for this name."""
-    return name.startswith(("_", ".")) or name in _PLAIN_MARKERS
+    return name.startswith(HIDDEN) or name in _PLAIN_MARKERS
+
+
+def exists(path: str, storage: bytes) -> bool:
+    """A refusal counts as no: permissions, or a repository, may reach no further than the files."""
+    try:
+        return look_up(path, storage) is not None
+    except Outage:
+        raise
+    except (DataError, SpecError):
+        return False
 
 
 def marked(folders: Iterable[str], names: Collection[str], search: Search) -> list[tuple[str, str]]:
     """Each of the folders that holds one of the names, with that name. Shallow ones come first."""
 
-    def exists(path: str) -> bool:
+    def is_there(path: str) -> bool:
         folder, _, name = path.rpartition("/")
         if folder in search.markers:
             return name in search.markers[folder]
         if path not in search.looked_up:
-            try:
-                search.looked_up[path] = look_up(path, search.storage) is not None
-            except Outage:
-                raise
-            except (DataError, SpecError):
-                # Permissions, or a repository, may reach no further than the files.
-                search.looked_up[path] = False
+            search.looked_up[path] = exists(path, search.storage)
         return search.looked_up[path]
 
     ordered = sorted(set(folders), key=lambda folder: (folder.count("/"), folder))
@@ -278,8 +278,14 @@ def marked(folders: Iterable[str], names: Collection[str], search: Search) -> li
     untried = set(unlisted[_MOST_REMOTE_FOLDERS:])
     pairs = [(folder, name) for folder in ordered if folder not in untried for name in names]
     paths = [f"{folder}/{name}" for folder, name in pairs]
-    found = each(exists, paths) if unlisted else map(exists, paths)
-    return [pair for pair, is_there in zip(pairs, found, strict=True) if is_there]
+    found = map_paths(is_there, paths) if unlisted else map(is_there, paths)
+    return list(itertools.compress(pairs, found))
+
+
+def common_folder(folders: Iterable[str]) -> str:
+    """Unlike `os.path.commonpath`, it keeps the two slashes of a URL."""
+    levels = zip(*(folder.split("/") for folder in set(folders)), strict=False)
+    return "/".join(names[0] for names in itertools.takewhile(lambda n: len(set(n)) == 1, levels))
 
 
 def upwards(folder: str) -> Iterator[str]:
@@ -289,30 +295,8 @@ def upwards(folder: str) -> Iterator[str]:
         folder = folder.rpartition("/")[0]
 
 
-# MERGED:
-# The names that tools give to unfinished files, backups and caches. Such files are not data.
-
-
-# `a.jsonl.part1` and `a.jsonl.1` are how `split` and `logrotate` name real rows, so numbers follow
-# only the endings that are never used so.
-_UNFINISHED = re.compile(
-    r"(\.(_copying_|gstmp|part|partial|filepart|(cr|op)?download|incomplete|pending|!qb)"
-    r"|\.(te?mp|inprogress)([._-]?[\da-f][\da-f-]*)?"
-    # The AWS tools add eight hexadecimal digits, and `tempfile` makes up a whole name.
-    r"|\.[a-z]\w+\.(?!\d+$)[\da-f]{8}|^tmp(?![\d_]+$)[a-z\d_]{8})$",
-    re.IGNORECASE,
-)
-_OF_TOOLS = re.compile(
-    r"(~|\.(bak|backup|old|orig|swp|\w+\.lock|aria2)|:zone\.identifier|_\$folder\$)$"
-    r"|^((eh)?thumbs(_vista)?\.db|desktop\.ini|icon\r|~\$.*|cache-[\da-f]+(_\d+_of_\d+)?\.arrow)$",
-    re.IGNORECASE,
-)
-# The patterns above are slow, and most names end in one of these.
-_ORDINARY_ENDINGS = (".parquet", ".jsonl", ".gz", ".zst", ".tar", ".jpg", ".JPEG", ".png")
-_TOOLS_FOLDERS = ("lost+found", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "#recycle")
-
-
 def is_leftover(name: str) -> bool:
+    """Whether tools give such a name to an unfinished file, a backup or a cache."""
     if name.endswith(_ORDINARY_ENDINGS):
         return False
     return bool(_UNFINISHED.search(name) or _OF_TOOLS.search(name))
@@ -339,3 +323,21 @@ def without_leftovers(match: Match) -> Match:
             "finish, or list them in the source"
         )
     return kept
+
+
+def natural(path: str) -> tuple[tuple[int | str, ...], ...]:
+    """A key for the order in which `day_2` comes before `day_10`."""
+    folder, _, name = path.rpartition("/")
+    return (*_natural_folder(folder), _runs(name))
+
+
+@functools.lru_cache(maxsize=1)
+def _natural_folder(folder: str) -> tuple[tuple[int | str, ...], ...]:
+    """A walk gives a folder's files together."""
+    return tuple(map(_runs, folder.split("/")))
+
+
+def _runs(name: str) -> tuple[int | str, ...]:
+    runs: list[Any] = _DIGITS.split(name)
+    runs[1::2] = map(int, runs[1::2])
+    return tuple(runs)

@@ -3,9 +3,11 @@
 import io
 import json
 import os
+import re
 import uuid
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import pyarrow as pa
 from pyiceberg import manifest as manifests
@@ -15,15 +17,26 @@ from pyiceberg.table.metadata import TableMetadataUtil
 
 from shmloader.errors import DataError, SpecError
 from shmloader.protocol.tables import Deletes, TableField, TableSchema
-from shmloader.text import printable, quoted, shown
+from shmloader.text import is_url, printable, quoted, shown
 
 from ..schema.tables import Unsupported, all_fields, type_of, value_bytes
-from ..storage.files import read_small
-from .files import Search, each, natural
-from .snapshots import MOST_BYTES, Logged, Places, Snapshot, current_metadata, parsed_metadata
-from .tables import names_iceberg_metadata
+from ..storage.files import children, look_up, read_small
+from .files import Search, is_web, map_paths, natural, some
+from .tables import (
+    MOST_BYTES,
+    Logged,
+    Snapshot,
+    metadata_number,
+    names_iceberg_metadata,
+    numbered_metadata,
+    of_several_tables,
+    parsed_metadata,
+    reachable,
+)
 
 _NEWEST_FORMAT = 3
+_HINT = "version-hint.text"
+_SUFFIXES = (".metadata.json", ".gz.metadata.json", ".metadata.json.gz")
 #: The places in a record of a file, in format 3, of fields that `pyiceberg` gives no names.
 _REFERENCED_FILE, _CONTENT_OFFSET = 17, 18
 
@@ -38,7 +51,7 @@ class _Fetched(NamedTuple):
 
 
 def snapshot_of(path: str, search: Search) -> Snapshot:
-    path = path if names_iceberg_metadata(path) else current_metadata(path, search)
+    path = path if names_iceberg_metadata(path) else _current_metadata(path, search)
     metadata = _metadata(_fetch(path, search.storage))
     snapshot, schema = metadata.current_snapshot(), metadata.schema()
     if search.version is not None and not (snapshot := metadata.snapshot_by_id(search.version)):
@@ -57,10 +70,50 @@ def snapshot_of(path: str, search: Search) -> Snapshot:
     mapping = metadata.properties.get("schema.name-mapping.default")
     names = dict(_mapped_names(json.loads(mapping or "[]")))
     fields = tuple(_field(field, names) for field in schema.fields)
-    place = Places(path, metadata.location, snapshot.manifest_list, search.storage)
+    place = _Places(path, metadata.location, snapshot.manifest_list, search.storage)
     entries = _entries(snapshot.manifest_list, place, search.storage)
     files = _files(entries, metadata.specs(), fields, place)
     return Snapshot(pin, TableSchema(fields), files)
+
+
+def _current_metadata(table: str, search: Search) -> str:
+    """Without the table's catalog, only the names of its metadata files and a hint can tell."""
+    folder = f"{table}/metadata"
+    numbered = numbered_metadata(table, search.storage)
+    if several := of_several_tables(numbered, search.storage):
+        raise DataError(
+            f"{some(several)} are the metadata of different tables, as when one is dropped and "
+            "made again, so only the catalog knows which is current; name that file, its "
+            "metadata_location, as the source. To read the data files of both as plain files, use "
+            f'Source({shown(table)!r}, format="parquet")'
+        )
+    names = [child.name for child in children(folder, search.storage)]
+    if _HINT in names:
+        hint = (read_small(f"{folder}/{_HINT}", search.storage) or b"").decode("utf-8-sig").strip()
+        meant = [hint, *(f"{v}{hint}{suffix}" for v in ("v", "") for suffix in _SUFFIXES)]
+        if (name := next((name for name in meant if name in names), "")) == "":
+            raise DataError(
+                f"{shown(folder)}/{_HINT} names no metadata file that is there; correct it, or "
+                "name the metadata file as the source"
+            )
+        if (number := metadata_number(name)) is None or (newest := max(numbered)) == number:
+            return f"{folder}/{name}"
+        # Writing v<N> is itself the commit, and the hint may lag. Under other names it is not.
+        if not name.startswith("v") or len(numbered[newest]) > 1:
+            raise DataError(
+                f"{shown(folder)}/{_HINT} names {shown(name)}, but {some(numbered[newest])} is "
+                "newer; name the metadata file that you mean as the source"
+            )
+    if not numbered:
+        raise DataError(f"{shown(folder)} holds no metadata of an Iceberg table; check the path")
+    # A commit that failed leaves a twin of the newest, and a table made anew one of the first.
+    for number in (max(numbered), 0):
+        if len(twins := numbered.get(number, [])) > 1:
+            raise DataError(
+                f"{some(twins)} have the same number, so only the table's catalog knows which "
+                "metadata is current; name that file, its metadata_location, as the source"
+            )
+    return numbered[max(numbered)][0]
 
 
 def _fetch(path: str, storage: bytes) -> bytes:
@@ -134,7 +187,7 @@ def _entries(manifest_list: str, place: Callable[[str], str], storage: bytes) ->
                 entry.sequence_number = manifest.sequence_number or 0
         return found
 
-    return [entry for found in each(live, by_path) for entry in found]
+    return [entry for found in map_paths(live, by_path) for entry in found]
 
 
 def _files(
@@ -172,3 +225,33 @@ def _files(
         deletes = vectors.get(path) or [Deletes(os.fsencode(p), about=path) for p in paths]
         files.append(Logged(place(path), values, tuple(deletes)))
     return files
+
+
+class _Places:
+    """A log holds whole paths, which go stale when a table is copied or mounted elsewhere."""
+
+    def __init__(self, metadata: str, location: str, first: str, storage: bytes) -> None:
+        """`first` is a path in the log, by which to tell whether the table lies around it."""
+        self._metadata = metadata
+        self._root = metadata.rpartition("/")[0].rpartition("/")[0]
+        written = (location, first.rpartition("/metadata/")[0])
+        self._written = [f"{_plain(path).rstrip('/')}/" for path in written if path]
+        is_in_place = self(first) == _plain(first)
+        if is_in_place or (_is_whole(_plain(first)) and look_up(self(first), storage) is None):
+            self._written = []
+
+    def __call__(self, path: str) -> str:
+        plain = _plain(path)
+        if start := next((start for start in self._written if plain.startswith(start)), ""):
+            plain = plain.removeprefix(start)
+        elif _is_whole(plain):
+            return reachable(plain, self._metadata)
+        return f"{self._root}/{quote(plain, safe='/=') if is_web(self._root) else plain}"
+
+
+def _plain(path: str) -> str:
+    return re.sub(r"^s3[an]:", "s3:", re.sub(r"^file:/+", "/", path)).removeprefix("./")
+
+
+def _is_whole(path: str) -> bool:
+    return path.startswith("/") or is_url(path)

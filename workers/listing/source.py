@@ -1,5 +1,10 @@
-"""From a source's paths to its files, in natural order, each with its Hive partition."""
+"""From a source's paths to its files, in natural order, each with its Hive partition.
 
+`listing_of` is the whole of it: braces are expanded, each path is walked or read as a table, and
+`_chosen` then takes out leftovers, obeys cards, splits and commit logs, and checks what is left.
+"""
+
+import functools
 import itertools
 import os
 import pickle
@@ -10,32 +15,31 @@ from urllib.parse import unquote
 
 import msgspec
 
-from shmloader.errors import DataError, SpecError
+from shmloader.errors import SpecError
 from shmloader.protocol import requests
 from shmloader.protocol.recipe import File
 from shmloader.protocol.requests import Listing
 from shmloader.text import is_remote, is_url, redact, shown
 
-from ..storage.files import look_up
-from ..storage.service import Outage
-from .cards import Carded, by_cards
+from .cards import CardFiles, by_cards
 from .checks import check_files, committed, refuse_empty_paths, without_stale_splits
 from .classes import roots_of, with_classes
 from .files import (
     Found,
     Match,
     Search,
+    common_folder,
     data_files,
-    each,
+    exists,
     is_leftover,
     is_web,
+    map_paths,
     natural,
     partition_of,
     partition_types,
     some,
     without_leftovers,
 )
-from .snapshots import holds_several_tables, table_match
 from .splits import (
     ALL,
     hub_split,
@@ -47,24 +51,27 @@ from .splits import (
     split_named,
     stem,
 )
-from .tables import LOGGED, TableFound, names_iceberg_metadata, refuse_table_files
+from .tables import (
+    ICEBERG,
+    PLAIN,
+    TableFound,
+    is_logged,
+    names_iceberg_metadata,
+    numbered_metadata,
+    of_several_tables,
+    refuse_table_files,
+    stop_at_tables,
+    table_match,
+)
 from .walk import (
-    as_on_disk,
     expand_braces,
     fixed_part,
-    named_match,
+    named_file,
     split_at_braces,
-    walk_local,
-    walk_remote,
+    walk,
     whole_path,
+    without_file_scheme,
 )
-
-# MERGED:
-# The files that release 0.2.0 read from a source, to tell how to load a state that it saved.
-#
-# That release read unfinished files, passed over cards and Spark's log, and picked a split's files by
-# the rules below. They must not change.
-
 
 _HELD_ROWS = re.compile(
     r"(^tmp|\.(parquet|arrow|feather|jsonl|tar))(?!.*(lock|aria2|identifier)$)", re.I
@@ -73,13 +80,278 @@ _NOTE = re.compile(r"(?i)readme.*|licen[cs]e.*|state\.json|dataset_\w+\.json|.*\
 _MOST_SPELLED_OUT = 64
 
 
-def how_to_load(walked: Sequence[Match], chosen: Sequence[Match], search: Search) -> str:
-    """A sentence for the error about such a state. It is empty if the files are the same."""
+#: Each pattern that braces give after a wildcard is a walk of its own.
+_MOST_PATTERNS = 256
+
+_DIGITS = re.compile(r"[0-9]+")
+
+
+def listing_of(request: requests.ListFiles, paths: list[bytes]) -> requests.Listing:
+    folder = os.fsdecode(request.folder)
+    search = Search(
+        folder,
+        request.storage,
+        request.format,
+        request.split,
+        request.version,
+        request.filter,
+        request.config,
+        _columns_of(request.filter) | _columns_of(request.later_filter),
+        request.keeps_strays,
+    )
+    listing = list_files(list(map(os.fsdecode, paths)), search, request.known)
+    if search.is_loose:
+        # No file is ruled out, since the labels follow from them all.
+        files = [os.fsdecode(file.path) for file in listing.files]
+        roots = roots_of(files, list(map(os.fsdecode, paths)), folder, request.split)
+        listing = msgspec.structs.replace(listing, roots=tuple(map(os.fsencode, roots)))
+        return with_classes(listing, request)
+    if not listing.pins:
+        # Before a filter rules files out, since that must move no row to another part of a split.
+        folders = distinguishing_folders(listing.files, list(map(os.fsdecode, paths)), folder)
+        listing = msgspec.structs.replace(listing, folders=folders)
+    return _pruned(listing, request) if listing.partitions and request.filter else listing
+
+
+def _columns_of(filter: bytes) -> frozenset[str]:
+    if not filter:
+        return frozenset()
+    from ..schema.filters import FAULTS, operands_of
+
+    try:
+        return frozenset(operands_of(pickle.loads(filter)))
+    except FAULTS:
+        return frozenset()  # Resolving the filter will say what is wrong with it.
+
+
+def _pruned(listing: requests.Listing, request: requests.ListFiles) -> requests.Listing:
+    from ..reading.pruning import possible_files
+
+    possible = possible_files(request.filter, listing.files, listing.partitions, request.storage)
+    if not any(ok and file.partition for ok, file in zip(possible, listing.files, strict=True)):
+        return listing  # Their footers are still needed, for the columns.
+    kept = {old: new for new, old in enumerate(i for i, ok in enumerate(possible) if ok)}
+    return msgspec.structs.replace(
+        listing,
+        files=[listing.files[index] for index in kept],
+        named=[kept[index] for index in listing.named if index in kept],
+    )
+
+
+def list_files(paths: Sequence[str], search: Search, known: Sequence[File] = ()) -> Listing:
+    known = [file for file in known if not names_iceberg_metadata(os.fsdecode(file.path))]
+    found = (named_file(os.fsdecode(file.path), file.size, file.stamp) for file in known)
+    done = {file.path: [Match(file.path, [file], is_named=True)] for file in found}
+    urls = [given for given in dict.fromkeys(paths) if given not in done and is_remote(given)]
+    done.update(zip(urls, map_paths(lambda url: _matches(url, search), urls), strict=True))
+    walked = [match for given in paths for match in done.get(given) or _matches(given, search)]
+    pins = tuple(match.pin for match in walked if match.pin)
+    if search.version is not None and not pins:
+        raise SpecError(
+            f"{walked[0].label} is no Delta Lake or Iceberg table, so it has no versions; leave "
+            "version out, and to pin plain files, list them"
+        )
+    matches = _chosen(walked, search)
+    files = [file for match in matches for file in match.files]
+    values = [
+        partition_of(file, is_escaped=not match.is_named)
+        for match in matches
+        for file in match.files
+    ]
+    types = partition_types(values)
+    typed = [
+        tuple((k, int(v) if v is not None and types[k] == "int64" else v) for k, v in value.items())
+        for value in values
+    ]
+    plain = (
+        File(os.fsencode(file.path), file.size, file.stamp, partition)
+        for file, partition in zip(files, typed, strict=True)
+    )
+    listed: list[File] = []
+    named: list[int] = []
+    for match in matches:
+        named += range(len(listed), len(listed) + (len(match.logged) or match.is_named))
+        listed += match.logged or itertools.islice(plain, len(match.files))
+    advice = _advice_for_old_states(walked, matches, search)
+    return Listing(listed, named, types, pins=pins, state_advice=advice)
+
+
+def _chosen(walked: list[Match], search: Search) -> list[Match]:
+    """The files that the source means, of those that its paths lead to."""
+    refuse_table_files(walked, search)
+    refuse_empty_paths(walked, search)
+    matches = walked if search.keeps_strays else list(map(without_leftovers, walked))
+    matches = [without_stale_splits(match, search) for match in matches]
+    parts = [by_cards(match, search) for match in matches]
+    if search.config is not None and not any(part.has_card for own in parts for part in own):
+        raise SpecError(
+            f"{matches[0].label} has no configs, which a dataset's README.md would list; leave "
+            "config out, or name the folder of the README.md"
+        )
+    wanted = _of_split(list(itertools.chain(*parts)), search)
+    for place, (match, own) in enumerate(zip(matches, parts, strict=True)):
+        paths = {file.path for part in own for file in part.match.files} & wanted
+        matches[place] = match.keeping([file for file in match.files if file.path in paths])
+    matches = committed([match for match in matches if match.files or match.logged], search)
+    if search.split is None:
+        kept = {file.path for match in matches for file in match.files}
+        for match, is_split, _ in itertools.chain(*parts):
+            if match.is_named or is_split:
+                continue
+            match = match.keeping([file for file in match.files if file.path in kept])
+            refuse_several_splits(match, search)
+            folders = {file.folder: file for file in match.shards}.values()
+            pairs = (pair for file in folders for pair in partition_of(file).items())
+            refuse_split_partitions(pairs, match.given, search)
+    check_files(matches, search)
+    return matches
+
+
+def _of_split(parts: list[CardFiles], search: Search) -> set[str]:
+    """The paths of the files in the split that is asked for."""
+    label = parts[0].match.label
+    by_card = {file.path for part in parts if part.is_split for file in part.match.files}
+    others = [part.match for part in parts if not part.is_split and part.match.files]
+    if search.split == ALL:
+        for match in others:
+            if found := spelled(match.files, ALL, search):
+                raise SpecError(
+                    f'split="all" means every split, but {match.label} also has files that are '
+                    f'called "all": {some([file.path for file in found])}. Name their folder, or '
+                    "list the folders or files that you mean"
+                )
+    if search.split in (None, ALL) or not any(part.match.files for part in parts):
+        return by_card | {file.path for match in others for file in match.files}
+    assert search.split is not None
+    picked, names = of_split(others, search)
+    if not picked and not by_card:
+        raise no_such_split(label, search.split, names)
+    return by_card | {file.path for file in picked}
+
+
+def _matches(given: str, search: Search) -> list[Match]:
+    """Braces before any wildcard stand for a list of paths. Later ones are part of the glob."""
+    path = without_file_scheme(given)
+    if "{" not in path:
+        return [_match(path, [path], search)]
+    path, mark, query = path.partition("?") if is_web(path) else (path, "", "")
+    start, rest = split_at_braces(path)
+    while rest and _exists(start + (name := rest.partition("/")[0]), search):
+        further, rest = split_at_braces(rest[len(name) :])
+        start += name + further
+    if not rest:
+        return [_match(path + mark + query, [path + mark + query], search)]
+    wildcards = "*" if is_web(path) else "*?["
+    is_in_glob = any(each in start for each in wildcards) and not _exists(start, search)
+    cut = 0 if is_in_glob else _first_wildcard(rest, wildcards)
+    heads, tail = expand_braces(rest[:cut]), rest[cut:]
+    tails = expand_braces(tail, _MOST_PATTERNS)
+
+    def match_of(head: str) -> Match:
+        patterns = [start + head + each + mark + query for each in tails]
+        return _match(start + head + tail + mark + query, patterns, search)
+
+    if not is_url(path):
+        return list(map(match_of, heads))
+    return map_paths(lambda url: match_of(url[len(start) :]), [start + head for head in heads])
+
+
+def _first_wildcard(path: str, wildcards: str) -> int:
+    """Its place, or that of the braces around it. Without one, the length of the path."""
+    place = min((path.index(each) for each in wildcards if each in path), default=len(path))
+    while place < len(path) and path.count("{", 0, place) > path.count("}", 0, place):
+        place = path.rindex("{", 0, place)
+    return place
+
+
+def _exists(path: str, search: Search) -> bool:
+    """A name with braces may be a file's or folder's own. It is also one that servers refuse."""
+    if not is_url(path):
+        return os.path.lexists(whole_path(path, search.folder))
+    return "*" not in path and exists(path, search.storage)
+
+
+def _match(given: str, patterns: list[str], search: Search) -> Match:
+    """`patterns` are what the braces in a glob give; otherwise just the path."""
+    whole = given.rstrip("/") if is_url(given) else whole_path(given, search.folder)
+    if is_logged(search.format) or (not search.format and names_iceberg_metadata(whole)):
+        return table_match(whole, search.format or ICEBERG, search)
+    check = functools.partial(stop_at_tables, search=search)
+    try:
+        results = [walk(pattern, search, check) for pattern in patterns]
+    except TableFound as table:
+        if table.folder == whole and not search.format and is_logged(table.format):
+            return table_match(whole, table.format, search)
+        is_plain = (table.folder, table.format, search.format) == (whole, ICEBERG, PLAIN)
+        storage = search.storage
+        if not is_plain or not of_several_tables(numbered_metadata(whole, storage), storage):
+            raise table.error() from None
+        return Match(given, _sorted([walk(f"{whole}/data", search)]), is_named=False)
+    if len(results) == 1 and isinstance(results[0], Found):
+        return Match(given, [results[0]], is_named=True)
+    files = _sorted(results)
+    is_folder = files[0].root == whole if files else _exists(given, search)
+    if not files and not is_folder:
+        hint = "" if is_url(given) else " and the working folder"
+        raise SpecError(f"No file matches {shown(whole)}; check the pattern{hint}")
+    pattern = "" if is_folder else given[len(fixed_part(given)) :].strip("/")
+    return Match(given, files, is_named=False, pattern=pattern, format=search.format)
+
+
+def _sorted(results: list[Found | list[Found]]) -> list[Found]:
+    lists = [[result] if isinstance(result, Found) else result for result in results]
+    files = {file.path: file for file in itertools.chain(*lists)}
+    return sorted(files.values(), key=lambda file: (natural(file.path), file.path))
+
+
+def distinguishing_folders(
+    files: Sequence[File], paths: Sequence[str], working_folder: str
+) -> dict[bytes, bytes]:
+    """By the path of each file that needs them: its folders, without those of its partition.
+
+    `Spec.split` knows a file by its name and partition. Folders count only where those are not
+    enough, and only below the folder that the source names, which can therefore be moved.
+    """
+    places = [redact(os.fsdecode(file.path)).rpartition("/") for file in files]
+    holders = defaultdict(set)
+    for file, (folder, _, name) in zip(files, places, strict=True):
+        holders[file.partition, name].add(folder)
+    if all(len(folders) == 1 for folders in holders.values()):
+        return {}
+    # Numbered files go together: part-7 must not move when a later folder is the second to reach 7.
+    series = [
+        (_without_partition(folder, file), _DIGITS.sub("0", name))
+        for file, (folder, _, name) in zip(files, places, strict=True)
+    ]
+    repeated = {
+        own
+        for file, (_, _, name), own in zip(files, places, series, strict=True)
+        if len(holders[file.partition, name]) > 1
+    }
+    chosen = [index for index, own in enumerate(series) if own in repeated]
+    roots = roots_of([os.fsdecode(files[i].path) for i in chosen], paths, working_folder, None)
+    depth = common_folder(roots).count("/") + 1
+    below = ((files[i], "/".join(places[i][0].split("/")[depth:])) for i in chosen)
+    return {file.path: os.fsencode(_without_partition(folder, file)) for file, folder in below}
+
+
+def _without_partition(folder: str, file: File) -> str:
+    keys = dict(file.partition)
+    parts = (part.partition("=") for part in folder.split("/"))
+    return "/".join("".join(part) for part in parts if not (part[1] and unquote(part[0]) in keys))
+
+
+def _advice_for_old_states(walked: Sequence[Match], chosen: Sequence[Match], search: Search) -> str:
+    """How to load a state of release 0.2.0. It is empty if the files are the same.
+
+    That release read unfinished files, passed over cards and Spark's log, and picked a split's
+    files by the rules below. They must not change.
+    """
     found = [file for match in walked for file in match.files]
     listed = [file for match in chosen for file in match.files]
     if search.split == ALL or (search.split is None and len(found) == len(listed)):
         return ""
-    if search.format == "files":
+    if search.is_loose:
         now = dict.fromkeys(file.path for file in listed)
         if search.split is not None:
             folders = {file.folder for file in listed}
@@ -88,7 +360,7 @@ def how_to_load(walked: Sequence[Match], chosen: Sequence[Match], search: Search
     else:
         now = dict.fromkeys(file.path for file in data_files(listed, search.format))
         then = dict.fromkeys(
-            file.path for file in _of_released_split(_data(found, now, search), search)
+            file.path for file in _of_released_split(_released_data(found, now, search), search)
         )
     if not then or then.keys() == now.keys():
         return ""
@@ -110,8 +382,8 @@ def how_to_load(walked: Sequence[Match], chosen: Sequence[Match], search: Search
     )
 
 
-def _data(found: list[Found], now: dict[str, None], search: Search) -> list[Found]:
-    """It obeyed `state.json` and Databricks' markers, and told other files by their content."""
+def _released_data(found: list[Found], now: dict[str, None], search: Search) -> list[Found]:
+    """0.2.0 obeyed `state.json` and Databricks' markers, and told other files by their content."""
     saved = {file.folder for file in found if file.name == "state.json"}
     data = set(data_files([file for file in found if not is_leftover(file.name)], search.format))
 
@@ -149,285 +421,3 @@ def _of_released_split(files: list[Found], search: Search) -> list[Found]:
     if (any(spelled) and len(splits) < 2) or (not splits and split == "train"):
         return files
     return usual.get(split_named(split) or split, [])
-
-
-# MERGED:
-# From a source's paths to its files, in natural order, each with its Hive partition.
-
-
-#: Each pattern that braces give after a wildcard is a walk of its own.
-_MOST_PATTERNS = 256
-
-
-def list_files(paths: Sequence[str], search: Search, known: Sequence[File] = ()) -> Listing:
-    known = [file for file in known if not names_iceberg_metadata(os.fsdecode(file.path))]
-    done = {match.given: [match] for match in map(named_match, known)}
-    urls = [given for given in dict.fromkeys(paths) if given not in done and is_remote(given)]
-    done.update(zip(urls, each(lambda url: _matches(url, search), urls), strict=True))
-    walked = [match for given in paths for match in done.get(given) or _matches(given, search)]
-    pins = tuple(match.pin for match in walked if match.pin)
-    if search.version is not None and not pins:
-        raise SpecError(
-            f"{walked[0].label} is no Delta Lake or Iceberg table, so it has no versions; leave "
-            "version out, and to pin plain files, list them"
-        )
-    matches = _chosen(walked, search)
-    found = [file for match in matches for file in match.files]
-    values = [
-        partition_of(file if match.is_named else as_on_disk(file))
-        for match in matches
-        for file in match.files
-    ]
-    types = partition_types(values)
-    typed = [
-        tuple((k, int(v) if v is not None and types[k] == "int64" else v) for k, v in value.items())
-        for value in values
-    ]
-    plain = (
-        File(os.fsencode(file.path), file.size, file.stamp, partition)
-        for file, partition in zip(found, typed, strict=True)
-    )
-    listed: list[File] = []
-    named: list[int] = []
-    for match in matches:
-        named += range(len(listed), len(listed) + (len(match.logged) or match.is_named))
-        listed += match.logged or itertools.islice(plain, len(match.files))
-    advice = how_to_load(walked, matches, search)
-    return Listing(listed, named, types, pins=pins, state_advice=advice)
-
-
-def _chosen(walked: list[Match], search: Search) -> list[Match]:
-    """The files that the source means, of those that its paths lead to."""
-    if search.format in (None, "arrow"):
-        refuse_table_files(walked, search)
-    refuse_empty_paths(walked, search)
-    matches = walked if search.keeps_strays else list(map(without_leftovers, walked))
-    matches = [without_stale_splits(match, search) for match in matches]
-    parts = [by_cards(match, search) for match in matches]
-    if search.config is not None and not any(part.has_card for own in parts for part in own):
-        raise SpecError(
-            f"{matches[0].label} has no configs, which a dataset's README.md would list; leave "
-            "config out, or name the folder of the README.md"
-        )
-    wanted = _of_split(list(itertools.chain(*parts)), search)
-    matches = [
-        match.keeping([file for file in match.files if file.path in paths])
-        for match, own in zip(matches, parts, strict=True)
-        for paths in [{file.path for part in own for file in part.match.files} & wanted]
-    ]
-    matches = committed([match for match in matches if match.files or match.logged], search)
-    if search.split is None:
-        kept = {file.path for match in matches for file in match.files}
-        for match, is_split, _ in itertools.chain(*parts):
-            if match.is_named or is_split:
-                continue
-            match = match.keeping([file for file in match.files if file.path in kept])
-            refuse_several_splits(match, search)
-            folders = {file.folder: file for file in match.shards}.values()
-            pairs = (pair for file in folders for pair in partition_of(as_on_disk(file)).items())
-            refuse_split_partitions(pairs, match.given, search)
-    check_files(matches, search)
-    return matches
-
-
-def _of_split(parts: list[Carded], search: Search) -> set[str]:
-    """The paths of the files in the split that is asked for."""
-    label = parts[0].match.label
-    by_card = {file.path for part in parts if part.is_split for file in part.match.files}
-    others = [part.match for part in parts if not part.is_split and part.match.files]
-    if search.split == ALL:
-        for match in others:
-            if found := spelled(match.files, ALL, search):
-                raise SpecError(
-                    f'split="all" means every split, but {match.label} also has files that are '
-                    f'called "all": {some([file.path for file in found])}. Name their folder, or '
-                    "list the folders or files that you mean"
-                )
-    if search.split in (None, ALL) or not any(part.match.files for part in parts):
-        return by_card | {file.path for match in others for file in match.files}
-    assert search.split is not None
-    picked, names = of_split(others, search)
-    if not picked and not by_card:
-        raise no_such_split(label, search.split, names)
-    return by_card | {file.path for file in picked}
-
-
-def _matches(given: str, search: Search) -> list[Match]:
-    """Braces before any wildcard stand for a list of paths. Later ones are part of the glob."""
-    path = unquote(given[len("file://") :]) if given.startswith("file://") else given
-    if "{" not in path:
-        return [_match(path, [path], search)]
-    path, mark, query = path.partition("?") if is_web(path) else (path, "", "")
-    start, rest = split_at_braces(path)
-    while rest and _exists(start + (name := rest.partition("/")[0]), search):
-        further, rest = split_at_braces(rest[len(name) :])
-        start += name + further
-    if not rest:
-        return [_match(path + mark + query, [path + mark + query], search)]
-    wildcards = "*" if is_web(path) else "*?["
-    is_in_glob = any(each in start for each in wildcards) and not _exists(start, search)
-    cut = 0 if is_in_glob else _first_wildcard(rest, wildcards)
-    heads, tail = expand_braces(rest[:cut]), rest[cut:]
-    tails = expand_braces(tail, _MOST_PATTERNS)
-
-    def match_of(head: str) -> Match:
-        patterns = [start + head + each + mark + query for each in tails]
-        return _match(start + head + tail + mark + query, patterns, search)
-
-    if not is_url(path):
-        return list(map(match_of, heads))
-    return each(lambda url: match_of(url[len(start) :]), [start + head for head in heads])
-
-
-def _first_wildcard(path: str, wildcards: str) -> int:
-    """Its place, or that of the braces around it. Without one, the length of the path."""
-    place = min((path.index(each) for each in wildcards if each in path), default=len(path))
-    while place < len(path) and path.count("{", 0, place) > path.count("}", 0, place):
-        place = path.rindex("{", 0, place)
-    return place
-
-
-def _exists(path: str, search: Search) -> bool:
-    """A name with braces may be a file's or folder's own. It is also one that servers refuse."""
-    if not is_url(path):
-        return os.path.lexists(whole_path(path, search.folder))
-    try:
-        return "*" not in path and look_up(path, search.storage) is not None
-    except Outage:
-        raise
-    except (DataError, SpecError):
-        return False
-
-
-def _match(given: str, patterns: list[str], search: Search) -> Match:
-    """`patterns` are what the braces in a glob give; otherwise just the path."""
-    whole = given.rstrip("/") if is_url(given) else whole_path(given, search.folder)
-    if search.format in LOGGED or (not search.format and names_iceberg_metadata(whole)):
-        return table_match(whole, search.format or "iceberg", search)
-    walk = walk_remote if is_url(given) else walk_local
-    try:
-        results = [walk(pattern, search) for pattern in patterns]
-    except TableFound as table:
-        is_meant = table.folder == whole
-        if is_meant and not search.format and table.format in LOGGED:
-            return table_match(whole, table.format, search)
-        is_plain = is_meant and (search.format, table.format) == ("parquet", "iceberg")
-        if not is_plain or not holds_several_tables(whole, search.storage):
-            raise DataError(str(table)) from None
-        results = [walk(f"{whole}/data", search)]
-        return Match(given, _sorted(results), is_named=False)
-    if len(results) == 1 and isinstance(results[0], Found):
-        return Match(given, [results[0]], is_named=True)
-    files = _sorted(results)
-    is_folder = files[0].root == whole if files else _exists(given, search)
-    if not files and not is_folder:
-        hint = "" if is_url(given) else " and the working folder"
-        raise SpecError(f"No file matches {shown(whole)}; check the pattern{hint}")
-    pattern = "" if is_folder else given[len(fixed_part(given)) :].strip("/")
-    return Match(given, files, is_named=False, pattern=pattern, format=search.format)
-
-
-def _sorted(results: list[Found | list[Found]]) -> list[Found]:
-    lists = [[result] if isinstance(result, Found) else result for result in results]
-    files = {file.path: file for file in itertools.chain(*lists)}
-    return sorted(files.values(), key=lambda file: (natural(file.path), file.path))
-
-
-# MERGED:
-# Tells apart files that have one name in different folders, so that they split independently.
-#
-# A split knows a file by its name and partition. Folders count only where those are not enough, and
-# only below the folder that the source names, which can therefore be moved.
-
-
-_DIGITS = re.compile(r"[0-9]+")
-
-
-def distinguishing_folders(
-    files: Sequence[File], paths: Sequence[str], working_folder: str
-) -> dict[bytes, bytes]:
-    """By the path of each file that needs them: its folders, without those of its partition."""
-    places = [redact(os.fsdecode(file.path)).rpartition("/") for file in files]
-    holders = defaultdict(set)
-    for file, (folder, _, name) in zip(files, places, strict=True):
-        holders[file.partition, name].add(folder)
-    if all(len(folders) == 1 for folders in holders.values()):
-        return {}
-    # Numbered files go together: part-7 must not move when a later folder is the second to reach 7.
-    series = [
-        (_without_partition(folder, file), _DIGITS.sub("0", name))
-        for file, (folder, _, name) in zip(files, places, strict=True)
-    ]
-    repeated = {
-        own
-        for file, (_, _, name), own in zip(files, places, series, strict=True)
-        if len(holders[file.partition, name]) > 1
-    }
-    chosen = [index for index, own in enumerate(series) if own in repeated]
-    roots = roots_of([os.fsdecode(files[i].path) for i in chosen], paths, working_folder, None)
-    levels = zip(*(root.split("/") for root in set(roots)), strict=False)
-    depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
-    below = ((files[i], "/".join(places[i][0].split("/")[depth:])) for i in chosen)
-    return {file.path: os.fsencode(_without_partition(folder, file)) for file, folder in below}
-
-
-def _without_partition(folder: str, file: File) -> str:
-    keys = dict(file.partition)
-    parts = (part.partition("=") for part in folder.split("/"))
-    return "/".join("".join(part) for part in parts if not (part[1] and unquote(part[0]) in keys))
-
-
-# MERGED:
-# Lists a source's files, without those that the filter rules out.
-
-
-def listing_of(request: requests.ListFiles, paths: list[bytes]) -> requests.Listing:
-    folder = os.fsdecode(request.folder)
-    search = Search(
-        folder,
-        request.storage,
-        request.format,
-        request.split,
-        request.version,
-        request.filter,
-        request.config,
-        _columns_of(request.filter) | _columns_of(request.later_filter),
-        request.keeps_strays,
-    )
-    listing = list_files(list(map(os.fsdecode, paths)), search, request.known)
-    if request.format == "files":
-        # No file is ruled out, since the labels follow from them all.
-        files = [os.fsdecode(file.path) for file in listing.files]
-        roots = roots_of(files, list(map(os.fsdecode, paths)), folder, request.split)
-        listing = msgspec.structs.replace(listing, roots=tuple(map(os.fsencode, roots)))
-        return with_classes(listing, request)
-    if not listing.pins:
-        # Before a filter rules files out, since that must move no row to another part of a split.
-        folders = distinguishing_folders(listing.files, list(map(os.fsdecode, paths)), folder)
-        listing = msgspec.structs.replace(listing, folders=folders)
-    return _pruned(listing, request) if listing.partitions and request.filter else listing
-
-
-def _columns_of(filter: bytes) -> frozenset[str]:
-    if not filter:
-        return frozenset()
-    from ..schema.filters import FAULTS, operands_of
-
-    try:
-        return frozenset(operands_of(pickle.loads(filter)))
-    except FAULTS:
-        return frozenset()  # Resolving the filter will say what is wrong with it.
-
-
-def _pruned(listing: requests.Listing, request: requests.ListFiles) -> requests.Listing:
-    from ..reading.pruning import possible_files
-
-    possible = possible_files(request.filter, listing.files, listing.partitions, request.storage)
-    if not any(ok and file.partition for ok, file in zip(possible, listing.files, strict=True)):
-        return listing  # Their footers are still needed, for the columns.
-    kept = {old: new for new, old in enumerate(i for i, ok in enumerate(possible) if ok)}
-    return msgspec.structs.replace(
-        listing,
-        files=[listing.files[index] for index in kept],
-        named=[kept[index] for index in listing.named if index in kept],
-    )

@@ -1,27 +1,27 @@
-"""Which split of a dataset each file belongs to, and the files of the split that a `Source` asks for."""
+"""Which split of a dataset each file belongs to, and the files of the one that a `Source` asks for.
+
+The rules are those of Hugging Face's `datasets`, in its order: `data/{split}-00000-of-00004`, then
+a split's word in a folder's name, then in a file's name. Before them come `split=` partitions and
+saved `DatasetDict`s, and after each comes a looser form of it. A rule only adds splits that the
+earlier ones did not find, and no file is in two splits.
+
+`layout_of` applies the rules. `of_split` then picks one split, and refuses if its word may be
+chance. `refuse_several_splits` is for a source that names none.
+"""
 
 import functools
-import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from shmloader.errors import SpecError
+from shmloader.spec.formats import Kind, kind_of
 from shmloader.text import printable, quoted, shown, suggest
 
 from .checks import saved_splits
-from .files import Found, Match, Search, data_files, is_note, some
-
-# MERGED:
-# Which split of a dataset each file belongs to, as far as the paths tell.
-#
-# The rules are those of Hugging Face's `datasets`, in its order: `data/{split}-00000-of-00004`, then
-# a split's word in a folder's name, then in a file's name. Before them come `split=` partitions and
-# saved `DatasetDict`s, and after each comes a looser form of it. A rule only adds splits that the
-# earlier ones did not find, and no file is in two splits.
-
+from .files import Found, Match, Search, common_folder, data_files, is_note, some
 
 _HUB_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -35,6 +35,10 @@ _HUB_SHARD = re.compile(r"(\w+(?:\.\w+)*)-\d{5}-of-\d{5}")
 _NO_SPLITS = ("data", "part", "shard")
 _FILLERS = ("of", "set", "split", *_NO_SPLITS)
 _NUMBERING = re.compile(r"([-_.]+(\d+|of|part|shard))*\d*$")
+
+#: The `split` that means every file.
+ALL = "all"
+_SPLITS_SHOWN = 8
 
 
 def split_named(name: str) -> str | None:
@@ -138,7 +142,11 @@ class Layout:
     #: Splits that are only a name in the Hub's form, as `en` is in `en-00000-of-00001`.
     others: set[str]
     paths: Mapping[Found, str]
-    is_loose: bool
+    format: str | None
+
+    @functools.cached_property
+    def is_loose(self) -> bool:
+        return kind_of(self.format) is Kind.LOOSE
 
     @functools.cached_property
     def certain(self) -> set[str]:
@@ -178,18 +186,18 @@ class Layout:
         if len(by_folder) != 1:
             return None
         paths = {f: self.paths[f].split("/", clue.depth)[-1] for f, clue in by_folder[0].items()}
-        return _layout(paths, "files" if self.is_loose else None, {}, by_partitions=False)
+        return _apply_rules(paths, self.format if self.is_loose else None, {}, by_partitions=False)
 
 
-def _layout(
+def _apply_rules(
     paths: Mapping[Found, str], format: str | None, saved: Mapping[str, str], by_partitions: bool
 ) -> Layout:
     """`paths` are the parts of the files' paths that count. `saved` maps folders to splits."""
-    is_loose, text = format == "files", "\n".join(paths.values())
+    text = "\n".join(paths.values())
     lower = text.lower()
     has_words, has_shards = any(word in lower for word in WORDS), "-of-" in text
     if not (has_words or has_shards or saved or (by_partitions and "=" in text)):
-        return Layout({}, [], set(), paths, is_loose)  # As most sources, of millions of files too.
+        return Layout({}, [], set(), paths, format)  # As most sources, of millions of files too.
     parts = {
         f: path.rpartition("/")[::2] for f, path in paths.items() if not is_note(f.name, format)
     }
@@ -232,7 +240,7 @@ def _layout(
     others = set()
     if has_shards:
         others = by(lambda folders, name: Clue(s) if (s := hub_split(name)) else None)
-    return Layout(splits, [file for file in parts if file in data], others, paths, is_loose)
+    return Layout(splits, [file for file in parts if file in data], others, paths, format)
 
 
 def layout_of(
@@ -244,7 +252,7 @@ def layout_of(
         start = len(file.root if base is None else base)
         paths[file] = f"{file.folder[start:]}/{file.name}".lstrip("/")
     saved = {folder: folder.rpartition("/")[2] for folder in saved_splits(files, search)}
-    return _layout(paths, search.format, saved, by_partitions)
+    return _apply_rules(paths, search.format, saved, by_partitions)
 
 
 def own_split(files: list[Found]) -> str | None:
@@ -254,36 +262,25 @@ def own_split(files: list[Found]) -> str | None:
     return clue.split if clue and not clue.context else None
 
 
-# MERGED:
-# Picks the files of the split that a `Source` asks for, and refuses several if it names none.
-
-
-#: The `split` that means every file.
-ALL = "all"
-_SPLITS_SHOWN = 8
-
-
 def refuse_several_splits(match: Match, search: Search) -> None:
     """For a folder or glob of a source that names no split. Those of a list are meant."""
     files = match.files
     layout = layout_of(files, search, by_partitions=False)
     if layout.is_several(wants_proof=layout.is_loose or bool(own_split(files))):
-        raise several_splits(match, search, _data_of(layout), layout.rest)
+        raise several_splits(match, search, layout.splits, layout.rest)
     if (inner := layout.within_folders()) and inner.is_several(wants_proof=True):
-        raise several_splits(match, search, _data_of(inner), inner.rest)
-
-
-def _data_of(layout: Layout) -> dict[str, list[Found]]:
-    return {split: list(clues) for split, clues in layout.splits.items()}
+        raise several_splits(match, search, inner.splits, inner.rest)
 
 
 def several_splits(
-    match: Match, search: Search, splits: Mapping[str, list[Found]], rest: Sequence[Found] = ()
+    match: Match,
+    search: Search,
+    splits: Mapping[str, Collection[Found]],
+    rest: Sequence[Found] = (),
 ) -> SpecError:
     found = [f"{quoted(name)} ({_example(files)})" for name, files in splits.items()]
-    found[_SPLITS_SHOWN:] = (
-        [f"{len(found) - _SPLITS_SHOWN:,} more"] if found[_SPLITS_SHOWN:] else []
-    )
+    if len(found) > _SPLITS_SHOWN:
+        found[_SPLITS_SHOWN:] = [f"{len(found) - _SPLITS_SHOWN:,} more"]
     if rest:
         found.append(f"files of no split ({_example(rest)})")
     one = next((name for name in splits if split_named(name) == "train"), next(iter(splits)))
@@ -294,8 +291,9 @@ def several_splits(
     )
 
 
-def _example(files: Sequence[Found]) -> str:
-    return shown(files[0].below_root) + (f" and {len(files) - 1:,} more" if files[1:] else "")
+def _example(files: Collection[Found]) -> str:
+    more = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
+    return shown(next(iter(files)).below_root) + more
 
 
 def refuse_split_partitions(
@@ -341,16 +339,13 @@ def _groups(matches: Sequence[Match], search: Search) -> Iterator[tuple[Layout, 
             # In `train/`, a file called `web_dev.jsonl` is for training too.
             is_asked = own == WORDS.get(search.split or "")
             if (is_asked or layout.rest) and len(layout.certain) < 2:
-                layout = Layout({}, match.shards, set(), {}, layout.is_loose)
+                layout = Layout({}, match.shards, set(), {}, layout.format)
         if layout and (layout.splits or len(matches) == 1):
             yield layout, match.files, match.label
         else:
             pooled += match.files
     if pooled:
-        roots = {file.root for match in matches for file in match.files[:1]}
-        levels = zip(*(root.split("/") for root in roots), strict=False)
-        shared = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
-        base = "/".join(names[0] for names in shared)
+        base = common_folder(file.root for match in matches for file in match.files[:1])
         yield layout_of(pooled, search, base), pooled, matches[0].label
 
 
@@ -374,7 +369,7 @@ def _pick(layout: Layout, files: list[Found], label: str, search: Search) -> lis
         if name in (clue.split, *inner.splits) and (clue.context or is_shared):
             raise _maybe_chance(label, split, list(inner.paths), "hold splits of their own")
     if name is not None:
-        return _of_layout(layout, name, label, split)
+        return _unless_chance(layout, name, label, split)
     if found := spelled(files, split, search):
         return found
     if not layout.splits:
@@ -386,7 +381,8 @@ def _pick(layout: Layout, files: list[Found], label: str, search: Search) -> lis
     return []
 
 
-def _of_layout(layout: Layout, name: str, label: str, split: str) -> list[Found]:
+def _unless_chance(layout: Layout, name: str, label: str, split: str) -> list[Found]:
+    """The files of the split that is called `name` here, and was asked for as `split`."""
     clues = layout.splits[name]
     if split != name:  # A dataset may have both `dev` and `validation`.
         clues = {file: clue for file, clue in clues.items() if clue.word == split} or clues

@@ -1,58 +1,377 @@
-"""From one path, glob or URL to its files: the one folder walker."""
+"""From one file, folder or glob to its files, on disk and in remote storage alike.
+
+A path is a root folder and a pattern below it, which is empty for a plain folder. The walk goes
+down one level at a time, and enters no folder that the pattern cannot match. A folder that the
+pattern matches is taken whole. A listing is complete, or it is an error.
+"""
 
 import fnmatch
-import functools
 import glob
 import os
 import re
-import stat
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 from urllib.parse import unquote
 
 from shmloader.errors import DataError, SpecError
 from shmloader.protocol.recipe import File
-from shmloader.text import shown, suggest
+from shmloader.text import is_url, shown, suggest
 
 from ..storage.handle import stamp_of
 from ..storage.remote import service_for
-from ..storage.service import FileInfo, Outage, Service, in_parallel, vanished
-from .files import Found, Match, Search, is_leftover_folder, is_marker, is_web, some
-from .tables import TABLE_FOLDERS, is_iceberg_metadata, refuse_table, table_error
-
-# MERGED:
-# Glob patterns, braces, and the names that wildcards pass over.
-
+from ..storage.service import FileInfo, Outage, in_parallel, vanished
+from .files import HIDDEN, Found, Search, is_leftover_folder, is_marker, is_web
 
 MOST_PATHS = 100_000
+MAX_DEPTH = 64
+#: Where requests are rationed, more folders than this are listed in one go.
+_RATIONED_FOLDERS = 16
 _BRACES = re.compile(
     r"\{(?:(?P<first>\d{1,18})\.\.(?P<last>\d{1,18})(?:\.\.(?P<step>\d{1,18}))?"
     r"|(?P<list>[^{},]*,[^{}]*))\}"
 )
 
 
-def matches(parts: list[str], pattern: list[str]) -> bool:
-    """Whether the pattern matches this path or a folder above it."""
-    if not pattern or not parts:
-        return not pattern
-    if pattern[0] == "**":
-        return any(matches(parts[skip:], pattern[1:]) for skip in range(len(parts)))
-    return fnmatch.fnmatchcase(parts[0], pattern[0]) and matches(parts[1:], pattern[1:])
+class _Folder(NamedTuple):
+    """A folder to list.
+
+    Attributes:
+        places: Where in the pattern its path has arrived.
+        is_open: Whether files at any depth below it may match.
+        only: The one name in it that can match, if there is just one.
+    """
+
+    path: str
+    places: frozenset[int]
+    is_open: bool
+    only: str | None
+
+
+class _Storage(Protocol):
+    """All that the walk needs. An entry has `name`, `path` and `is_file()`, like `os.DirEntry`."""
+
+    def start(self, given: str) -> Found | tuple[str, list[str]]:
+        """The file that a path names, or else its root folder and the parts of its pattern."""
+
+    def entries(self, folders: list[_Folder]) -> Iterable[Iterable[Any]]:
+        """What lies in each folder. Also notes their markers in the `Search`."""
+
+    def files(self, entries: list[Any], root: str) -> list[Found]:
+        """With their sizes and stamps, which only the files that match are asked for."""
+
+
+def walk(
+    given: str, search: Search, check: Callable[[list[str]], None] = lambda folders: None
+) -> Found | list[Found]:
+    """The file that a path names, or those that a folder or glob holds.
+
+    Below a plain folder, `check` sees each level's folders before the walk goes deeper.
+    """
+    storage: _Storage = _Remote(given, search) if is_url(given) else _Disk(search)
+    if isinstance(start := storage.start(given), Found):
+        return start
+    root, parts = start
+    pattern = _Pattern(parts, is_escaped=is_web(given))
+    level, files = [pattern.folder(root, pattern.start)], []
+    for _ in range(MAX_DEPTH + 1):
+        below = []
+        for folder, entries in zip(level, storage.entries(level), strict=True):
+            for entry in entries:
+                if not (places := pattern.after(folder.places, entry.name)):
+                    continue
+                if not entry.is_file():
+                    below.append(pattern.folder(entry.path, places))
+                elif places == pattern.end:
+                    files.append(entry)
+        if not parts:
+            check([folder.path for folder in level])
+        if not (level := below):
+            return storage.files(files, root)
+    raise DataError(f"{shown(level[0].path)} is over {MAX_DEPTH} folders deep; name a folder below")
+
+
+class _Pattern:
+    """Matches a path name by name. A place in the pattern is the number of parts matched so far.
+
+    Names that start with "_" or "." count only where the pattern spells that out.
+    """
+
+    def __init__(self, parts: list[str], *, is_escaped: bool) -> None:
+        self._parts = [*parts[:-1], "*"] if parts[-1:] == ["**"] else parts
+        self._tests = [re.compile(fnmatch.translate(part)).match for part in self._parts]
+        self._is_escaped = is_escaped
+        self._arrivals = [self._from(place) for place in range(len(parts) + 1)]
+        self.start, self.end = self._arrivals[0], self._arrivals[-1]
+
+    def _from(self, place: int) -> frozenset[int]:
+        """`**` may stand for no folder at all."""
+        is_any = self._parts[place : place + 1] == ["**"]
+        return frozenset([place, *(self._from(place + 1) if is_any else ())])
+
+    def after(self, places: frozenset[int], name: str) -> frozenset[int]:
+        """The places after one more name. None are left if nothing with that path can match."""
+        # Over HTTP, a pattern may be written with escapes or without.
+        plain = unquote(name) if self._is_escaped else name
+        is_hidden = plain.startswith(HIDDEN)
+        if places == self.end and not is_hidden:
+            return places
+        reached: frozenset[int] = frozenset()
+        for place in places - self.end:
+            if is_hidden and not self._parts[place].startswith(HIDDEN):
+                continue
+            if self._parts[place] == "**":
+                reached |= self._arrivals[place]
+            elif self._tests[place](name) or (plain != name and self._tests[place](plain)):
+                reached |= self._arrivals[place + 1]
+        return self.end if self.end <= reached else reached
+
+    def folder(self, path: str, places: frozenset[int]) -> _Folder:
+        part = "**" if places == self.end else self._parts[min(places)]
+        return _Folder(path, places, part == "**", None if _has_wildcard(part) else part)
+
+
+class _OnDisk(NamedTuple):
+    """An entry that was found without listing its folder."""
+
+    name: str
+    path: str
+
+    def is_file(self) -> bool:
+        return os.path.isfile(self.path)
+
+    def stat(self) -> os.stat_result:
+        return os.stat(self.path)
+
+
+class _Disk:
+    """Follows links. Whatever is no file is entered, so that a broken link is an error."""
+
+    def __init__(self, search: Search) -> None:
+        self._search = search
+        #: For each open folder, its device and inode, and those of the open folders above it.
+        self._trails: dict[str, tuple[tuple[int, int], ...]] = {}
+        self._root = ""
+
+    def start(self, given: str) -> Found | tuple[str, list[str]]:
+        self._root = path = whole_path(given, self._search.folder)
+        if os.path.isdir(path):
+            return path, []
+        if os.path.lexists(path):
+            if os.path.exists(path) and not os.path.isfile(path):
+                raise SpecError(f"{shown(path)} is a pipe, socket or device; name a regular file")
+            return self.files([_OnDisk("", path)], os.path.dirname(path))[0]
+        if not _has_wildcard(pattern := os.path.expanduser(given)):
+            raise SpecError(f"{shown(path)} does not exist; {_nearby_names(path)}")
+        fixed = fixed_part(pattern)
+        self._root = os.path.normpath(os.path.join(self._search.folder, fixed))
+        parts = [part for part in pattern[len(fixed) :].split("/") if part not in ("", ".")]
+        # As in a shell, `*/` matches only folders.
+        return self._root, [*parts, "*"] if pattern.endswith("/") else parts
+
+    def entries(self, folders: list[_Folder]) -> Iterable[Iterable[Any]]:
+        for folder in folders:
+            try:
+                yield self._entries(folder)
+            except NotADirectoryError:
+                yield []  # A pipe, socket or device.
+            except OSError as error:
+                raise _unlisted(folder.path, error) from None
+
+    def _entries(self, folder: _Folder) -> list[Any]:
+        path = folder.path
+        if path == self._root and not os.path.lexists(path):
+            return []
+        # `lost+found` cannot be read, and a recycle bin may be large.
+        is_leftover = path != self._root and is_leftover_folder(os.path.basename(path))
+        if is_leftover and not self._search.keeps_strays:
+            return []
+        status = os.stat(path)
+        if folder.is_open:
+            above = self._trails.get(os.path.dirname(path), ())
+            if (status.st_dev, status.st_ino) in above:
+                return []  # A link back to a folder that is being read already.
+            self._trails[path] = (*above, (status.st_dev, status.st_ino))
+        if folder.only is not None:
+            try:
+                os.lstat(named := os.path.join(path, folder.only))
+            except FileNotFoundError:
+                return []
+            return [_OnDisk(folder.only, os.path.normpath(named))]
+        with os.scandir(path) as scan:
+            entries = list(scan)
+        self._search.markers[path] = {entry.name for entry in entries if is_marker(entry.name)}
+        # `is_file` raises for a link to itself, where `isfile` leaves that to the listing.
+        return [_OnDisk(e.name, e.path) if e.is_symlink() and _fails(e) else e for e in entries]
+
+    def files(self, entries: list[Any], root: str) -> list[Found]:
+        files = []
+        for entry in entries:
+            try:
+                status = entry.stat()
+            except OSError as error:
+                raise _unlisted(entry.path, error) from None
+            files.append(Found.at(entry.path, status.st_size, stamp_of(status), root))
+        return files
+
+
+def _fails(link: os.DirEntry[str]) -> bool:
+    try:
+        link.stat()
+    except OSError:
+        return True
+    return False
+
+
+def _unlisted(path: str, error: OSError) -> DataError:
+    return DataError(
+        f"{shown(path)} cannot be listed ({error.strerror}); check its permissions, and that it is "
+        "no broken link, or give a path that leaves it out"
+    )
+
+
+def _nearby_names(path: str) -> str:
+    while not os.path.lexists(parent := os.path.dirname(path)):
+        path = parent
+    try:
+        names = sorted(name for name in os.listdir(parent) if not name.startswith("."))
+    except OSError:
+        names = []
+    if not names:
+        return "check the path and the working folder"
+    return f"in {shown(parent)}, {suggest(os.path.basename(path), names)}"
+
+
+class _InStorage(NamedTuple):
+    """A remote entry. Only a file has `info`."""
+
+    name: str
+    path: str
+    info: FileInfo | None
+
+    def is_file(self) -> bool:
+        return self.info is not None
+
+
+class _Remote:
+    """Lists a level's folders side by side. One response may tell of folders further down too."""
+
+    def __init__(self, url: str, search: Search) -> None:
+        self._service, self._search = service_for(url, search.storage), search
+        self._root, self._is_web = url.rstrip("/"), is_web(url)
+        self._known: dict[str, dict[_InStorage, None]] = defaultdict(dict)
+        self._unlisted: set[str] = set()
+
+    def start(self, given: str) -> Found | tuple[str, list[str]]:
+        info, parts = _info(given, self._search.storage), []
+        if info is not None and not info.is_folder:
+            return named_file(given, info.size, info.stamp)
+        if info is None:
+            if not _is_remote_glob(given):
+                raise _missing(given)
+            self._root = fixed_part(given)
+            parts = given[len(self._root) :].strip("/").split("/")
+        self._unlisted.add(self._root)
+        return self._root, parts
+
+    def entries(self, folders: list[_Folder]) -> Iterable[Iterable[Any]]:
+        # Once all that lies below may match, one deep listing takes the fewest requests.
+        requests = [
+            (folder.path, folder.is_open and self._service.lists_deep)
+            for folder in folders
+            if folder.path in self._unlisted
+        ]
+        if self._service.rations_requests and len(requests) > _RATIONED_FOLDERS:
+            requests = [(self._root, True)]
+            self._unlisted.clear()
+        for (path, _), infos in zip(requests, in_parallel(self._list, requests), strict=True):
+            self._unlisted.discard(path)
+            for info in infos:
+                self._add(info, path)
+        for folder in folders:
+            entries = self._known.pop(folder.path, {})
+            self._search.markers[folder.path] = {e.name for e in entries if is_marker(e.name)}
+            yield entries
+
+    def _list(self, request: tuple[str, bool]) -> list[FileInfo]:
+        path, is_deep = request
+        try:
+            return self._service.listed(path, deep=is_deep)
+        except FileNotFoundError:
+            raise _missing(path) if path == self._root else vanished(path) from None
+
+    def _add(self, info: FileInfo, listed: str) -> None:
+        """Enters it in its folder, and each folder on the way to it in the one above."""
+        if info.is_folder:
+            self._unlisted.add(info.url)
+        folder, _, name = (info.url.partition("?")[0] if self._is_web else info.url).rpartition("/")
+        entry = _InStorage(name, info.url, None if info.is_folder else info)
+        while len(folder) >= len(listed) and entry not in self._known[folder]:
+            self._known[folder][entry] = None
+            above, _, name = folder.rpartition("/")
+            folder, entry = above, _InStorage(name, folder, None)
+
+    def files(self, entries: list[Any], root: str) -> list[Found]:
+        infos = self._service.sized(list({entry.path: entry.info for entry in entries}.values()))
+        return [Found.at(i.url, i.size, i.stamp, root) for i in infos if not i.is_folder]
+
+
+def _missing(url: str) -> SpecError:
+    return SpecError(f"{shown(url)} does not exist; check the URL and storage_options")
+
+
+def _is_remote_glob(url: str) -> bool:
+    return "*" in url.partition("?")[0] if is_web(url) else _has_wildcard(url)
+
+
+def _info(url: str, storage: bytes) -> FileInfo | None:
+    """A name with wildcards may be a file's own. It is also one that servers refuse."""
+    try:
+        return service_for(url, storage).look_up(url)
+    except FileNotFoundError:
+        return None
+    except DataError as error:
+        if _is_remote_glob(url) and not isinstance(error, Outage):
+            return None
+        raise
+
+
+def look_up_files(urls: Sequence[bytes], storage: bytes) -> list[File | None]:
+    """The file that each URL names, if it names one."""
+
+    def file_at(url: bytes) -> File | None:
+        info = _info(os.fsdecode(url), storage)
+        return None if info is None or info.is_folder else File(url, info.size, info.stamp)
+
+    return in_parallel(file_at, urls)
+
+
+def named_file(url: str, size: int, stamp: str) -> Found:
+    return Found.at(url, size, stamp, url.rstrip("/").rpartition("/")[0])
+
+
+def without_file_scheme(given: str) -> str:
+    return unquote(given.removeprefix("file://")) if given.startswith("file://") else given
+
+
+def whole_path(given: str, folder: str) -> str:
+    path = os.path.join(folder, os.path.expanduser(given))
+    # Past a symbolic link, ".." is not the textual parent.
+    return os.path.realpath(path) if ".." in path.split("/") else os.path.normpath(path)
+
+
+def _has_wildcard(path: str) -> bool:
+    return glob.escape(path) != path
+
+
+def is_pattern(path: str) -> bool:
+    return _has_wildcard(path) or bool(_BRACES.search(path))
 
 
 def fixed_part(pattern: str) -> str:
     """The folders before the first wildcard or braces."""
     head = re.split(r"[*?\[]", split_at_braces(pattern)[0], maxsplit=1)[0]
-    return head.rpartition("/")[0] or head[:1] * head.startswith("/")
-
-
-def hidden_by_wildcard(below: str, pattern: str) -> bool:
-    """Names that start with "_" or "." count only where the pattern spells that out."""
-    spelled = [part for part in pattern.split("/") if part.startswith(("_", "."))]
-    return any(
-        name.startswith(("_", ".")) and name != "."
-        for name in below.split("/")
-        if not any(fnmatch.fnmatchcase(name, part) for part in spelled)
-    )
+    return head.rpartition("/")[0] or ("/" if head.startswith("/") else "")
 
 
 def expand_braces(pattern: str, most: int = MOST_PATHS) -> list[str]:
@@ -96,294 +415,3 @@ def split_at_braces(path: str) -> tuple[str, str]:
         start = path.rindex("{", 0, start)
     start = path.rfind("/", 0, start) + 1
     return path[:start], path[start:]
-
-
-def is_pattern(path: str) -> bool:
-    return glob.escape(path) != path or bool(_BRACES.search(path))
-
-
-# MERGED:
-# Walks local folders and globs.
-
-
-MAX_DEPTH = 64
-
-
-def walk_local(given: str, search: Search) -> Found | list[Found]:
-    """The file that a path names, or those that a folder or glob holds."""
-    folder = search.folder
-    relative = os.path.expanduser(given)
-    path = whole_path(given, folder)
-    try:
-        if os.path.lexists(path):
-            status = os.stat(path)
-            if not stat.S_ISDIR(status.st_mode):
-                return _file(path, status, os.path.dirname(path))
-            return list(_walk(path, path, (), search, enters_tables=False))
-        if glob.escape(relative) == relative:
-            raise SpecError(f"{shown(path)} does not exist; {_near(path)}")
-        root = os.path.normpath(os.path.join(folder, fixed_part(relative)))
-        files: dict[str, Found] = {}
-        for name in glob.iglob(relative, root_dir=folder, recursive=True):
-            match = os.path.normpath(os.path.join(folder, name))
-            if hidden_by_wildcard(os.path.relpath(match, root), relative):
-                continue
-            if os.path.isdir(match):
-                if not is_leftover_folder(os.path.basename(match)):
-                    files.update(
-                        (f.path, f) for f in _walk(match, root, (), search, enters_tables=True)
-                    )
-            else:
-                files[match] = _file(match, os.stat(match), root)
-        parents = {os.path.dirname(name) for name in files}
-        circles = _in_circles(parents, root) if "**" in relative else set()
-        closed = list(_closed_folders(relative, folder, root))
-        # Going in circles ends at a link that cannot be followed.
-        ends = _in_circles(set(map(os.path.dirname, closed)), root)
-        if closed := [path for path in closed if os.path.dirname(path) not in ends]:
-            raise DataError(
-                f"{shown(given)} may match files in {some(closed)}, which cannot be entered; check "
-                "permissions and links, or narrow the pattern"
-            )
-    except OSError as error:
-        raise DataError(
-            f"{shown(os.fsdecode(error.filename or path))} cannot be listed ({error.strerror}); "
-            "check its permissions, and that it is no broken link"
-        ) from None
-    return [file for file in files.values() if os.path.dirname(file.path) not in circles]
-
-
-def whole_path(given: str, folder: str) -> str:
-    path = os.path.join(folder, os.path.expanduser(given))
-    # Past a symbolic link, ".." is not the textual parent.
-    return os.path.realpath(path) if ".." in path.split("/") else os.path.normpath(path)
-
-
-def _file(path: str, status: os.stat_result, root: str) -> Found:
-    if not stat.S_ISREG(status.st_mode):
-        raise SpecError(f"{shown(path)} is a pipe, socket or device; name a regular file")
-    return Found.at(path, status.st_size, stamp_of(status), root)
-
-
-def _walk(
-    folder: str, root: str, above: tuple[tuple[int, int], ...], search: Search, enters_tables: bool
-) -> Iterator[Found]:
-    status = os.stat(folder)
-    if (identity := (status.st_dev, status.st_ino)) in above:
-        return  # A link back to a folder that is being read already.
-    if len(above) >= MAX_DEPTH:
-        raise DataError(f"{shown(folder)} is over {MAX_DEPTH} folders deep; name a folder below")
-    if not enters_tables:
-        refuse_table(folder)
-    with os.scandir(folder) as scan:
-        entries = list(scan)
-    search.markers[folder] = {entry.name for entry in entries if is_marker(entry.name)}
-    for entry in entries:
-        if entry.name.startswith(("_", ".")):
-            continue
-        if entry.is_dir():
-            if not is_leftover_folder(entry.name):
-                yield from _walk(entry.path, root, (*above, identity), search, enters_tables)
-        elif stat.S_ISREG((status := entry.stat()).st_mode):
-            yield _file(entry.path, status, root)
-
-
-def _in_circles(folders: set[str], root: str) -> set[str]:
-    """The folders that `**` reached by a link back to one that it had passed through."""
-
-    @functools.cache
-    def trail(folder: str) -> tuple[tuple[int, int], ...]:
-        status = os.stat(folder)
-        above = trail(os.path.dirname(folder)) if len(folder) > len(root) else ()
-        return (*above, (status.st_dev, status.st_ino))
-
-    return {folder for folder in folders if len(set(trail(folder))) < len(trail(folder))}
-
-
-def _closed_folders(pattern: str, folder: str, root: str) -> Iterator[str]:
-    """The unreadable folders and broken links on a pattern's way, which `glob` says nothing of."""
-    parts = pattern.rstrip("/").split("/")
-    for count in range(1, len(parts) + (parts[-1] == "**")):
-        if glob.escape(start := "/".join(parts[:count])) == start:
-            continue
-        for name in sorted(glob.iglob(start, root_dir=folder, recursive=True)):
-            path = os.path.normpath(os.path.join(folder, name))
-            is_open = os.access(path, os.R_OK | os.X_OK) or os.path.isfile(path)
-            if is_open or is_leftover_folder(os.path.basename(path)):
-                continue
-            if not hidden_by_wildcard(os.path.relpath(path, root), pattern):
-                yield path
-
-
-def _near(path: str) -> str:
-    while not os.path.lexists(parent := os.path.dirname(path)):
-        path = parent
-    try:
-        names = sorted(name for name in os.listdir(parent) if not name.startswith("."))
-    except OSError:
-        names = []
-    if not names:
-        return "check the path and the working folder"
-    return f"in {shown(parent)}, {suggest(os.path.basename(path), names)}"
-
-
-# MERGED:
-# Walks the folders and globs of remote storage.
-#
-# A listing is whole or an error, and goes into no folder that its pattern cannot match.
-
-
-#: Where requests are rationed, more folders than this are listed in one go.
-_RATIONED_FOLDERS = 16
-
-
-def walk_remote(url: str, search: Search) -> Found | list[Found]:
-    """The file that a URL names, or those that a folder or glob holds."""
-    service = service_for(url, search.storage)
-    root, pattern = url.rstrip("/"), []
-    entry = _look_up(url, service)
-    if entry is not None and not entry.is_folder:
-        return _named(url, entry.size, entry.stamp)
-    if entry is None and _is_glob(url):
-        root = fixed_part(url)
-        pattern = url[len(root) :].strip("/").split("/")
-    try:
-        if entry is None and not pattern:
-            raise FileNotFoundError
-        entries = _Walk(service, root, pattern, search).files()
-    except FileNotFoundError:
-        raise SpecError(f"{shown(url)} does not exist; check the URL and storage_options") from None
-    return [Found.at(entry.url, entry.size, entry.stamp, root) for entry in entries]
-
-
-def look_up_files(urls: Sequence[bytes], storage: bytes) -> list[File | None]:
-    """The file that each URL names, if it names one."""
-
-    def file_at(url: bytes) -> File | None:
-        entry = _look_up(text := os.fsdecode(url), service_for(text, storage))
-        return None if entry is None or entry.is_folder else File(url, entry.size, entry.stamp)
-
-    return in_parallel(file_at, urls)
-
-
-def named_match(file: File) -> Match:
-    url = os.fsdecode(file.path)
-    return Match(url, [_named(url, file.size, file.stamp)], is_named=True)
-
-
-def as_on_disk(file: Found) -> Found:
-    """An index page escapes its folders' names, those of partitions too."""
-    if not is_web(file.path) or "%" not in (folder := file.folder):
-        return file
-    # An escaped slash stays so, for the partition's own unescaping.
-    plain = "/".join(unquote(name).replace("/", "%2F") for name in folder.split("/"))
-    return Found.at(f"{plain.replace('?', '%3F')}/{file.name}", file.size, file.stamp, file.root)
-
-
-def _named(url: str, size: int, stamp: str) -> Found:
-    return Found.at(url, size, stamp, url.rstrip("/").rpartition("/")[0])
-
-
-def _is_glob(url: str) -> bool:
-    return "*" in url.partition("?")[0] if is_web(url) else glob.escape(url) != url
-
-
-def _look_up(url: str, service: Service) -> FileInfo | None:
-    """A name with wildcards may be a file's own. It is also one that servers refuse."""
-    try:
-        return service.look_up(url)
-    except FileNotFoundError:
-        return None
-    except DataError as error:
-        if _is_glob(url) and not isinstance(error, Outage):
-            return None
-        raise
-
-
-class _Walk:
-    """Goes down one level at a time, listing that level's folders side by side."""
-
-    def __init__(self, service: Service, root: str, pattern: list[str], search: Search) -> None:
-        self._service, self._root, self._pattern = service, root, pattern
-        self._search = search
-        self._is_web = is_web(root)
-
-    def files(self) -> list[FileInfo]:
-        files: dict[str, FileInfo] = {}
-        level, seen = [self._root], {self._root}
-        while level:
-            is_many = self._service.rations_requests and len(level) > _RATIONED_FOLDERS
-            lists = (
-                [self._list(self._root, deep=True)] if is_many else in_parallel(self._list, level)
-            )
-            entries = [entry for each in lists for entry in each]
-            for entry in () if self._pattern else entries:
-                self._refuse_table(entry)
-            self._note_markers(entries)
-            wanted = self._service.sized([entry for entry in entries if self._is_wanted(entry)])
-            files.update((entry.url, entry) for entry in wanted if not entry.is_folder)
-            level = sorted({entry.url for entry in wanted if entry.is_folder} - seen)
-            seen.update(level)
-        return [file for file in files.values() if self._is_wanted(file)]
-
-    def _list(self, folder: str, *, deep: bool = False) -> list[FileInfo]:
-        parts = self._parts(folder)
-        if len(parts) > MAX_DEPTH:
-            raise DataError(
-                f"{shown(folder)} is over {MAX_DEPTH} folders deep; name a folder below"
-            )
-        # Once all that lies below may match, one deep listing takes the fewest requests.
-        is_open = matches(parts, self._pattern) or "**" in self._pattern[: len(parts) + 1]
-        try:
-            return self._service.listed(folder, deep=deep or (is_open and self._service.lists_deep))
-        except FileNotFoundError:
-            if not parts:
-                raise
-            raise vanished(folder) from None
-
-    def _is_wanted(self, entry: FileInfo) -> bool:
-        parts = self._parts(entry.url)
-        if entry.is_folder and parts[-1:] == ["metadata"]:
-            # It may be an Iceberg table's.
-            return not hidden_by_wildcard("/".join(parts), "/".join(self._pattern))
-        test = _may_hold if entry.is_folder else matches
-        # Over HTTP, a pattern may be written with escapes or without.
-        forms = [parts, list(map(unquote, parts))] if self._is_web else [parts]
-        return any(test(form, self._pattern) for form in forms) and not hidden_by_wildcard(
-            "/".join(forms[-1]), "/".join(self._pattern)
-        )
-
-    def _note_markers(self, entries: list[FileInfo]) -> None:
-        markers: dict[str, set[str]] = {}
-        for entry in entries:
-            folder = self._root.partition("?")[0] if self._is_web else self._root
-            for name in self._parts(entry.url):
-                found = markers.setdefault(folder, set())
-                if is_marker(name):
-                    found.add(name)
-                folder = f"{folder}/{name}"
-        for folder, found in markers.items():
-            self._search.markers[folder] = found | self._search.markers.get(folder, set())
-
-    def _refuse_table(self, entry: FileInfo) -> None:
-        parts = self._parts(entry.url)
-        for name, kind in TABLE_FOLDERS.items():
-            if name in parts:
-                raise table_error("/".join([self._root, *parts[: parts.index(name)]]), kind)
-        if parts[-2:-1] == ["metadata"] and is_iceberg_metadata(parts[-1]):
-            raise table_error("/".join([self._root, *parts[:-2]]), "iceberg")
-
-    def _parts(self, url: str) -> list[str]:
-        below = url[len(self._root) :]
-        below = (below.partition("?")[0] if self._is_web else below).strip("/")
-        return below.split("/") if below else []
-
-
-def _may_hold(folder: list[str], pattern: list[str]) -> bool:
-    """Whether the pattern can match anything in this folder."""
-    for name, part in zip(folder, pattern, strict=False):
-        if part == "**":
-            return True
-        if not fnmatch.fnmatchcase(name, part):
-            return False
-    return True

@@ -164,6 +164,25 @@ def test_an_arrow_stream_with_no_end_is_refused_unless_it_is_listed(tmp_path):
         read(cut)
 
 
+@pytest.mark.parametrize(
+    ("pattern", "names"),
+    [
+        ("*", "a/b/y a/x x"),
+        ("*/x", "a/x"),
+        ("*/**", "a/b/y a/x"),
+        ("**/x", "a/x x"),
+        ("**/b", "a/b/y"),
+        ("a/**/?", "a/b/y a/x"),
+        ("_*", "_c/x"),
+        ("_*/*", "_c/x"),
+        ("**/_y", "a/_y"),
+    ],
+)
+def test_a_glob_takes_whole_folders_and_only_the_hidden_names_that_it_spells(place, pattern, names):
+    place.put("x", "a/x", "a/_y", "a/b/y", "_c/x", "_c/_y")
+    assert place.list(pattern) == names.split()
+
+
 def test_a_glob_does_not_follow_a_link_in_circles(disk):
     disk.put("d/a.parquet")
     (disk.folder / "d/loop").symlink_to(".")
@@ -174,7 +193,7 @@ def test_a_glob_that_meets_a_folder_that_it_cannot_enter_is_refused(disk):
     disk.put("here/a.parquet")
     (disk.folder / "unmounted").symlink_to("nowhere")
     for pattern in ("*/a.parquet", "**/*.parquet"):
-        with pytest.raises(DataError, match="unmounted, which cannot be entered"):
+        with pytest.raises(DataError, match="unmounted cannot be listed"):
             disk.list(pattern)
     assert disk.list("h*/a.parquet") == ["here/a.parquet"]
 
