@@ -126,8 +126,9 @@ class Client:
             session = Session(target, Hello(label[:1000], timeout), delivered, prefetch, own_store)
             self._session = session
 
-            def stream_of(dataset: "Dataset") -> Stream:
-                return Stream(spec, dataset, session, converter, code, (rank, world_size), cache)
+            def stream_of(dataset: "Dataset", lanes: int | None = None) -> Stream:
+                given = (rank, world_size)
+                return Stream(spec, dataset, session, converter, code, given, cache, lanes)
 
             self._stream_of = stream_of
             try:
@@ -227,12 +228,12 @@ class Client:
             past = past_of(state_dict, self._own_past, self._spec)
             lanes, index, is_recounted = past.locate(state_dict)
             self._has_loaded = True
-            self._stream.follow_ranks(lanes)
-            if past is not self._past:
-                self._stream, self._past = self._stream_of(past.index), past
+            if past is self._past:
+                self._stream.follow_ranks(lanes)
+            else:
+                self._stream, self._past = self._stream_of(past.index, lanes), past
                 self._steps = self._stream.job.order.steps
                 self._position.steps = max(self._steps, 1)
-                self._stream.follow_ranks(lanes)
             self._position.load(index, is_recounted=is_recounted)
             if given_lanes(self._spec) not in (None, lanes):
                 log.warning("The state's lanes=%d replaces lanes=%d.", lanes, self._spec.lanes)
@@ -292,15 +293,11 @@ class Client:
         from shmloader.dataset.build import build_dataset
 
         from .resume import Past
-        from .stream import poor_mixing
 
         spec, session = self._spec, self._session
         dataset = build_dataset(session.workers, spec, storage_options, session.store)
         stream = self._stream_of(dataset)
         job = stream.job
-        for source in dataset.sources:
-            if text := poor_mixing(source, spec, job.lanes_read):
-                session.workers.warn(text)
         if not job.order.steps:
             log.warning("An epoch of %s has no batch; %s.", label, why_empty(spec))
         return stream, Past(spec, dataset, job.order)

@@ -35,7 +35,7 @@ class Past:
     """`order` may have any lanes."""
 
     def __init__(self, spec: Spec, index: Dataset, order: BatchSampler) -> None:
-        self.index = index
+        self.index, self._spec = index, spec
         self._order, self._settings = order, order.settings
         self._advice, self._marks = legacy.advice(index), legacy.marks(index)
         #: By the count of sources that have begun.
@@ -50,7 +50,9 @@ class Past:
         sources = max(len(each) for _, each in ((0, settings.quotas), *quotas))
         own = dict(self._identities[sources])
         if sizes:
-            own["later_sizes"] = f"to {sizes[-1][1]} at batch {sizes[-1][0]} {_digest(sizes)}"
+            buckets = self._spec.buckets
+            rows = [(start, buckets.batch_sizes(n) if buckets else n) for start, n in sizes]
+            own["later_sizes"] = f"to {sizes[-1][1]} at batch {sizes[-1][0]} {_digest(rows)}"
         if quotas:
             own["later_weights"] = f"at batch {quotas[-1][0]} {_digest(quotas)}"
         return own
@@ -81,6 +83,17 @@ class Past:
                     f"The state keeps its lanes={lanes}, which does not divide batch_size={size}, "
                     f"from batch {start} on; use {sizes_that_split(size, lanes)} there"
                 )
+        if any(size.rows % lanes for size in self._order.sizes if not size.is_short):
+            raise StateError(
+                f"The state keeps its lanes={lanes}, which does not divide the batches of every "
+                "bucket; choose later batch sizes, and Buckets' multiple=, that it divides"
+            )
+        is_permuted = self._settings.is_released and self._settings.shuffle and self._spec.buckets
+        if is_permuted and len(self._order.stages.changes) > 1:
+            raise StateError(
+                "The state has the order of shmloader 0.2, in which shuffled Buckets cannot follow "
+                "a schedule; leave the schedule out, or start afresh"
+            )
         return Loaded(lanes, index, is_recounted)
 
     def _can_recount(self, saved: Mapping[str, Any], lanes: int, index: int) -> bool:
@@ -108,10 +121,15 @@ def _digest(entries: Sequence[tuple[int, Any]]) -> str:
     return f"(#{short_digest([messages.encode(entries)])[:_DIGEST_CHARACTERS]})"
 
 
-def past_of(state: Any, own: Past, spec: Spec) -> Past:
+def past_of(saved: Any, own: Past, spec: Spec) -> Past:
     """The past that a state is to be located in: `own`, or that of an earlier release's dataset."""
 
     def past(dataset: Dataset) -> Past:
         return own if dataset is own.index else Past(spec, dataset, make_sampler(spec, dataset, 1))
 
-    return past(legacy.dataset_for(state, own.index, lambda dataset: past(dataset).locate(state)))
+    dataset = own.index
+    if state.has_released_order(saved):
+        if not dataset.is_released:
+            dataset = dataset.origin.rebuild(is_released=True)
+        dataset = legacy.dataset_for(saved, dataset, lambda each: past(each).locate(saved))
+    return past(dataset)

@@ -13,6 +13,7 @@ from shmloader import checks
 from shmloader.dataset.dataset import Dataset
 from shmloader.errors import SpecError, StateError
 from shmloader.order.batches import BatchSampler
+from shmloader.order.groups import Groups
 from shmloader.protocol import messages
 from shmloader.protocol.digests import short_digest
 from shmloader.spec import Spec, mix_of
@@ -20,24 +21,26 @@ from shmloader.spec.columns import state_text
 from shmloader.text import printable, quoted
 
 PINS = "tables"
-#: The rest of a state takes under 760 bytes of its 1 KiB.
-_MOST_CHARACTERS = 240
+#: The rest of a state takes under 800 bytes of its 1 KiB.
+_MOST_CHARACTERS = 200
 _FILES = (
     " To pin plain files, save client.files beside the state, and give each of those lists as its "
     "source."
 )
 
 
-#: Version 2 is written only for an order that the first release does not have.
-VERSION = 2
+#: Versions 1 and 2 have the order of releases up to 0.2. A stream that goes on in it writes them.
+VERSION = 3
+#: The key that names a later order, and the number of the present one.
+_ORDER, _PRESENT_ORDER = "order", 2
 #: What only some orders have in their states.
 _LATER_KEYS = ("balance", "buckets")
 #: What a state has once a schedule has changed something, and what that was.
 _SCHEDULED = {"later_sizes": "batch_size", "later_weights": "the weights"}
 _OPTIONAL_KEYS = (*_LATER_KEYS, *_SCHEDULED)
 #: What follows from which sources have begun.
-_OF_SOURCES = ("filter", "balance", "data", "items")
-#: The outputs that are JSON. It decides no order, but a state without it had them as structs.
+_OF_SOURCES = ("filter", "balance", "buckets", "data", "items")
+#: The outputs that are JSON. It decides no order, but old states without it had structs.
 _JSON = "json"
 _LAST_EPOCH = 2**62
 _EXPLANATIONS = {
@@ -47,22 +50,27 @@ _EXPLANATIONS = {
     "buckets": "the buckets differ, or the rows that fall in them",
     "data": "the data differs (a file was added, removed, reordered or rewritten, or prepare "
     "gave other rows)",
-    "windows": "the columns or their dtypes differ, so shuffle windows end at other rows",
+    "windows": "shuffle windows end at other rows (in a state of 0.2, they depend on the columns)",
+    _ORDER: "the order is that of another release",
 }
 
 
-def identity(spec: Spec, index: Dataset, order: BatchSampler) -> dict[str, Any]:
-    """All that decides the first stage's order, but for the lanes, and all of `index`'s data.
+def identity(spec: Spec, dataset: Dataset, order: BatchSampler) -> dict[str, Any]:
+    """All that decides the first stage's order, but for the lanes, and all of `dataset`'s data.
 
     A setting with no effect on the order is None.
     """
-    settings, samplers = order.settings, order.sources[: len(index.sources)]
-    filters = [source.filter_digest for source in index.sources]
+    settings, samplers = order.settings, order.sources[: len(dataset.sources)]
+    filters = [source.filter_digest for source in dataset.sources]
     windows = [part for sampler in samplers for part in sampler.fingerprint()]
     remainder = "drop" if spec.remainder == "drop" else "keep or pad"
-    later = {"balance": spec.balance and _groups_digest(index)} if spec.shuffle == "global" else {}
+    later: dict[str, Any] = {} if settings.is_released else {_ORDER: _PRESENT_ORDER}
+    if spec.shuffle == "global" or spec.balance is not None:
+        later["balance"] = spec.balance and _groups_digest(dataset)
     if spec.buckets is not None:
-        later["buckets"] = _groups_digest(index, spec.buckets.batch_sizes(settings.batch_size))
+        later["buckets"] = _groups_digest(dataset, spec.buckets.batch_sizes(settings.batch_size))
+    if dataset.json_outputs and settings.is_released:
+        later[_JSON] = ", ".join(map(quoted, dataset.json_outputs))
     return {
         "batch_size": settings.batch_size,
         "shuffle": spec.shuffle,
@@ -73,36 +81,44 @@ def identity(spec: Spec, index: Dataset, order: BatchSampler) -> dict[str, Any]:
         "pack": spec.pack and state_text(spec.pack),
         "weights": short_digest([messages.encode(settings.quotas)]),
         "filter": short_digest([messages.encode(filters)]) if any(filters) else None,
-        "data": index.data_digest,
+        "data": dataset.data_digest,
         "items": sum(order.items[: len(samplers)]),
         "windows": short_digest(windows),
         **later,
-        **({_JSON: ", ".join(map(quoted, index.json_outputs))} if index.json_outputs else {}),
-        **table_versions(spec, index),
+        **table_versions(spec, dataset),
     }
 
 
-def _groups_digest(index: Dataset, batch_sizes: Sequence[int] = ()) -> str:
-    parts = [
-        messages.encode((each.values, each.sizes, each.quotas))
-        if not each.buckets
-        else messages.encode((each.buckets, each.sizes, []))
-        for source in index.sources
-        if (each := source.grouping) is not None
-    ]
-    rule = index.recipe.grouping
+def _groups_digest(dataset: Dataset, batch_sizes: Sequence[int] = ()) -> str:
+    parts = [_described(each.grouping) for each in dataset.sources if each.grouping is not None]
+    rule = dataset.recipe.grouping
     assert rule is not None
     own = (
         (rule.sources, rule.lengths, rule.overlong, batch_sizes)
         if rule.lengths
         else (rule.sources,)
     )
-    return short_digest([messages.encode(own), *parts])
+    return short_digest(list(map(messages.encode, [own, *parts])))
+
+
+def _described(groups: Groups) -> tuple[Any, ...]:
+    if not groups.buckets:
+        return groups.values, groups.sizes, groups.quotas
+    if len(set(groups.values)) == 1:
+        return groups.buckets, groups.sizes, []
+    weights = list(map(float, groups.bucket_weights.values()))
+    return groups.buckets, groups.sizes, groups.quotas, groups.values, weights
 
 
 def save(own: dict[str, Any], lanes: int, epoch: int, step: int) -> dict[str, Any]:
-    version = 2 if own.keys() & _OPTIONAL_KEYS or _fits(own) else 1
+    released = 2 if own.keys() & _OPTIONAL_KEYS or _fits(own) else 1
+    version = VERSION if _ORDER in own else released
     return {"version": version, "epoch": epoch, "step": step, "lanes": lanes, **own}
+
+
+def has_released_order(state: Any) -> bool:
+    position(state)
+    return _number(state, "version", 1) < VERSION
 
 
 def position(state: Any) -> tuple[int, int, int, int | None]:
@@ -153,7 +169,7 @@ def check(
             code="old_rows",
         )
     lanes = _number(state, "lanes", 1)
-    if own["batch_size"] % lanes or (own.keys() & _LATER_KEYS and lanes > 1):
+    if own["batch_size"] % lanes or (own["shuffle"] == "global" and lanes > 1):
         raise _malformed(
             f"lanes={lanes} does not divide batch_size={own['batch_size']} or suit the order"
         )
@@ -176,7 +192,9 @@ def differences(theirs: Mapping[str, Any], own: dict[str, Any], there: str, here
 
 
 def _differing(theirs: Mapping[str, Any], own: dict[str, Any]) -> list[str]:
-    compared = [key for key in dict.fromkeys([*own, *_OPTIONAL_KEYS]) if key not in (PINS, _JSON)]
+    compared = [
+        key for key in dict.fromkeys([*own, *_OPTIONAL_KEYS, _ORDER]) if key not in (PINS, _JSON)
+    ]
     keys = [key for key in compared if not _equal(theirs.get(key), own.get(key))]
     if keys != ["windows"] and "windows" in keys:
         keys.remove("windows")  # It follows from any of the others.
@@ -210,10 +228,10 @@ def _malformed(reason: str) -> StateError:
     )
 
 
-def table_versions(spec: Spec, index: Dataset) -> dict[str, str]:
+def table_versions(spec: Spec, dataset: Dataset) -> dict[str, str]:
     """Tables' versions, by the number of their source. They are advice, and never compared."""
     mix = mix_of(spec)
-    all_metadata = [metadata for source in index.sources for metadata in source.all_metadata]
+    all_metadata = [metadata for source in dataset.sources for metadata in source.all_metadata]
     named = [
         pin if len(mix.listed) == 1 else f"{pin} for source {place}"
         for place, metadata in zip(mix.beginnings, all_metadata, strict=False)

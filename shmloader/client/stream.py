@@ -9,6 +9,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple, TypeVar
 
 from shmloader import checks
+from shmloader.dataset.count import window_bytes
 from shmloader.dataset.dataset import Dataset, SourceRanges
 from shmloader.dataset.source import label_of
 from shmloader.dtypes import dtype_of
@@ -41,14 +42,14 @@ def make_sampler(spec: Spec, dataset: Dataset, lanes: int) -> BatchSampler:
         lanes=lanes,
         shuffle=spec.shuffle,
         seed=spec.seed,
-        window_bytes=checks.size("shuffle_window", spec.shuffle_window),
+        window_bytes=window_bytes(spec, is_released=dataset.is_released),
         remainder=spec.remainder,
         pack_length=spec.pack.length if spec.pack and spec.pack.split else None,
         steps_per_epoch=spec.steps_per_epoch,
         quotas=quotas[0][1],
         later_sizes=sizes[1:],
         later_quotas=quotas[1:],
-        is_released=True,
+        is_released=dataset.is_released,
     )
     if spec.steps_per_epoch is not None or spec.balance is not None or len(dataset.sources) > 1:
         _check_none_empty(dataset)
@@ -136,7 +137,7 @@ def sources_progress(spec: Spec, order: BatchSampler, index: int) -> list[dict[s
     for place, source in enumerate(listed_sources(spec)):
         rows, items = drawn.get(place, (0, 1))
         name = {"name": mix.names[place]} if mix.names else {}
-        passes = rows * order.row_items / items
+        passes = rows * order.row_items / max(items, 1)
         found.append({**name, "source": label_of(source.paths), "rows": rows, "passes": passes})
     return found
 
@@ -188,13 +189,14 @@ class Stream:
         code: tuple[Code, str] | None,
         given_ranks: tuple[int | None, int | None],
         cache: bool | str,
+        lanes: int | None = None,
     ) -> None:
         self._spec, self._dataset, self._session = spec, dataset, session
         self._output = output
         self._has_transform = spec.transform is not None
         self._inline: Any = None
         self._code, self._given_ranks, self._cache = code, given_ranks, cache
-        self._lanes = given_lanes(spec)
+        self._lanes = lanes or given_lanes(spec)
         self.has_begun = False
         # For each output of the transform, whether it is dense, and the batch that first showed it.
         self._kinds: dict[str, tuple[bool, int]] = {}

@@ -136,6 +136,8 @@ class _Builder:
     tolerant: bool
     #: Lists stray files among loose ones, as 0.2.0 did.
     keeps_strays: bool = False
+    #: Cuts row ranges for the order of releases up to 0.2.
+    is_released: bool = True
 
     def build(self) -> Dataset:
         return with_repair(self._attempt, lambda: self.context.store.renew(now=True))
@@ -181,6 +183,7 @@ class _Builder:
             context.store,
             steps,
             Origin(context, listings, is_split, labelled.state_advice, self.rebuild),
+            self.is_released,
             json_outputs=resolution.json_outputs,
             unread_lists=resolution.unread_lists,
             classes=labelled.classes,
@@ -206,10 +209,17 @@ class _Builder:
         spec, memory_bytes = self.context.spec, self.context.workers.memory_bytes
         sizes = list(map(_loose_bytes, all_files, sizings))
         if mix_of(spec).is_joined:
-            one = cut_ranges(_joined(all_files), np.concatenate(sizes), recipe, spec, memory_bytes)
+            one = cut_ranges(
+                _joined(all_files),
+                np.concatenate(sizes),
+                recipe,
+                spec,
+                memory_bytes,
+                self.is_released,
+            )
             return [dataclasses.replace(one, joined=tuple(all_files))]
         return [
-            cut_ranges(files, loose, recipe, spec, memory_bytes // len(all_files))
+            cut_ranges(files, loose, recipe, spec, memory_bytes // len(all_files), self.is_released)
             for files, loose in zip(all_files, sizes, strict=True)
         ]
 

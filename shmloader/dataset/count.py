@@ -22,6 +22,7 @@ from shmloader.order.binpacking import cut_bundles
 from shmloader.order.groups import Groups
 from shmloader.order.indices import Integers, starts_of
 from shmloader.order.manifest import Manifest, cut_groups, group_bytes, range_limit
+from shmloader.order.sampler import RELEASED_WINDOW_BYTES
 from shmloader.protocol import messages, requests
 from shmloader.protocol.blocks import layout_of
 from shmloader.protocol.digests import short_digest
@@ -38,8 +39,19 @@ _RANGES_A_TASK = 64
 _BYTES_A_TASK = 128 << 20
 
 
+def window_bytes(spec: Spec, *, is_released: bool) -> int | None:
+    if spec.shuffle_window is None:
+        return RELEASED_WINDOW_BYTES if is_released else None
+    return checks.size("shuffle_window", spec.shuffle_window)
+
+
 def cut_ranges(
-    metadata: FileMetadata, loose: Integers, recipe: Recipe, spec: Spec, memory_bytes: int
+    metadata: FileMetadata,
+    loose: Integers,
+    recipe: Recipe,
+    spec: Spec,
+    memory_bytes: int,
+    is_released: bool,
 ) -> SourceRanges:
     """Estimate each row group's decoded size, and cut the large ones."""
     rows = metadata.group_rows
@@ -48,7 +60,7 @@ def cut_ranges(
     row_bytes = sum(output.row_bytes for output in recipe.dense if output.sources not in unsized)
     size = group_bytes(rows, row_bytes, loose)
     limit = range_limit(
-        checks.size("shuffle_window", spec.shuffle_window),
+        window_bytes(spec, is_released=is_released) or RELEASED_WINDOW_BYTES,
         memory_bytes // (given_lanes(spec) or 1),
         shuffles=spec.shuffle,
         masks=recipe.masks,

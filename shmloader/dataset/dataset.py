@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmloader.cache.store import Store
-from shmloader.order.buckets import Bucketing
+from shmloader.order.groups import Groups
 from shmloader.order.indices import Integers
 from shmloader.order.manifest import Manifest
 from shmloader.protocol.ranges import RangeTable
@@ -22,7 +22,6 @@ from shmloader.protocol.recipe import Recipe, RowRange
 from shmloader.protocol.requests import Listing
 from shmloader.text import shown
 
-from .groups import Grouping
 from .source import FileMetadata
 from .step import Context, StoredStep
 
@@ -55,8 +54,7 @@ class SourceRanges:
     manifest: Manifest
     loose_bytes: Integers
     filter_digest: str = ""
-    grouping: Grouping | None = None
-    bucketing: Bucketing | None = None
+    grouping: Groups | None = None
     parts: Parts | None = None
     #: If it is several sources that were joined: each one's own files.
     joined: tuple[FileMetadata, ...] = ()
@@ -122,6 +120,8 @@ class Dataset:
     #: The steps whose rows lie in the store.
     steps: list[StoredStep[Any, Any]]
     origin: Origin
+    #: Whether it is cut for the order of releases up to 0.2, in which their states go on.
+    is_released: bool
     #: The outputs whose objects an earlier release changed, by delivering them as structs.
     json_outputs: tuple[str, ...] = ()
     #: The sources' columns of lists that a `Pack` leaves out.

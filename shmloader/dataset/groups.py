@@ -20,7 +20,6 @@ MAX_VALUES = 1 << 16
 MAX_SPANS = 1 << 24
 
 Key = int | str
-Grouping = Groups
 
 
 def groups_of(workers: Workers, counts: list[GroupCounts], spec: Spec, label: str) -> Groups | None:

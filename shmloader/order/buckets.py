@@ -21,14 +21,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .batches import BatchSampler, BatchSize, Draw, Endless, Epochs, Share, Turns
-from .groups import BUCKET_POSITIONS, Groups, GroupSampler
+from .groups import BUCKET_POSITIONS, GroupSampler
 from .indices import Integers, Purpose, derive, key_of, permute, starts_of
 from .mixing import Pattern, counts, quotas
 from .sampler import Demand, Sampler, Settings, Slice, Window, WindowId
 
 #: So many consecutive turns are permuted. It bounds how far a bucket gets ahead of the others.
 _SHUFFLED_STEPS = 64
-Bucketing = Groups
 
 
 def arrivals_of(ranges: Iterable[NDArray[np.uint16]], batch_sizes: Sequence[int]) -> Integers:
