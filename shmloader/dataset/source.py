@@ -230,9 +230,10 @@ def metadata(
             footers.append(response)
         elif isinstance(response, requests.Corrupt) or response.named_like_data or index in named:
             if not masks:
-                is_corrupt = isinstance(response, requests.Corrupt)
+                if not isinstance(response, requests.Corrupt):
+                    raise DataError(response.message, code="unknown_format")
                 remedy = '. Replace the file, or leave it out with on_error="mask".'
-                raise DataError(response.message + remedy * is_corrupt)
+                raise DataError(response.message + remedy, code="corrupt_file")
             left_out.append(response.message)
         else:
             others.append(response)

@@ -22,7 +22,7 @@ except shmloader.ServiceError as error:
 """
 IN_SUPERVISOR = """
 import os, sys
-if any("supervisor.io.embedded" in argument for argument in sys.orig_argv):
+if any("supervisor.loop" in argument for argument in sys.orig_argv):
     print("a supervisor", file=sys.stderr)
     {}
 """
@@ -46,7 +46,7 @@ def test_batches_lie_in_a_memfd_though_python_has_no_name_for_that(tmp_path, sha
     ("fault", "said"),
     [
         ("sys.modules['msgspec'] = None", ["Traceback", "import msgspec", "ModuleNotFoundError"]),
-        ("del os.ftruncate", ["Traceback", "segments.py", "AttributeError"]),
+        ("del os.ftruncate", ["Traceback", "memory.py", "AttributeError"]),
         ("os._exit(3)", ["exit status 3"]),
     ],
     ids=["import", "set-up", "no traceback"],

@@ -100,7 +100,8 @@ def naming_the_row(convert: Callable[[Chunk], _T], chunk: Chunk) -> _T:
         return convert(chunk)
     except BadValue as error:
         if (rows := len(chunk.numbers)) == 1:
-            raise BadValue(f"{error}; see row {chunk.numbers[0]}") from None
+            error.args = (f"{error}; see row {chunk.numbers[0]}",)
+            raise
         for half in (slice(0, rows // 2), slice(rows // 2, rows)) if rows else ():
             columns = {path: column[half] for path, column in chunk.columns.items()}
             naming_the_row(convert, Chunk(chunk.numbers[half], columns))

@@ -108,7 +108,9 @@ class BatchContext(NamedTuple):
 
 
 class BadRows(DataError):
-    """Some rows of a batch cannot be collated. The client adds their files and numbers."""
+    """Some rows are too long for their batch. The client adds their files and numbers."""
+
+    code = "too_long"
 
     def __init__(self, message: str, rows: Integers) -> None:
         super().__init__(message)
@@ -169,8 +171,8 @@ def naming_column(row_range: RowRange, path: FieldPath) -> Iterator[None]:
     try:
         yield
     except (BadValue, pa.ArrowException) as error:
-        cause = str(error)
-        if not isinstance(error, BadValue):
-            cause = f"does not fit the other files' type ({printable(cause)}); rewrite the file"
         place = f"{where(row_range)}, column {quoted('.'.join(path))}"
-        raise DataError(f"{place} {cause}") from None
+        if isinstance(error, BadValue):
+            raise DataError(f"{place} {error}", code=error.code) from None
+        cause = f"does not fit the other files' type ({printable(str(error))}); rewrite the file"
+        raise DataError(f"{place} {cause}", code="schema_mismatch") from None

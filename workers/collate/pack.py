@@ -127,7 +127,7 @@ def _needs_own_constants(
 
 
 class BadDocument(Exception):
-    """Says which row of a file cannot be packed, and why. `naming` adds the file."""
+    """Says which row of a file cannot be packed, why, and the code. `naming` adds the file."""
 
 
 class Lengths(NamedTuple):
@@ -148,8 +148,8 @@ def naming(row_range: RowRange) -> Iterator[None]:
         yield
     except BadDocument as error:
         made = " of those made from it" if row_range.file.entry else ""
-        row, cause = error.args
-        raise DataError(f"{name_of(row_range.file)}, row {row}{made}, {cause}") from None
+        row, cause, code = error.args
+        raise DataError(f"{name_of(row_range.file)}, row {row}{made}, {cause}", code=code) from None
 
 
 def lengths_of(chunk: Chunk, tokens: Tokens) -> Lengths:
@@ -166,6 +166,7 @@ def lengths_of(chunk: Chunk, tokens: Tokens) -> Lengths:
                 f"has {_amount(counts[0][rows[0]], tokens.columns[0])} but "
                 f"{_amount(counts[-1][rows[0]], column)}, so they cannot be packed in step; make "
                 "them equally long with prepare, or leave the row out with a filter",
+                "bad_data",
             )
     ends = (counts[0] >= 0) & (tokens.columns[0].eos is not None)
     found = Lengths(np.maximum(counts[0], 0), ends.astype(np.int64), values)
@@ -178,6 +179,7 @@ def lengths_of(chunk: Chunk, tokens: Tokens) -> Lengths:
             f"has {_amount(found.sizes[rows[0]], tokens.columns[0])}{with_eos}, and a packed row "
             f'holds {fitting.length}; give Pack a larger length, or overlong="truncate", "drop" '
             'or "split"',
+            "too_long",
         )
     return found
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shmloader.dtypes import is_float, narrowed
-from shmloader.errors import DataError
+from shmloader.errors import DataError, ErrorCode
 from shmloader.names import UNIT_NANOSECONDS, Number
 from shmloader.protocol.recipe import Cast, FieldPath
 from shmloader.text import printable, quoted
@@ -39,9 +39,13 @@ _EXACT_POWER = 22
 class BadValue(Exception):
     """A value cannot be delivered as asked. The message goes after the place where it was found."""
 
+    code: ErrorCode = "bad_data"
+
 
 class NullValue(BadValue):
     """A null, where the dtype has no NaN and there is no fill."""
+
+    code: ErrorCode = "null_value"
 
 
 class WrongLength(BadValue):
@@ -50,6 +54,8 @@ class WrongLength(BadValue):
 
 class ChangedValue(BadValue):
     """A number that the dtype cannot hold. `fact` is the message without its remedy."""
+
+    code: ErrorCode = "lossy_cast"
 
     def __init__(self, value: np.generic | Decimal, dtype: np.dtype[Any]) -> None:
         self.fact = f"holds {value}, which {dtype.name} would change"

@@ -348,7 +348,8 @@ class Catalog:
         raise (DataError if len(sources) == 1 else SpecError)(
             f"Column {quoted('.'.join(path))} is {printable(str(other[0]))} in {places[1]} "
             f"but {printable(str(last[0]))} in {places[0]}; rewrite one of them, or leave the "
-            "column out with columns=[...]"
+            "column out with columns=[...]",
+            code="schema_mismatch",
         )
 
     def _found_types(self, path: FieldPath) -> list[_FoundType]:

@@ -149,9 +149,9 @@ class Retrier:
                 if is_missing and _status(fault) in (0, 404):
                     raise FileNotFoundError(shown(url))
                 if is_renewed or not self._renew(fault):
-                    raise DataError(
-                        _unreadable(url, "", fault, "check the URL and storage_options")
-                    )
+                    text = _unreadable(url, "", fault, "check the URL and storage_options")
+                    is_denied = isinstance(fault, PermissionError) or _status(fault) in (401, 403)
+                    raise DataError(text, code="access_denied" if is_denied else "unreadable_file")
                 is_renewed = True
                 continue
             now, asked = time.monotonic(), getattr(fault, "retry_after_seconds", 0.0)
