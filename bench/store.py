@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import itertools
 import os
-import re
 import statistics
 import tempfile
 import time
@@ -26,6 +25,7 @@ from bench.loaders.ours import make_spec
 from bench.report import Target, progress, publish, table
 from bench.rounds import median_ratio
 from bench.workloads import DATA_FOLDER, DOCUMENTS, TABULAR, Workload
+from shmloader.client.job import least_geometry
 
 CORES = len(os.sched_getaffinity(0))
 RANKS, LANES = 8, 64
@@ -191,12 +191,11 @@ def tokenising_seconds(options: Options, size: int, rounds: int) -> dict[str, li
 
 
 def needed_bytes(spec: shmloader.Spec, **options: Any) -> int:
-    """The least `memory` that such a client takes without a store, as its refusal gives it."""
-    try:
-        shmloader.Client(spec, output="numpy", memory="64KiB", **options).close()
-    except shmloader.MemoryBudgetError as error:
-        return int(re.findall(r"(\d+) bytes", str(error))[0])
-    raise WrongDataError("a client fitted 64 KiB")
+    """The least `memory` that such a client takes without a store: its blocks, and one batch."""
+    with shmloader.Client(spec, output="numpy", **options) as client:
+        job = client._session._job
+        assert job is not None
+        return job.need_bytes + least_geometry(job.batch_bytes, None).size
 
 
 def resumed_memory(workload: Workload) -> dict[str, int]:

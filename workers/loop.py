@@ -112,6 +112,9 @@ class _Worker:
     def rest(self) -> None:
         self._request = None
         prepare.let_go()
+        for job in self._jobs.values():
+            if job.assembler is not None:
+                job.assembler.rest()
         self._memory.trim()
 
     def run(self, task: messages.Task) -> messages.Done:

@@ -82,6 +82,7 @@ class Use(NamedTuple):
     used_at: float
     is_living: bool
     pinned: bool
+    is_transient: bool = False
 
 
 class Contents(NamedTuple):
@@ -218,6 +219,13 @@ class Folder:
                 if (used := _read_total(total)) is not None:
                     _write_total(total, max(0, used - freed))
 
+    def sweep(self) -> None:
+        """Delete the transient entries that killed clients have left."""
+        with contextlib.suppress(OSError):
+            for use in list(self._uses()):
+                if use.is_transient and _remove_unless_held(use.path):
+                    self.discard(map(bytes.fromhex, use.names))
+
     def prune(self, size: int) -> None:
         """Evict down to `size`, as far as living clients allow."""
         if not os.path.isdir(self.root):
@@ -285,14 +293,13 @@ class Folder:
         for file in _own_files(f"{self.root}/uses"):
             with _unless_gone(), _opened(file.path) as fd:
                 status = os.fstat(fd)
-                data, listed = os.pread(fd, status.st_size, 0), _Listed("", False, b"")
+                data, listed = os.pread(fd, status.st_size, 0), Listed("", False, b"")
                 if file.name == key_of(data).hex():
-                    listed = msgspec.msgpack.decode(data, type=_Listed)
+                    listed = msgspec.msgpack.decode(data, type=Listed)
                 names, is_living = [key.hex() for key in listed.split()], _is_held(fd)
                 used_at = time.time() if is_living else status.st_mtime
-                yield Use(
-                    file.path, len(data), listed.label, names, used_at, is_living, listed.pinned
-                )
+                flags = is_living, listed.pinned, listed.is_transient
+                yield Use(file.path, len(data), listed.label, names, used_at, *flags)
 
     def _make_folder(self, folder: str) -> int:
         with contextlib.suppress(FileNotFoundError):
@@ -308,12 +315,13 @@ class Folder:
         return mode
 
 
-class _Listed(Record, frozen=True):
+class Listed(Record, frozen=True):
     """The content of a use. Entries that are not `pinned` may be evicted while its client lives."""
 
     label: str
     pinned: bool
     keys: bytes
+    is_transient: bool = False
 
     def split(self) -> list[bytes]:
         return [self.keys[at : at + KEY_BYTES] for at in range(0, len(self.keys), KEY_BYTES)]
@@ -322,17 +330,14 @@ class _Listed(Record, frozen=True):
 class Hold:
     """A client's lock on one use. It costs no descriptor, and ends with this object."""
 
-    def __init__(self, folder: Folder, label: str, keys: list[bytes], *, pinned: bool) -> None:
-        self._folder = folder
-        self._content = encode(_Listed(label, pinned, b"".join(keys)))
+    def __init__(self, folder: Folder, listed: Listed) -> None:
+        self._folder, self._content = folder, encode(listed)
+        self.listed, self.is_transient = listed.split, listed.is_transient
         self.size = len(self._content)
         self.path = f"{folder.root}/uses/{key_of(self._content).hex()}"
         self._lock: Addresses | None = None
         self._identity: os.stat_result | None = None
         self.renew()
-
-    def listed(self) -> list[bytes]:
-        return msgspec.msgpack.decode(self._content, type=_Listed).split()
 
     def renew(self) -> None:
         """Note the time, and write the use again if it has been deleted.
@@ -347,10 +352,14 @@ class Hold:
                     return
                 time.sleep(_PAUSE_SECONDS)
 
-    def release(self) -> None:
-        with contextlib.suppress(OSError):
-            os.utime(self.path)
+    def release(self) -> bool:
+        """Says whether this was the last hold on transient entries, which should now be deleted."""
+        ended = None if self._lock else (time.time() - 1,) * 2
         self._lock = self._identity = None
+        with contextlib.suppress(OSError):
+            os.utime(self.path, ended)
+            return self.is_transient and _remove_unless_held(self.path)
+        return self.is_transient
 
     def _is_in_place(self) -> bool:
         with _unless_gone():

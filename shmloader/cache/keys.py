@@ -46,12 +46,15 @@ def step_keys(step: str, context: Any, items: Sequence[Any]) -> list[bytes]:
     return [key_of(prefix, portable(item)) for item in items]
 
 
-def block_keys(recipe: Recipe, ranges: Sequence[RowRange]) -> list[bytes]:
-    return step_keys("block", recipe, ranges)
+def block_keys(
+    recipe: Recipe, ranges: Sequence[RowRange], *, is_transient: bool = False
+) -> list[bytes]:
+    """Blocks that are deleted after use have keys of their own, so that no kept block goes too."""
+    return step_keys("block", (recipe, is_transient), ranges)
 
 
 def permutation_key(window: WindowRows) -> bytes:
-    return step_keys("permutation", None, [window])[0]
+    return step_keys("permutation", None, [replace(window, ranges=b"")])[0]
 
 
 def digest_key(key: bytes) -> bytes:

@@ -8,7 +8,7 @@ import contextlib
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from shmloader import checks
@@ -17,7 +17,7 @@ from shmloader.log import log
 from shmloader.protocol.recipe import StoreSettings
 from shmloader.text import is_url, shown, size_text
 
-from .folder import Folder, Hold, on_disk
+from .folder import Folder, Hold, Listed, on_disk
 
 ENVIRONMENT = "SHMLOADER_STORE"
 _RENEW_SECONDS = 10.0
@@ -68,10 +68,27 @@ class Store:
                 ENVIRONMENT,
             )
 
-    def hold(self, purpose: str, keys: list[bytes], *, pinned: bool = True) -> Hold:
-        """Keep these entries from eviction, in place of any earlier ones for this purpose."""
-        self._holds[purpose] = Hold(self.folder, self._label, keys, pinned=pinned)
-        return self._holds[purpose]
+    def hold(
+        self, purpose: str, keys: list[bytes], *, pinned: bool = True, is_transient: bool = False
+    ) -> Hold:
+        """List these entries as this client's, in place of any earlier ones for this purpose.
+
+        `pinned` entries are never evicted meanwhile. Transient ones end with their last hold.
+        """
+        hold = Hold(self.folder, Listed(self._label, pinned, b"".join(keys), is_transient))
+        self._holds[purpose] = hold
+        return hold
+
+    def drop(self, purpose: str) -> None:
+        """End a hold, if there is one."""
+        if (hold := self._holds.pop(purpose, None)) is not None and hold.release():
+            others = [each for each in list(self._holds.values()) if each.is_transient]
+            self.discard(set(hold.listed()).difference(*(each.listed() for each in others)))
+
+    def drop_transient(self, besides: Collection[str]) -> None:
+        for purpose, hold in list(self._holds.items()):
+            if hold.is_transient and purpose not in besides:
+                self.drop(purpose)
 
     def renew(self, *, now: bool = False) -> None:
         """Called for every batch, and does its work every few seconds."""
@@ -81,8 +98,8 @@ class Store:
                 hold.renew()
 
     def release(self) -> None:
-        while self._holds:
-            self._holds.popitem()[1].release()
+        for purpose in list(self._holds):
+            self.drop(purpose)
 
     def describe(self, read_bytes: int, written_bytes: int) -> dict[str, Any] | None:
         """For `Client.stats`."""
@@ -95,7 +112,7 @@ class Store:
             "written_bytes": written_bytes,
         }
 
-    def discard(self, keys: list[bytes]) -> None:
+    def discard(self, keys: Iterable[bytes]) -> None:
         """Delete these entries from this host's folder, if they are there."""
         self.folder.discard(keys)
 
@@ -106,12 +123,12 @@ class Store:
     def fits(self, size: int) -> bool:
         return size <= self.room_bytes()
 
-    def require(self, size: int, keys: list[bytes]) -> None:
+    def require(self, size: int, keys: Sequence[bytes] = ()) -> None:
         """Raise now, and not when the store has filled up, unless `size` is free for these."""
         used = self.folder.used_bytes()
         limit = self.folder.limits(used).most_bytes
         # A store that has them all needs no room, and may lie on a disk that has none.
-        if used + size <= limit or all(map(self.bytes_of, keys)):
+        if used + size <= limit or (keys and all(map(self.bytes_of, keys))):
             return
         if (need := size + self.held_bytes(besides=keys)) > limit:
             raise self.folder.too_small(need, limit)
@@ -122,9 +139,9 @@ class Store:
             return on_disk(os.stat(self.folder.entry(key)).st_size)
         return 0
 
-    def held_bytes(self, besides: list[bytes]) -> int:
-        """What this client's holds, and the other entries in them, take."""
-        holds = self._holds.values()
+    def held_bytes(self, besides: Sequence[bytes]) -> int:
+        """What this client's lasting holds, and the other entries in them, take."""
+        holds = [hold for hold in self._holds.values() if not hold.is_transient]
         keys = {key for hold in holds for key in hold.listed()}.difference(besides)
         return sum(map(self.bytes_of, keys)) + sum(on_disk(hold.size) for hold in holds)
 

@@ -42,7 +42,7 @@ from shmloader.protocol.recipe import VARIES, Outputs, Recipe
 from shmloader.protocol.requests import Workers
 from shmloader.spec import Spec
 
-from .keeping import hold_blocks, store_blocks
+from .stored import StoredWindows, WindowBlocks, decode_all_blocks, hold_all_blocks
 
 _RUN_BYTES = 24 << 20
 _RUN_BATCHES = 256
@@ -173,6 +173,7 @@ class Job:
         batch_bytes: What the largest batch is expected to take.
         need_bytes: The blocks that one batch may need in shared memory at once.
         is_stored: Whether its rows are gathered from the store, and not from shared memory.
+        stored_windows: Set if it is, and needs only some of its blocks there at a time.
     """
 
     def __init__(
@@ -217,6 +218,7 @@ class Job:
         self._most_batches = most_batches(order)
         self._cache, self._code_name = cache, code[1] if code else ""
         self.is_stored = False
+        self.stored_windows: StoredWindows | None = None
         if cache == "disk":
             self.recipe = replace(self.recipe, store=dataset.store.settings)
 
@@ -241,7 +243,7 @@ class Job:
     def from_store(self) -> "Job | None":
         """The same job for when its blocks do not fit memory, if it may use a store."""
         store = self.index.store
-        allowed = store.is_given or self._cache == "disk" or self.needs_all_blocks
+        allowed = store.is_given or self._cache == "disk" or self.order.settings.shuffle
         if self.is_stored or not allowed or not self.need_bytes:
             return None
         job = copy.copy(self)
@@ -249,8 +251,20 @@ class Job:
         job.is_stored, job.need_bytes = True, 0
         job.recipe = replace(self.recipe, store=store.settings)
         largest = max(int(cost.max(initial=1)) for cost in self._costs)
-        table = RangeTable.joined([source.table for source in self.index.sources])
-        job._config = replace(self._config, stored=StoredJob(table, self.need_bytes, largest))
+        if self.needs_all_blocks:
+            table = RangeTable.joined([source.table for source in self.index.sources])
+            stored = StoredJob(self.need_bytes, largest, table)
+        else:
+            stored = StoredJob(self.need_bytes, largest, is_transient=self._cache != "disk")
+            job.stored_windows = StoredWindows(
+                store,
+                job.recipe,
+                job._window_blocks,
+                self.need_bytes,
+                self._block_bytes_a_batch(),
+                is_transient=stored.is_transient,
+            )
+        job._config = replace(self._config, stored=stored)
         return job
 
     def settle_in_store(self, workers: Workers) -> None:
@@ -258,15 +272,12 @@ class Job:
         if self.recipe.store is None:
             return
         self.index.store.open("decoded rows")
-        stored, is_whole = self._config.stored, self.needs_all_blocks or self._cache == "disk"
-        hold_blocks(
-            self.index,
-            self.recipe,
-            self._costs,
-            stored.need_bytes if stored and not is_whole else None,
-        )
-        if stored and self.needs_all_blocks:
-            store_blocks(workers, self.index, self.recipe)
+        if self.needs_all_blocks or self._cache == "disk":
+            hold_all_blocks(self.index, self.recipe, self._costs)
+        if self.stored_windows is not None:
+            self.stored_windows.open()
+        elif self.is_stored:
+            decode_all_blocks(workers, self.index, self.recipe)
 
     def rows(self, index: int) -> int:
         """This rank's rows of batch `index`, padding included; for a short batch, of a full one."""
@@ -321,24 +332,17 @@ class Job:
         return list(dict.fromkeys(window for window in alternating if window is not None))
 
     def declare(self, serial: int, name: WindowId) -> messages.Declare:
-        source = self.index.sources[name.source]
-        sampler = self.order.sources[name.source]
-        table = None if sampler.table is None else name[:3]
-        if self.is_stored and table:
-            payload = messages.encode(WindowRows([], [], 0, 0, b"", table=table))
+        if self.is_stored and self.needs_all_blocks and self.order.sources[name.source].table:
+            payload = messages.encode(WindowRows([], [], 0, 0, b"", table=name[:3]))
             return messages.Declare(serial, payload, [])
-        window = sampler.window(name)
-        blocks = (window.ranges + self.index.first_blocks[name.source]).tolist()
-        counts = source.manifest.rows[window.ranges].tolist()
-        payload = messages.encode(
-            WindowRows(blocks, counts, window.skip, window.count, window.key, window.tokens, table)
-        )
+        window, ranges, sizes = self._window_blocks(name)
         if self.is_stored:
+            payload = messages.encode(replace(window, ranges=messages.encode(ranges)))
             return messages.Declare(serial, payload, [])
-        ranges = source.ranges(window.ranges)
-        sizes = self._costs[name.source][window.ranges].tolist()
+        source, payload = self.index.sources[name.source], messages.encode(window)
+        indexes = [block - self.index.first_blocks[name.source] for block in window.blocks]
         block_requests = []
-        for index, row_range, size in zip(window.ranges.tolist(), ranges, sizes, strict=True):
+        for index, row_range, size in zip(indexes, ranges, sizes, strict=True):
             groups, after = source.manifest.group, b""
             if row_range.start and index and groups[index - 1] == groups[index]:
                 after = messages.encode(source.ranges(slice(index - 1, index))[0])
@@ -352,6 +356,24 @@ class Job:
                 messages.BlockRequest(payload, size, "a window's shuffle", is_permutation=True)
             )
         return messages.Declare(serial, payload, block_requests)
+
+    def _window_blocks(self, name: WindowId) -> WindowBlocks:
+        source, sampler = self.index.sources[name.source], self.order.sources[name.source]
+        window, table = sampler.window(name), None if sampler.table is None else name[:3]
+        blocks = (window.ranges + self.index.first_blocks[name.source]).tolist()
+        counts = source.manifest.rows[window.ranges].tolist()
+        return WindowBlocks(
+            WindowRows(blocks, counts, window.skip, window.count, window.key, window.tokens, table),
+            source.ranges(window.ranges),
+            self._costs[name.source][window.ranges].tolist(),
+        )
+
+    def _block_bytes_a_batch(self) -> float:
+        sizes = [int(cost.sum()) for cost in self._costs]
+        return self.lanes_read * max(
+            sum(sizes[each.source] * items / max(each.items, 1) for each, items in draw)
+            for draw in self.order.draws()
+        )
 
 
 def _share(order: BatchSampler, number: int, rows: Integers, recipe: Recipe) -> Share:

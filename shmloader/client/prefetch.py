@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from shmloader.dataset.dataset import Dataset
 from shmloader.errors import LostEntryError, MemoryBudgetError, TransformError
@@ -246,6 +247,9 @@ class Prefetcher:
             count = min(self._run_length(ring), job.longest_run(start))
             run, windows = job.run(start, count)
             numbers = [self._declare(connection, window) for window in windows]
+            if job.stored_windows and (early := job.stored_windows.begin_run(windows, count)):
+                run = replace(run, early=list(itertools.chain(*early.values())))
+                windows += early
             steps = (
                 f"step {run.step}" if count == 1 else f"steps {run.step} to {run.step + count - 1}"
             )
@@ -275,8 +279,12 @@ class Prefetcher:
     def _look_ahead(self, connection: Connection) -> None:
         order = self._job.order
         wanted = self._job.ahead(self._head, self._ahead_items)
-        for window in wanted:
-            self._declare(connection, window)
+        if stored := self._job.stored_windows:
+            runs = [*self._queue, *self._unreturned.values()]
+            stored.keep_only((window for pending in runs for window in pending.windows), wanted)
+        else:
+            for window in wanted:
+                self._declare(connection, window)
         needed = set(wanted).union(*(pending.windows for pending in self._queue))
         self._forget(connection, [window for window in self._windows if window not in needed])
         steps = order.batches_within(self._head, self._ahead_items) // _REFRESHES_A_HORIZON

@@ -1,7 +1,7 @@
 """How blocks become batches: what a client asks a worker to assemble, and a batch's layout."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from shmloader.dtypes import dtype_of
 from shmloader.names import MASK
@@ -10,7 +10,7 @@ from shmloader.order.sampler import RowTable
 from .blocks import aligned, layout_of
 from .messages import Failure, Record
 from .ranges import RangeTable
-from .recipe import Outputs, Recipe
+from .recipe import Outputs, Recipe, RowRange
 
 #: A window with more rows has its permutation computed once; a smaller one, by each worker.
 SHARED_PERMUTATION_ROWS = 1 << 14
@@ -54,12 +54,16 @@ class Selection(Record, frozen=True):
 class StoredJob(Record, frozen=True):
     """A job whose blocks are read from the store. Its windows are declared with no blocks.
 
-    `need_bytes` estimates those that it reads at one time, and `largest_bytes` any one.
+    Attributes:
+        need_bytes, largest_bytes: Estimates of the blocks that it reads at once, and of any one.
+        ranges: The row ranges of all blocks, unless each window lists its own.
+        is_transient: Whether its blocks are deleted with their windows.
     """
 
-    ranges: RangeTable
     need_bytes: int
     largest_bytes: int
+    ranges: RangeTable | None = None
+    is_transient: bool = False
 
 
 class JobConfig(Record, frozen=True):
@@ -97,6 +101,8 @@ class WindowRows(Record, frozen=True):
     tokens: tuple[int, int] | None = None
     #: If a table gives its rows: its source, pass and lane. The store then needs no `blocks`.
     table: tuple[int, int, int] | None = None
+    #: For a `StoredJob`: the encoded row ranges of `blocks`.
+    ranges: bytes = b""
 
 
 class LaneRun(Record, frozen=True):
@@ -139,6 +145,8 @@ class Run(Record, frozen=True):
     quotas: tuple[int, ...] = (1,)
     #: Whether each batch starts their pattern at another row; see `mixing.rotated`.
     rotates: bool = False
+    #: For a `StoredJob`: what to decode afterwards, for later runs.
+    early: Sequence[RowRange] = ()
 
 
 class Text(Record, frozen=True):

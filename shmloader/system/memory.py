@@ -108,14 +108,6 @@ def try_lock(fd: int, *, shared: bool = False) -> bool:
     return True
 
 
-def is_at(fd: int, path: str) -> bool:
-    """Whether an open file has not been removed or renamed since it was opened."""
-    try:
-        return os.path.samestat(os.fstat(fd), os.stat(path))
-    except FileNotFoundError:
-        return False
-
-
 def allocate(fd: int, size: int) -> None:
     """A hint. Where a file system cannot, `os.posix_fallocate` would write to every block."""
     libc.fallocate(fd, 0, 0, size)
@@ -155,6 +147,11 @@ class Addresses:
         """Touching a page beyond the file's end kills the process with SIGBUS."""
         assert 0 <= place <= len(self.view) - size
         _map(self._start + place, size, mmap.MAP_SHARED | _MAP_FIXED, fd, offset)
+
+    def unmap(self, place: int, size: int) -> None:
+        """These addresses read as zeros again."""
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE | _MAP_FIXED
+        _map(self._start + place, size, flags, -1, 0)
 
     def advise(self, place: int, size: int, advice: int) -> None:
         skew = place % mmap.PAGESIZE

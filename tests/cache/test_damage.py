@@ -98,7 +98,7 @@ def test_a_damaged_permutation_of_a_large_window_is_made_again(tmp_path):
     with Client(spec, output="numpy") as client:
         expected = digest(itertools.islice(client, 4))
     for _ in range(2):
-        with Client(spec, output="numpy", memory="256KiB", store=store) as client:
+        with Client(spec, output="numpy", memory="256KiB", store=store, cache="disk") as client:
             assert digest(itertools.islice(client, 4)) == expected
         largest = max(entries(store), key=lambda path: path.stat().st_size)
         assert largest.stat().st_size > 8 * 150_000

@@ -25,7 +25,7 @@ def job(tmp_path_factory):
     """Each row is its own number, in eight bytes."""
     home = tmp_path_factory.mktemp("mapping")
     path = write(home / "a.parquet", {"id": np.arange(BLOCKS * ROWS)}, row_group_size=ROWS)
-    spec = Spec(path, 100, shuffle=True)
+    spec = Spec(path, 100, shuffle="global")
     with Client(spec, output="numpy", memory="256KiB", store=home / "store") as client:
         job = client._session._job
     return job.recipe, job._config.stored, home / "store"
@@ -48,7 +48,7 @@ def mappings(store):
 
 @contextlib.contextmanager
 def opened(recipe, table):
-    with contextlib.closing(stored.StoredBlocks(recipe, table)) as blocks:
+    with contextlib.closing(stored.StoredBlocks(recipe, table, BLOCKS)) as blocks:
         blocks.run(lambda: None, is_retry=False)
         yield blocks
         blocks.run(lambda: None, is_retry=True)

@@ -81,8 +81,11 @@ def test_long_values_that_repeat_are_measured_and_the_window_given_fits(inspect,
         with Client(spec, output="numpy", memory="32MiB") as client:
             return sum(len(batch["text"]) for batch in client)
 
-    with pytest.raises(MemoryBudgetError, match=r"a\.parquet, row group 0, which gave 38"):
-        rows()
+    if shuffle:
+        assert rows() == len(texts)  # Through the store.
+    else:
+        with pytest.raises(MemoryBudgetError, match=r"a\.parquet, row group 0, which gave 38"):
+            rows()
     small = spec_file(tmp_path, source=str(path), shuffle=shuffle, shuffle_window="8MiB")
     (problem,) = inspect(small, "--json", "--verify")["problems"]
     assert rows(**arguments(problem)) == len(texts)
@@ -94,8 +97,9 @@ def test_the_memory_needed_is_enough_and_not_far_too_much(inspect, tmp_path):
     spec = Spec(tmp_path, 256, shuffle=True)
     with Client(spec, output="numpy", memory=needed, workers=1) as client:
         assert sum(len(batch["id"]) for batch in client) == 200_000
-    with pytest.raises(MemoryBudgetError):
-        Client(spec, output="numpy", memory=needed // 2, workers=1)
+        assert client.stats()["store"] is None
+    with Client(spec, output="numpy", memory=needed // 2, workers=1) as client:
+        assert client.stats()["store"] is not None
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from order.reference import plain, read_ranks, take
 
-from shmloader import Client, Column, MemoryBudgetError, Spec, SpecError, StateError
+from shmloader import Client, Column, Spec, SpecError, StateError, StoreError
 from support.data import ids, write_shards
 
 SETTINGS = {
@@ -142,12 +142,13 @@ def test_a_malformed_or_newer_state_is_refused(shards, damage, message):
     assert_refused(spec, damage(read_ranks(spec, 1, 2)[1]), message)
 
 
-def test_a_state_whose_lanes_do_not_fit_in_memory_leaves_the_client_as_it_was(tmp_path):
+def test_a_state_whose_lanes_fit_neither_memory_nor_the_store_leaves_the_client_as_it_was(tmp_path):
     source = write_shards(tmp_path, [2_000_000], row_group_size=10_000)
     spec = Spec(source, 64, shuffle=True, shuffle_window="1MiB")
     with numpy_client(spec, rank=0, world_size=64) as client:
         state = client.state_dict()
-    assert_refused(spec, state, "memory", MemoryBudgetError, memory="16MiB", workers=1)
+    small = {"memory": "16MiB", "store_size": "1MiB", "workers": 1}
+    assert_refused(spec, state, "store_size", StoreError, **small)
 
 
 def test_a_loaded_state_brings_its_own_lanes(shards, caplog):

@@ -122,8 +122,8 @@ def test_stats_count_what_was_delivered(shards):
 
 def test_a_budget_too_small_says_what_is_needed_and_that_much_works(tmp_path):
     write_shards(tmp_path, [50_000] * 4, row_group_size=5_000)
-    spec = Spec(tmp_path, 512, shuffle=True, shuffle_window="1MiB")
-    with pytest.raises(shmloader.MemoryBudgetError, match="shuffle_window") as caught:
+    spec = Spec(tmp_path, 50_000, shuffle=True, shuffle_window="1MiB")
+    with pytest.raises(shmloader.MemoryBudgetError, match="batch_size") as caught:
         Client(spec, output="numpy", memory="256KiB")
     needed = int(str(caught.value).split()[0])
     assert epochs(spec, memory=needed) == epochs(spec)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from shmloader.order.indices import BLOCK_SHIFT, ROW_MASK, Integers, write_row_codes
 from shmloader.protocol.batches import WindowRows
 from shmloader.protocol.blocks import WORD_BYTES
+from shmloader.protocol.recipe import RowRange
 
 from ..native import kernels
 from ..native.kernels import Bytes, Sums
@@ -43,6 +44,14 @@ class Blocks(abc.ABC):
     def run(self, task: Callable[[], _T], *, is_retry: bool) -> _T:
         """Run a task, and again if it meets damage. It `is_retry` if a worker has died over it."""
         return task()
+
+    def finish(self, early: Sequence[RowRange]) -> None:
+        """A task has written its batches. `early` are the ranges to decode for later ones."""
+        return
+
+    def rest(self) -> None:
+        """No task has come for a while."""
+        return
 
     def close(self) -> None:
         return

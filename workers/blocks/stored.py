@@ -8,18 +8,20 @@ sixteenth its size, at a sixteenth of the address, so the loops that copy a row 
 with no table. When the range or the kernel's allowance of mappings is used up, all are unmapped.
 """
 
+import contextlib
 import mmap
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from shmloader.cache.keys import block_keys, permutation_key
 from shmloader.cache.store import with_repair
-from shmloader.errors import DataError, StoreError
+from shmloader.errors import DataError, ShmloaderError, StoreError
 from shmloader.names import PAGE_BYTES
 from shmloader.order.indices import Integers
 from shmloader.protocol import storing
@@ -55,16 +57,17 @@ _MOST_SPAN_BYTES = 256 << 30
 _WARNINGS_KEPT = 64
 
 _T = TypeVar("_T")
+_ranges = msgspec.msgpack.Decoder(list[RowRange])
 _all: weakref.WeakSet["StoredBlocks"] = weakref.WeakSet()
 
 
 class BlockCache:
     """Blocks are cheaper to decode than to download, so they never go to a bucket."""
 
-    def __init__(self, recipe: Recipe, writer: BlockWriter) -> None:
+    def __init__(self, recipe: Recipe, writer: BlockWriter, *, is_transient: bool = False) -> None:
         assert recipe.store is not None
         self.cache = Cache(recipe.store, is_local=True)
-        self._recipe, self._writer = recipe, writer
+        self._recipe, self._writer, self._is_transient = recipe, writer, is_transient
 
     def get_or_make(
         self,
@@ -80,8 +83,13 @@ class BlockCache:
                 self._writer.reader.prepare([ranges[index] for index in indexes])
             return (self._decode(ranges[index]) for index in indexes)
 
-        keys = block_keys(self._recipe, ranges)
+        keys = block_keys(self._recipe, ranges, is_transient=self._is_transient)
         return self.cache.get_or_make_all(keys, make, read, at_once=_RANGES_AT_ONCE, waits=waits)
+
+    def make_early(self, ranges: Sequence[RowRange]) -> None:
+        """A range that fails is tried again in its turn, where the error belongs."""
+        with contextlib.suppress(ShmloaderError):
+            self.get_or_make(ranges, waits=False)
 
     def load(self, row_range: RowRange, memory: Bytes) -> Decoded:
         """Like `BlockWriter.write`, but through the store."""
@@ -132,22 +140,28 @@ class _Mapped(NamedTuple):
 
 
 class StoredBlocks(Blocks):
-    def __init__(self, recipe: Recipe, job: StoredJob) -> None:
+    """The job has so many `blocks`."""
+
+    def __init__(self, recipe: Recipe, job: StoredJob, blocks: int) -> None:
         self.warnings: dict[str, None] = {}
         self._table = job.ranges
-        self.rows = job.ranges.column("rows")
+        self.rows = np.zeros(blocks, np.int64) if job.ranges is None else job.ranges.column("rows")
         self._writer = BlockWriter(recipe)
-        self._cache = BlockCache(recipe, self._writer)
+        self._cache = BlockCache(recipe, self._writer, is_transient=job.is_transient)
+        # Without a table: the windows of the running task, and those of the one before.
+        self._windows: dict[bytes, WindowRows] = {}
+        self._earlier_windows: dict[bytes, WindowRows] = {}
         # A block takes two mappings, and half of all are left to the rest of the process.
         self._most_mapped = system.allowed_mappings() // 4
         span = min(2 * job.need_bytes, _MOST_SPAN_BYTES, system.allowed_address_bytes() // 8)
-        self._span_bytes = _rounded(span + min(len(self.rows), self._most_mapped) * _STEP_BYTES)
+        self._span_bytes = _rounded(span + (min(blocks, self._most_mapped) + 1) * _STEP_BYTES)
         self._capacity = self._most_mapped
         if job.need_bytes > self._span_bytes:
             self._capacity = min(self._capacity, max(1, self._span_bytes // job.largest_bytes))
         self._has_spare_span = 2 * job.need_bytes <= self._span_bytes
         self._fits_page_cache = job.need_bytes < allowed_memory_bytes() // 2
-        self._offsets = np.full(len(self.rows), -1)
+        # Where each block starts. No block starts at 0, so this takes memory only as it is used.
+        self._offsets = np.zeros(blocks, np.int64)
         self._mapped: dict[int, _Mapped] = {}
         self._used_bytes = self._lacking_bytes = 0
         self._disk_reads = system.disk_reads()
@@ -171,13 +185,32 @@ class StoredBlocks(Blocks):
                 self._unmap_all()
                 raise discard(entry.path, entry.status) from None
 
+        self._earlier_windows, self._windows = self._windows, {}
         return with_repair(attempt, concerns=damaged.__contains__)
+
+    def finish(self, early: Sequence[RowRange]) -> None:
+        """Unmap the windows that have passed, since a mapped file takes room even if deleted."""
+        if self._earlier_windows.keys() - self._windows.keys():
+            needed = {block for window in self._windows.values() for block in window.blocks}
+            for block in self._mapped.keys() - needed:
+                start, size, *_ = self._mapped.pop(block)
+                self._offsets[block] = 0
+                self._contents.unmap(start, size)
+                self._checksums.unmap(start // _LINES_A_SUM, size // _LINES_A_SUM)
+        if early:
+            self._cache.make_early(early)
+
+    def rest(self) -> None:
+        if self._table is None:
+            self._unmap_all()
 
     def close(self) -> None:
         self._writer.close()
 
     def enter(self, window: WindowRows, blocks: Integers, allocations: bytes) -> None:
-        return
+        if self._table is None:
+            self.rows[blocks] = window.rows
+            self._windows[window.ranges] = window
 
     def shared_permutation(self, window: WindowRows, allocations: bytes) -> Permutation | None:
         if window.count <= SHARED_PERMUTATION_ROWS:
@@ -218,9 +251,10 @@ class StoredBlocks(Blocks):
     def _bases(self, names: Integers, shift: int) -> Integers:
         if len(self._mapped) < len(self._offsets):
             blocks = names.ravel() >> shift
-            while len(missing := np.unique(blocks[self._offsets[blocks] < 0])):
+            while len(missing := np.unique(blocks[self._offsets[blocks] == 0])):
+                was_empty = self._used_bytes == _STEP_BYTES
                 if not self._map(missing):
-                    self._make_room(len(np.unique(blocks)))
+                    self._make_room(was_empty=was_empty)
         return self._offsets
 
     def _announce(self, places: Integers, sizes: Integers) -> None:
@@ -236,7 +270,7 @@ class StoredBlocks(Blocks):
         """Map these blocks, and decode those that the store lacks. False if there is no room."""
         if sum(len(other._mapped) for other in _all) + len(blocks) > self._most_mapped:
             return False
-        ranges = self._table.ranges(blocks)
+        ranges = self._ranges_of(blocks)
 
         def place(index: int, entry: Entry) -> bool:
             start, size = self._used_bytes, _rounded(entry.size or 1)
@@ -254,6 +288,14 @@ class StoredBlocks(Blocks):
             return True
 
         return all(self._cache.get_or_make(ranges, place))
+
+    def _ranges_of(self, blocks: Integers) -> list[RowRange]:
+        if self._table is not None:
+            return self._table.ranges(blocks)
+        known: dict[int, RowRange] = {}
+        for window in self._windows.values():
+            known.update(zip(window.blocks, _ranges.decode(window.ranges), strict=True))
+        return [known[block] for block in blocks.tolist()]
 
     def _place(self, entry: Entry, start: int, size: int) -> None:
         sums = start // _LINES_A_SUM, size // _LINES_A_SUM
@@ -273,16 +315,16 @@ class StoredBlocks(Blocks):
             self._contents.advise(start, size, mmap.MADV_RANDOM)
             self._checksums.advise(*sums, mmap.MADV_RANDOM)
 
-    def _make_room(self, blocks: int) -> None:
-        """For so many blocks at once."""
-        # If they did not fit by themselves, they are larger than their estimates.
-        if self._lacking_bytes and len(self._mapped) < blocks:
+    def _make_room(self, *, was_empty: bool) -> None:
+        # Blocks that do not fit an empty range are larger than their estimates.
+        if self._lacking_bytes and was_empty:
             self._span_bytes = 2 * (self._span_bytes + self._lacking_bytes)
         for other in [self] if self._lacking_bytes else _all:
             other._unmap_all()
 
     def _unmap_all(self) -> None:
-        self._offsets[:], self._used_bytes, self._lacking_bytes = -1, 0, 0
+        self._offsets[list(self._mapped)] = 0
+        self._used_bytes, self._lacking_bytes = _STEP_BYTES, 0
         self._mapped.clear()
         for name in ("_contents", "_checksums", "_memory", "_sums"):
             vars(self).pop(name, None)  # Or twice the addresses would be needed for a moment.

@@ -250,7 +250,7 @@ class Assembler:
     def __init__(self, recipe: Recipe, config: JobConfig, arena: Bytes) -> None:
         self._recipe = recipe
         self._blocks: Blocks = (
-            StoredBlocks(recipe, config.stored)
+            StoredBlocks(recipe, config.stored, config.blocks)
             if config.stored
             else ArenaBlocks(arena, config.blocks)
         )
@@ -262,15 +262,19 @@ class Assembler:
                 self._transform = Transform(config.code, config.seed, config.narrows, recipe)
 
     def write(self, task: messages.Assemble, slot: Bytes) -> Written:
-        written = self._blocks.run(lambda: self._attempt(task, slot), is_retry=task.is_retry)
+        run = _run.decode(task.run)
+        written = self._blocks.run(lambda: self._attempt(task, run, slot), is_retry=task.is_retry)
+        self._blocks.finish(run.early)
         return replace(written, warnings=(*written.warnings, *self._blocks.warnings))
+
+    def rest(self) -> None:
+        self._blocks.rest()
 
     def close(self) -> None:
         self._blocks.close()
 
-    def _attempt(self, task: messages.Assemble, slot: Bytes) -> Written:
+    def _attempt(self, task: messages.Assemble, run: Run, slot: Bytes) -> Written:
         started = time.perf_counter()
-        run = _run.decode(task.run)
         batches = RunBatches(self._maker, run, self._views.of(task.placements))
         if self._transform is None and not self._recipe.host:
             layout = batches.fixed_layout

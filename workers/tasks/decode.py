@@ -1,12 +1,10 @@
 """The decode task: ranges of row groups into blocks of the arena, already in output layout."""
 
-import contextlib
 from collections.abc import Sequence
 
 import msgspec
 import numpy as np
 
-from shmloader.errors import ShmloaderError
 from shmloader.protocol import messages
 from shmloader.protocol.batches import WindowRows
 from shmloader.protocol.blocks import WORD_BYTES
@@ -43,9 +41,7 @@ class Decoder:
             if self._cache is None:
                 self._writer.reader.prepare(ranges)
             else:
-                # A range that fails is tried again in its turn, where the error belongs.
-                with contextlib.suppress(ShmloaderError):
-                    self._cache.get_or_make(ranges, waits=False)
+                self._cache.make_early(ranges)
 
     def decode(self, allocation: messages.Allocation, block: Bytes) -> messages.BlockResult:
         if allocation.is_permutation:
