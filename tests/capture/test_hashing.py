@@ -24,7 +24,7 @@ SCRIPT = """
     import abc, collections, dataclasses, enum, functools, json, logging, os, re, threading
     import numpy as np, pyarrow as pa
     import helper
-    from shmloader.capture.codekey import stable_key
+    from shmloader.capture.hashing import stable_key
 
     class Mode(enum.Enum):
         FAST = 11
@@ -147,7 +147,7 @@ def test_an_installed_library_counts_by_its_version(tmp_path):
 
 TOKENIZER = """
     import sys, tokenizers
-    from shmloader.capture.codekey import stable_key
+    from shmloader.capture.hashing import stable_key
 
     tokenizer = tokenizers.Tokenizer.from_file(sys.argv[1])
     compiled = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer

@@ -43,11 +43,11 @@ SITE = """
 
     # For each stage, a function of the workers and the moment in it.
     STAGES = {
-        ("tasks.questions", "answer", "call"): "listing",
+        ("tasks.requests", "respond", "call"): "listing",
         ("tasks.decode", "decode", "call"): "decode",
         ("tasks.decode", "decode", "return"): "decoded",
         ("tasks.assemble", "write", "call"): "gather",
-        ("transform.call", "_run", "call"): "transform",
+        ("steps.transform", "_run", "call"): "transform",
         ("tasks.assemble", "write", "return"): "written",
     }
     NAMES = {name for _, name, _ in STAGES}

@@ -9,7 +9,7 @@ from support.processes import ROOT, run_script
 
 TRAINER = """
     import sys, shmloader
-    from shmloader.protocol.release import RELEASE
+    from shmloader.protocol.digests import RELEASE
     try:
         spec = shmloader.Spec(sys.argv[1], 500)
         print(RELEASE, len(list(shmloader.Client(spec, output="numpy", address=sys.argv[2]))))

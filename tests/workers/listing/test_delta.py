@@ -254,7 +254,8 @@ def test_a_missing_library_gives_the_install_line(tmp_path, format, library):
     script = f"""
 import sys
 sys.modules[{library!r}] = None
-from shmloader.workers.sources.listing import Search, list_files
+from shmloader.workers.listing.files import Search
+from shmloader.workers.listing.source import list_files
 try:
     list_files([{str(tmp_path)!r}], Search("/", b"", {format!r}))
 except Exception as error:

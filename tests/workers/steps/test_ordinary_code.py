@@ -103,7 +103,7 @@ ALBUMENTATIONS = """
 """
 REPLAY = """
     import sys, shmloader
-    from shmloader.capture.codekey import stable_key
+    from shmloader.capture.hashing import stable_key
 
     def epoch(client):
         return [batch["x"].tobytes() for batch in client]

@@ -11,7 +11,7 @@ FILES = {"/t/_log/0.json": b"{}", "/t/a.bin": b"abc"}
 SCRIPT = """
     import pytest
     from shmloader import DataError
-    from shmloader.workers.storage.browse import children, look_up, read_small
+    from shmloader.workers.storage.files import children, look_up, read_small
 
     log, file = children("ROOT/t", b"")
     assert (log.name, log.is_folder, file[:3]) == ("_log", True, ("a.bin", False, 3))

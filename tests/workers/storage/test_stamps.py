@@ -22,8 +22,8 @@ PAGE = 2
 PROBE = """
 import json, os, pickle, sys
 from shmloader.protocol.recipe import File
-from shmloader.workers.storage.opening import open_file
-from shmloader.workers.storage.remote.services import service_for
+from shmloader.workers.storage.files import open_file
+from shmloader.workers.storage.remote import service_for
 
 root, storage = sys.argv[1], pickle.dumps((json.loads(sys.argv[2]), {}))
 service = service_for(root, storage)
