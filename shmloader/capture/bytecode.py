@@ -1,4 +1,12 @@
-"""Reads a function's bytecode to find the globals, imports and object fields that it uses."""
+"""Reads a function's bytecode to find the globals, imports and object fields that it uses.
+
+`uses_of` lists every use of a variable, and `Fields` follows a use into the variable's value. So
+`args.column` reads one field of `args`, even if `args` is passed on to another function of the
+user's, or is reached through `self`. Any other use, such as `vars(args)`, reads the whole value.
+
+Bytecode differs between releases of Python. A use that is not understood counts as a use of the
+whole value, which at worst prepares rows again.
+"""
 
 import collections
 import contextlib
@@ -21,13 +29,6 @@ from typing import Any, NamedTuple
 
 from shmloader.system.process import SCRIPTS, is_users_module
 
-# MERGED:
-# Reads a function's bytecode for what it takes from modules and variables, down to their fields.
-#
-# Bytecode differs between releases of Python. A use that is not understood counts as a use of the
-# whole value, which at worst makes rows again.
-
-
 Namespace = dict[str, Any]
 
 #: The types whose values hold no others.
@@ -39,6 +40,17 @@ _CELL_LOADS = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
 _PUSHES = (*_CONSTANT_LOADS, "LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF", "PUSH_NULL", "KW_NAMES")
 _WITHOUT_EFFECT = ("EXTENDED_ARG", "PRECALL", "NOP")
+
+#: The label of each value that a function reads, and that value.
+Parts = Iterator[tuple[str, Any]]
+
+_MISSING = object()
+# With these, code gets at its variables without naming them.
+_REFLECTION = {"locals", "vars", "eval", "exec", "super", "_getframe", "currentframe"}
+_PLAIN_LOOKUPS = [kind.__getattribute__ for kind in (object, SimpleNamespace, dict, tuple)]
+_SLOTS = (MemberDescriptorType, type(vars(collections.namedtuple("_", "field"))["field"]))
+# Their objects are trees of values, in which a lookup runs none of the user's code.
+_CONFIG_LIBRARIES = ("omegaconf", "ml_collections", "easydict")
 
 
 class Item(NamedTuple):
@@ -126,7 +138,7 @@ def uses_of(code: CodeType) -> Uses:
 
 
 def _instructions(code: CodeType) -> Iterator[_Instruction]:
-    """In one form for all releases of Python."""
+    """The instructions, named alike in all releases of Python."""
     cells = {*code.co_cellvars, *code.co_freevars}
     for each in dis.get_instructions(code):
         name, value = each.opname, each.argval
@@ -221,7 +233,7 @@ def _call_taking(instructions: list[_Instruction], start: int) -> tuple[int, int
 
 
 def namespace_of(module: object) -> Namespace:
-    """Not by `vars`, which would wake a lazy module."""
+    """An object's attributes. `vars` is avoided, because it would load a lazy module."""
     try:
         namespace: Namespace = object.__getattribute__(module, "__dict__")
     except AttributeError:
@@ -260,7 +272,7 @@ def is_client(value: object) -> bool:
 
 
 def reads_of(function: FunctionType) -> Iterator[Read]:
-    """Where a chain such as `config.SCALE` passes through the user's modules, only its end."""
+    """The globals that are read. `config.SCALE` reads `SCALE`, if `config` is a user's module."""
     for access in uses_of(function.__code__).accesses:
         if access.is_global:
             yield from reads_in(function.__globals__, access)
@@ -296,11 +308,11 @@ def imports_of(function: FunctionType) -> Iterator[tuple[str, tuple[str, ...]]]:
 
 
 def is_module(value: object) -> bool:
-    """Not by `isinstance`, which asks a proxy for its class."""
+    """`isinstance` is avoided, because it would ask a proxy for its class."""
     return issubclass(type(value), ModuleType)
 
 
-class Locator:
+class ModuleLocator:
     """Finds the user's modules without importing any, and looks for each only once."""
 
     def __init__(self) -> None:
@@ -336,27 +348,8 @@ def _find(name: str, folders: list[str] | None) -> tuple[str | None, list[str]]:
     return None, []
 
 
-# MERGED:
-# Follows a variable's uses into the object that it holds, so that only the fields read count.
-#
-# `args.column` reads one field of `args`, also when `args` was passed on to another function of the
-# user's, or is reached through `self`. Any other use, such as `vars(args)`, reads all of it.
-
-
-#: The label of each part that is read, and its value.
-Parts = Iterator[tuple[str, Any]]
-
-_MISSING = object()
-# With these, code gets at its variables without naming them.
-_REFLECTION = {"locals", "vars", "eval", "exec", "super", "_getframe", "currentframe"}
-_PLAIN_LOOKUPS = [kind.__getattribute__ for kind in (object, SimpleNamespace, dict, tuple)]
-_SLOTS = (MemberDescriptorType, type(vars(collections.namedtuple("_", "field"))["field"]))
-# Their objects are trees of values, in which a lookup runs none of the user's code.
-_CONFIG_LIBRARIES = ("omegaconf", "ml_collections", "easydict")
-
-
 class Fields:
-    """One search. Each part comes once for each variable through which it is read."""
+    """Finds the fields that are read. Each comes once for each variable that it is read through."""
 
     def __init__(self) -> None:
         self._followed: dict[tuple[int, int, str], Any] = {}
@@ -415,7 +408,7 @@ class Fields:
                 yield str(argument), value
 
 
-class _Absent:
+class _NoField:
     """Stands for a field that the object lacks."""
 
 
@@ -423,10 +416,8 @@ def cells_of(function: FunctionType) -> dict[str, Any]:
     """The variables of a closure that have a value."""
     cells = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
+        with contextlib.suppress(ValueError):
             cells[name] = cell.cell_contents
-        except ValueError:
-            continue
     return cells
 
 
@@ -467,29 +458,29 @@ def _method(value: Any, name: str) -> Any:
 
 
 def _field(value: Any, step: str | Item) -> Any:
-    """`_MISSING` if code that cannot be followed would look it up."""
+    """The attribute or item, or `_MISSING` if looking it up runs code that cannot be followed."""
     if isinstance(step, Item):
         if not _is_mapping(value) or type(step.key) not in ATOMS:
             return _MISSING
-        return value.get(step.key, _Absent)
+        return value.get(step.key, _NoField)
     if type(value) is type:
         member = _on_class(value, step)
         is_computed = hasattr(type(member), "__get__") or step.startswith("__")
         return _MISSING if is_computed else member
     member = _on_class(type(value), step)
     if member is _MISSING and _is_config(value):
-        return getattr(value, step, _Absent)
+        return getattr(value, step, _NoField)
     if not _is_plain(value):
         return _MISSING
     if type(member) in _SLOTS:
-        return getattr(value, step, _Absent)
+        return getattr(value, step, _NoField)
     if step in namespace_of(value) and not inspect.isdatadescriptor(member):
         return namespace_of(value)[step]
     if member is _MISSING:
         fallback = _on_class(type(value), "__getattr__")
         if fallback in (dict.__getitem__, dict.get):
-            return dict.get(value, step, _Absent)
-        return _Absent if fallback is _MISSING else _MISSING
+            return dict.get(value, step, _NoField)
+        return _NoField if fallback is _MISSING else _MISSING
     return _MISSING if hasattr(type(member), "__get__") else member
 
 
@@ -505,7 +496,7 @@ def _resolve(function: FunctionType, callee: Access) -> FunctionType | None:
 
 
 def _parameter(function: FunctionType, argument: int | str) -> str | None:
-    """None if it goes to `*args` or `**kwargs`."""
+    """The parameter that takes this argument, or None if `*args` or `**kwargs` does."""
     code = function.__code__
     if isinstance(argument, int):
         return code.co_varnames[argument] if argument < code.co_argcount else None

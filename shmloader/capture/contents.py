@@ -1,4 +1,9 @@
-"""Identifies what lies outside users' code: files, memory maps, libraries and their objects."""
+"""Identifies what a function uses beside the user's code: files, memory maps and libraries.
+
+A file is identified by its `fingerprint`, and a library by `release_of`. An array that is mapped
+from a file is sent to workers as that file's path (`MemoryMaps`). The pickles of some libraries'
+objects hold addresses, spare bytes or traces of use, so `contents_of` gives what to hash instead.
+"""
 
 import bisect
 import contextlib
@@ -27,15 +32,15 @@ from shmloader.text import shown
 
 from .bytecode import namespace_of
 
-# MERGED:
-# The files that functions depend on: their fingerprints, and the arrays mapped from them.
-
-
 #: A larger file counts by its size and times, as a source's files do.
 MOST_HASHED_BYTES = 256 << 20
 # Some file systems keep times in whole seconds, so a newer file may change again unseen.
 _SETTLED_NS = 2 * 10**9
 _MAP_NORESERVE = 0x4000
+# What a tiktoken encoding computes from its other attributes.
+_TIKTOKEN_DERIVED = ("_core_bpe", "special_tokens_set")
+# What Albumentations notes of its last call.
+_ALBUMENTATIONS_LAST_CALL = ("params", "_images_was_list", "_masks_was_list")
 
 
 def fingerprint(path: bytes) -> Any:
@@ -67,7 +72,7 @@ def _settled_hash(path: bytes, signature: object) -> bytes:
 
 @dataclass(frozen=True)
 class MappedFile:
-    """Is unpickled as a map of the whole file. What is written to that stays in its process."""
+    """Unpickles as a map of the whole file. Writes to that map stay in their process."""
 
     path: bytes
     size: int
@@ -86,7 +91,7 @@ class _Region(NamedTuple):
 
 
 class MemoryMaps:
-    """This process's maps of files, for as far as they hold what the files do."""
+    """This process's memory maps of files, leaving out those with privately written pages."""
 
     def find(self, start: int, stop: int) -> tuple[MappedFile, int] | None:
         """The file and the offset in it of the bytes at these addresses."""
@@ -187,12 +192,6 @@ def _tensor(array: Any) -> Any:
     return torch.from_numpy(array)
 
 
-# MERGED:
-# What a key covers of installed libraries: their versions, and the contents of their objects.
-#
-# Pickles of these objects hold addresses, spare bytes or traces of use, so a key cannot take those.
-
-
 @functools.lru_cache(maxsize=1024)
 def release_of(package: str) -> str:
     """Tells a top-level package from its other releases. It is not imported for that."""
@@ -259,13 +258,17 @@ def contents_of(value: Any, maps: MemoryMaps, *, backends_are_used: bool) -> tup
     if "tokenizers.Tokenizer" in bases:
         return _backend(value), getattr(value, "encode_special_tokens", None), namespace_of(value)
     if bases & {"albumentations.BasicTransform", "albumentations.BaseCompose"}:
-        own = {name: part for name, part in vars(value).items() if name not in _OF_LAST_IMAGE}
+        own = {
+            name: part
+            for name, part in vars(value).items()
+            if name not in _ALBUMENTATIONS_LAST_CALL
+        }
         # It is filled from a set, in an order that differs between processes.
         own["_key2func"] = sorted(own.get("_key2func", {}).items())
         return (own,)
     if "tiktoken.Encoding" in bases:
         # A registered one is pickled as its name alone.
-        return tuple((name, part) for name, part in vars(value).items() if name not in _DERIVED)
+        return tuple(item for item in vars(value).items() if item[0] not in _TIKTOKEN_DERIVED)
     if "transformers.PreTrainedTokenizerBase" in bases and "_tokenizer" in vars(value):
         state: dict[str, Any] = {**vars(value), "deprecation_warnings": None}
         state["init_kwargs"] = sorted(state.get("init_kwargs", {}).items())
@@ -286,12 +289,6 @@ def describe_opaque(value: Any) -> str:
         if isinstance(file := getattr(value, "filename", None), str):  # As in h5py and zipfile.
             return file
     return ""
-
-
-# What a tiktoken encoding computes from its other attributes.
-_DERIVED = ("_core_bpe", "special_tokens_set")
-# What Albumentations notes of its last call.
-_OF_LAST_IMAGE = ("params", "_images_was_list", "_masks_was_list")
 
 
 def _backend(tokenizer: Any, **instead: None) -> str:

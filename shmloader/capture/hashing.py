@@ -1,8 +1,8 @@
 """Hashes of functions and values that are equal in every process with the same code and values.
 
-A hash is a walk over all that can be reached. The user's own functions, classes and modules count
-by what they hold, and a library's by their names and its version. Two functions with one key share
-stored rows, so whatever is in doubt counts.
+Hashing visits every object that can be reached. The user's own functions, classes and modules are
+hashed by their contents, and a library's by their names and its version. Two functions with one
+key share stored rows, so anything that might change the rows is included.
 """
 
 import copyreg
@@ -31,19 +31,8 @@ from typing import Any
 from shmloader.errors import SpecError
 
 from . import bytecode
-from . import contents as libraries
-from .bytecode import (
-    ATOMS,
-    Fields,
-    Parts,
-    cells_of,
-    defaults_of,
-    is_client,
-    is_users,
-    is_users_class,
-    namespace_of,
-)
-from .contents import MemoryMaps
+from .bytecode import ATOMS, cells_of, defaults_of, is_users, namespace_of
+from .contents import MemoryMaps, contents_of, describe_opaque, release_of
 from .reach import is_generator
 
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
@@ -56,16 +45,16 @@ _INCIDENTAL = {
 }
 
 
-def stable_key(function: Callable[..., Any], switches: object = ()) -> str:
-    """Covers code and values. Workers find out which files and variables the function reads."""
-    walk = _Walk(frozenset(), MemoryMaps())
+def stable_key(function: Callable[..., Any], library_settings: object = ()) -> str:
+    """A hash of the function's code and values. Workers add the files and variables it reads."""
+    walk = _Hasher(MemoryMaps(), set())
     try:
         walk.add_call(function)
         # Docstrings of classes and the state of tokenizers' backends count only if code names them.
         if named := walk.words & {"__doc__", "backend_tokenizer", "_tokenizer"}:
-            walk = _Walk(frozenset(named), walk.maps)
+            walk = _Hasher(walk.maps, named)
             walk.add_call(function)
-        walk.add(switches)
+        walk.add(library_settings)
     except Exception as error:
         name = getattr(function, "__qualname__", type(function).__qualname__)
         path = [label for label in walk.path if label]
@@ -78,16 +67,13 @@ def stable_key(function: Callable[..., Any], switches: object = ()) -> str:
     return walk.hasher.hexdigest()
 
 
-def value_digest(value: Any, maps: MemoryMaps, *, can_be_carried: bool) -> str:
-    """Equal for a module's value in the trainer and in a worker, if they are the same.
+def value_digest(value: Any, maps: MemoryMaps, *, can_be_sent: bool) -> str:
+    """A hash by which a worker compares its own copy of a module's value with the trainer's.
 
-    In doubt, a value that can be carried differs. Of any other, only what can be seen counts.
+    A value that cannot be hashed counts as different if it `can_be_sent`, so that the worker takes
+    the trainer's. Otherwise only its visible parts are compared.
     """
-    walk = (
-        _ValueWalk(frozenset({"_tokenizer"}), maps)
-        if can_be_carried
-        else _LenientWalk(frozenset(), maps)
-    )
+    walk = _ValueHasher(maps, {"_tokenizer"}) if can_be_sent else _LenientHasher(maps, set())
     try:
         walk.add(value)
     except Exception:
@@ -95,16 +81,19 @@ def value_digest(value: Any, maps: MemoryMaps, *, can_be_carried: bool) -> str:
     return walk.hasher.hexdigest()
 
 
-class _Walk:
-    """After a failure, `path` leads to the value at fault."""
+class _Hasher:
+    """Hashes a graph of objects. After a failure, `path` leads to the value that caused it.
 
-    def __init__(self, named: frozenset[str], maps: MemoryMaps) -> None:
+    `named` lists attributes that are normally left out, but that the user's code names.
+    """
+
+    def __init__(self, maps: MemoryMaps, named: set[str]) -> None:
         self.hasher = hashlib.blake2b(repr(sys.version_info[:2]).encode(), digest_size=16)
         self.path: list[str] = []
         self.words: set[str] = set()
         self.maps = maps
         self._named = named
-        self._fields = Fields()
+        self._fields = bytecode.Fields()
         # By id, the number of each object met so far. It is kept, so that its id is not reused.
         self._met: ChainMap[int, tuple[int, Any]] = ChainMap()
         self._count = 0
@@ -132,7 +121,7 @@ class _Walk:
     def add_call(self, function: Any) -> None:
         self._parts(self._fields.of_call(function))
 
-    def _parts(self, parts: Parts) -> None:
+    def _parts(self, parts: bytecode.Parts) -> None:
         for label, value in parts:
             self._member(label, value)
 
@@ -165,7 +154,7 @@ class _Walk:
         def rank(item: Any) -> bytes:
             if type(item) in ATOMS:
                 return marshal.dumps(item, 2)
-            aside = type(self)(self._named, self.maps)
+            aside = type(self)(self.maps, self._named)
             aside.path, aside._met, aside._count = self.path, self._met.new_child(), self._count
             aside.add(item)
             return aside.hasher.digest()
@@ -191,7 +180,7 @@ class _Walk:
             self._class(value)
         elif issubclass(kind, ModuleType):
             self._module(namespace_of(value))
-        elif issubclass(kind, _INERT) or is_client(value) or id(value) in _streams():
+        elif issubclass(kind, _INERT) or bytecode.is_client(value) or id(value) in _streams():
             self._write("inert")
         elif is_generator(value):
             self._write("seeded for each call", kind.__name__)
@@ -245,7 +234,7 @@ class _Walk:
             is_own = is_users(namespace_of(sys.modules[name]))
         else:
             wanted = (name, *(f"{name}.{member}" for member in names))
-            is_own = any(any(bytecode.Locator().along(full)) for full in wanted)
+            is_own = any(any(bytecode.ModuleLocator().along(full)) for full in wanted)
         if not is_own:
             return self._library(name, "")
         found = __import__(name, fromlist=names)
@@ -262,7 +251,8 @@ class _Walk:
 
     def _class(self, kind: type) -> None:
         if _is_compiled(kind) or (
-            not is_users_class(kind) and _is_importable(kind, kind.__module__, kind.__qualname__)
+            not bytecode.is_users_class(kind)
+            and _is_importable(kind, kind.__module__, kind.__qualname__)
         ):
             return self._library(kind.__module__, kind.__qualname__)
         self._items(kind.__name__, (type(kind), *kind.__bases__))
@@ -271,12 +261,12 @@ class _Walk:
                 self._member(name, member)
 
     def _library(self, module: str, name: str) -> None:
-        self._write("library", module, name, libraries.release_of(module.partition(".")[0]))
+        self._write("library", module, name, release_of(module.partition(".")[0]))
 
     def _instance(self, value: Any) -> None:
         kind = type(value)
         backends_are_used = bool(self._named - {"__doc__"})
-        if contents := libraries.contents_of(value, self.maps, backends_are_used=backends_are_used):
+        if contents := contents_of(value, self.maps, backends_are_used=backends_are_used):
             self.add(contents)
         elif issubclass(kind, set | frozenset):
             self._set(value)
@@ -317,7 +307,7 @@ class _Walk:
             self._library(module, parts)
 
 
-class _ValueWalk(_Walk):
+class _ValueHasher(_Hasher):
     """Stops at modules and at what they define, since their values are compared one by one."""
 
     def _function(self, function: FunctionType) -> None:
@@ -349,14 +339,16 @@ class _ValueWalk(_Walk):
         super()._instance(value)
 
 
-class _LenientWalk(_ValueWalk):
+class _LenientHasher(_ValueHasher):
+    """Hashes an object that cannot be pickled by its type and what can be seen of it."""
+
     def _instance(self, value: Any) -> None:
         try:
             super()._instance(value)
         except RecursionError:
             raise
         except Exception:
-            self._write(libraries.describe_opaque(value))
+            self._write(describe_opaque(value))
 
 
 def _streams() -> tuple[int, int]:

@@ -1,4 +1,9 @@
-"""Pickles a user's function for workers, with its modules, their settings and its environment."""
+"""Pickles a user's function for workers, with its modules, their settings and its environment.
+
+`capture` makes a `Code`: the pickled function, the source text of the user's modules as it is now,
+the module settings that the function reaches, and the trainer's folder, arguments and environment.
+`workers/steps/usercode.py` loads it.
+"""
 
 import contextlib
 import functools
@@ -28,14 +33,24 @@ from shmloader.system.process import SCRIPTS, import_path, is_per_process_variab
 from shmloader.text import size_text
 
 from . import bytecode
-from . import reach as generators
-from .bytecode import Locator, Namespace, is_client, is_users_class, namespace_of
+from .bytecode import ModuleLocator, Namespace, is_client, is_users_class, namespace_of
 from .contents import MemoryMaps
 from .hashing import stable_key, value_digest
-from .reach import Reach
+from .reach import Reach, global_generator, is_generator, library_of
 
-# MERGED:
-# What goes with users' code besides its text: its modules' settings, and marks for what stays.
+MAX_CODE_BYTES = 256 << 20
+
+# Parsing every module of a large package would take seconds. These find more than its imports,
+# in text and comments, which at worst adds a module that is not needed.
+_IMPORTED = re.compile(rb"import\b[ \t]*(\((?:#.*|[^)#])*+\)|[^\n;#]*)")
+_BEFORE_IMPORT = re.compile(rb"(?:^|[:;])[ \t]*(?:from\b[ \t]*(\.*)[ \t]*([^\s;:]*)[ \t]*)?$")
+_MOST_BEFORE_IMPORT_BYTES = 1000
+_READS_ARGUMENTS = (b"argv", b"parse_args", b"parse_known_args", b"absl")
+
+#: Larger values are most likely loaded as their module is imported, which a worker does too.
+MAX_SETTINGS_BYTES = 16 << 20
+
+_ACCELERATOR = re.compile(r"(cuda|gpu|tpu|mps|xla|xpu)(:\d+)?")
 
 
 class ModuleSetting(Record, frozen=True):
@@ -43,7 +58,7 @@ class ModuleSetting(Record, frozen=True):
 
     Attributes:
         digest: Tells whether a worker's own import gives the same value.
-        pickle: The value, or nothing if an `obstacle` keeps it from being carried to a worker.
+        pickle: The value, or nothing if an `obstacle` keeps it from being sent to a worker.
     """
 
     module: str
@@ -54,44 +69,8 @@ class ModuleSetting(Record, frozen=True):
     obstacle: str
 
 
-def sentinel_at(kind: type, globals_: list[tuple[str, str]]) -> Any:
-    """Unpickles an object that has nothing but its identity, from the globals that hold it."""
-    held = (getattr(importlib.import_module(module), name, None) for module, name in globals_)
-    return next((value for value in held if type(value) is kind), object.__new__(kind))
-
-
-class Absent:
-    """Takes the place of something that stays in the trainer. Any use of it is an error."""
-
-    def __init__(self, what: str) -> None:
-        self._what = what
-
-    def _refuse(self, *_: object, **__: object) -> NoReturn:
-        raise RuntimeError(
-            f"{self._what} stays in the trainer; copy what the function needs of it into a plain "
-            "attribute or variable"
-        )
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("__") or name == "_what":
-            raise AttributeError(name)
-        self._refuse()
-
-    __bool__ = __call__ = __enter__ = __getitem__ = __iter__ = __len__ = __next__ = _refuse
-
-
-# MERGED:
-# Pickles a user's function for workers, and the settings of the modules that it reaches.
-
-
-#: Larger values are most likely loaded as their module is imported, which a worker does too.
-MAX_SETTINGS_BYTES = 16 << 20
-
-_ACCELERATOR = re.compile(r"(cuda|gpu|tpu|mps|xla|xpu)(:\d+)?")
-
-
 @dataclass
-class Context:
+class _Context:
     """What the pickles of one function share.
 
     Attributes:
@@ -104,215 +83,22 @@ class Context:
     maps: MemoryMaps = field(default_factory=MemoryMaps)
 
 
-class TooLarge(Exception):
-    """A pickle has passed its limit."""
-
-
-class _Bounded(io.BytesIO):
-    def __init__(self, limit_bytes: int) -> None:
-        super().__init__()
-        self._limit_bytes = limit_bytes
-
-    def write(self, data: Any) -> int:
-        if self.tell() + memoryview(data).nbytes > self._limit_bytes:
-            raise TooLarge
-        return super().write(data)
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Moves all of a script's functions by value, and what lies in mapped files by their paths."""
-
-    def __init__(self, limit_bytes: int, context: Context) -> None:
-        self._file = _Bounded(limit_bytes)
-        super().__init__(self._file)
-        self.limit_bytes, self.context = limit_bytes, context
-
-    def pickled(self, value: Any) -> bytes:
-        with _script_by_value():
-            self.dump(value)
-        return self._file.getvalue()
-
-    def reducer_override(self, value: Any) -> Any:
-        if is_client(value):
-            raise TypeError("A client cannot be sent")  # A loader can, but would bring in torch.
-        if value is os.environ:
-            return getattr, (os, "environ")
-        if generators.is_generator(value) and (library := generators.library_of(value)):
-            return generators.global_generator, (library,)
-        if mapped := self.context.maps.reduce(value):
-            return mapped
-        if bytecode.is_cached_function(value):
-            module, name = value.__module__, getattr(value, "__qualname__", "<unnamed>")
-            if module in SCRIPTS or "<" in name:
-                limits = value.cache_parameters()
-                return _cache_again, (value.__wrapped__, limits["maxsize"], limits["typed"])
-        elif type(value) is FunctionType and value.__globals__.get("__name__") in SCRIPTS:
-            # It may have taken the name and the place of a module's function that it wraps.
-            return self._dynamic_function_reduce(value)
-        elif type(value) is CodeType:
-            for _, module, names in bytecode.uses_of(value).imports:
-                self.context.imports.update([module, *(f"{module}.{name}" for name in names)])
-            self.context.files.add(value.co_filename)
-            return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop its file's name.
-        return super().reducer_override(value)
-
-
-class _Pruning(_Pickler):
-    """Leaves out clients, and those attributes that cannot be sent and that no code names."""
-
-    words: Collection[str] = ()
-
-    def reducer_override(self, value: Any) -> Any:
-        if is_client(value):
-            return Absent, ("A Client",)
-        if issubclass(type(value), type) or not is_users_class(type(value)):
-            return super().reducer_override(value)
-        parts = value.__reduce_ex__(self.proto)
-        if isinstance(parts, str) or len(parts) < 3 or type(parts[2]) is not dict:
-            return parts
-        state = dict(parts[2])
-        for name in [name for name in state if name not in self.words]:
-            trial = _Trial(self.limit_bytes, Context(maps=self.context.maps))
-            trial.owner = value
-            try:
-                trial.pickled(state[name])
-            except Exception:
-                state[name] = Absent(f"{type(value).__name__}.{name} cannot be sent, and so")
-        return (*parts[:2], state, *parts[3:])
-
-
-class _Trial(_Pickler):
-    """Tries one attribute, without the others that a reference to its owner would bring in."""
-
-    owner: object = None
-
-    def reducer_override(self, value: Any) -> Any:
-        return (object, ()) if value is self.owner else super().reducer_override(value)
-
-
-class _SettingPickler(_Pickler):
-    """Refuses what a worker had better make for itself. `sentinels` has globals by their id."""
-
-    def __init__(
-        self, limit_bytes: int, context: Context, sentinels: dict[int, list[tuple[str, str]]]
-    ) -> None:
-        super().__init__(limit_bytes, context)
-        self._sentinels = sentinels
-
-    def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if id(value) in self._sentinels:
-            return sentinel_at, (kind, self._sentinels[id(value)])
-        if _is_open_file(value) or _is_on_accelerator(value):
-            raise TypeError(f"A {kind.__name__} belongs to one process")
-        return super().reducer_override(value)
-
-
-def pickle_function(
-    function: Callable[..., Any], reach: Reach, limit_bytes: int, context: Context
-) -> bytes:
-    with contextlib.suppress(Exception):
-        return _Pickler(limit_bytes, context).pickled(function)
-    # A method brings its whole object, and through that perhaps a client or the whole trainer.
-    pickler = _Pruning(limit_bytes, context)
-    pickler.words = reach.words
-    return pickler.pickled(function)
-
-
-def pickle_settings(reach: Reach, context: Context) -> list[ModuleSetting]:
-    settings, room_bytes = [], MAX_SETTINGS_BYTES
-    sentinels: dict[int, list[tuple[str, str]]] = {}
-    for place, value in reach.places.items():
-        if not place.owner and _is_sentinel(value):
-            sentinels.setdefault(id(value), []).append((place.module, place.name))
-    for place, value in reach.places.items():
-        data, obstacle = b"", ""
-        try:
-            # Small values are never crowded out by large ones.
-            data = _SettingPickler(max(room_bytes, 1 << 12), context, sentinels).pickled(value)
-        except TooLarge:
-            obstacle = f"modules' values are over {size_text(MAX_SETTINGS_BYTES)} with it"
-        except Exception as error:
-            obstacle = f"{type(error).__name__}: {error}"
-        if type(value) is str and _ACCELERATOR.fullmatch(value):
-            obstacle = "workers have no accelerator"
-        elif value is True and reach.is_state(place):
-            obstacle = "the function sets it, perhaps to note a set-up that each process needs"
-        room_bytes -= len(data)
-        digest = value_digest(value, context.maps, can_be_carried=not obstacle)
-        settings.append(ModuleSetting(*place, digest, b"" if obstacle else data, obstacle))
-    return settings
-
-
-def _is_sentinel(value: Any) -> bool:
-    """Whether it holds nothing, so that code can only compare it by identity."""
-    kind = type(value)
-    is_plain = all(
-        is_users_class(base) and not vars(base).get("__slots__") for base in kind.__mro__[:-1]
-    )
-    return is_plain and not bytecode.namespace_of(value)
-
-
-def _is_open_file(value: Any) -> bool:
-    return issubclass(type(value), io.IOBase) and type(value) not in (io.BytesIO, io.StringIO)
-
-
-def _is_on_accelerator(value: Any) -> bool:
-    torch = bytecode.namespace_of(sys.modules.get("torch"))
-    if "Tensor" not in torch:
-        return False
-    device = value.device if issubclass(type(value), torch["Tensor"]) else value
-    return type(device) is torch["device"] and device.type != "cpu"
-
-
-@contextlib.contextmanager
-def _script_by_value() -> Iterator[None]:
-    """Under `spawn` the script has another name, and cloudpickle takes it for a module."""
-    script = sys.modules["__main__"]
-    name = getattr(script, "__name__", "__main__")
-    if name == "__main__" or name in cloudpickle.list_registry_pickle_by_value():
-        yield
-        return
-    cloudpickle.register_pickle_by_value(script)
-    try:
-        yield
-    finally:
-        cloudpickle.unregister_pickle_by_value(script)
-
-
-def _cache_again(function: Callable[..., Any], maxsize: int | None, typed: bool) -> Any:
-    return functools.lru_cache(maxsize, typed)(function)
-
-
-# MERGED:
-# Captures a user's function, with the environment, folder and modules that it runs among.
-
-
-MAX_CODE_BYTES = 256 << 20
-
-# Parsing every module of a large package would take seconds. These find more than its imports,
-# in text and comments, which at worst adds a module that is not needed.
-_IMPORTED = re.compile(rb"import\b[ \t]*(\((?:#.*|[^)#])*+\)|[^\n;#]*)")
-_BEFORE_IMPORT = re.compile(rb"(?:^|[:;])[ \t]*(?:from\b[ \t]*(\.*)[ \t]*([^\s;:]*)[ \t]*)?$")
-_MOST_BEFORE_IMPORT_BYTES = 1000
-_READS_ARGUMENTS = (b"argv", b"parse_args", b"parse_known_args", b"absl")
-
-
 def capture(transform: Callable[..., Any]) -> tuple[Code, str]:
-    """The code, and a name that is equal for all functions that one worker can run."""
+    """The code, and a name that is equal for all functions that can share a worker."""
     return _capture(transform, _reach_of(transform), "transform")
 
 
 def capture_prepare(prepare: Prepare) -> tuple[Code, str, str]:
-    """As `capture`, and the key of its rows.
+    """As `capture`, and the key of the prepared rows.
 
-    No other function shares its workers, or it could use a file that one had read and cached.
+    The key is part of the name, so no other function shares its workers. Otherwise it could use a
+    file that another function had read and cached, and that read would not be traced.
     """
     assert callable(prepare.f)
     reach = _reach_of(prepare.f)
     key = f"key {prepare.key}"
     if prepare.key is None:
-        key = f"function {stable_key(prepare.f, sorted(reach.switches.items()))}"
+        key = f"function {stable_key(prepare.f, sorted(reach.library_settings.items()))}"
     code, name = _capture(prepare.f, reach, "prepare function")
     return code, short_digest([messages.encode([name, key])]), key
 
@@ -320,23 +106,23 @@ def capture_prepare(prepare: Prepare) -> tuple[Code, str, str]:
 def _reach_of(function: Callable[..., Any]) -> Reach:
     reach = Reach(function)
     for text, namespace in _sources_run():
-        reach.add_switches(text, namespace)
+        reach.add_library_settings(text, namespace)
     return reach
 
 
-def _capture(transform: Callable[..., Any], reach: Reach, role: str) -> tuple[Code, str]:
-    context = Context()
+def _capture(function: Callable[..., Any], reach: Reach, role: str) -> tuple[Code, str]:
+    context = _Context()
     try:
-        pickle = pickle_function(transform, reach, MAX_CODE_BYTES, context)
-    except TooLarge:
+        pickle = _pickle_function(function, reach, context)
+    except _TooLarge:
         raise _too_large() from None
     except Exception as error:
         raise SpecError(
-            f"The {role} {transform!r} cannot be sent to workers ({type(error).__name__}: "
+            f"The {role} {function!r} cannot be sent to workers ({type(error).__name__}: "
             f"{error}); open files, locks and connections inside it, not outside",
             code="cannot_ship",
         ) from error
-    settings = messages.encode(pickle_settings(reach, context))
+    settings = messages.encode(_pickle_settings(reach, context))
     modules = _users_modules(context.imports)
     if len(pickle) + sum(len(text) for _, text in modules.values()) > MAX_CODE_BYTES:
         raise _too_large()
@@ -395,13 +181,13 @@ def _sources_run() -> Iterator[tuple[bytes, Namespace]]:
 
 
 def _users_modules(imports: set[str]) -> dict[str, tuple[bytes, bytes]]:
-    """Those that are imported, and those that an import inside a function names."""
+    """The file and text of each user's module that is imported, or that a function may import."""
     files = {}
     for name, module in list(sys.modules.items()):
         if is_users_module(name, file := namespace_of(module).get("__file__", "")):
             files[name] = file
     modules: dict[str, tuple[bytes, bytes]] = {}
-    seen, locator = set(sys.modules), Locator()
+    seen, locator = set(sys.modules), ModuleLocator()
     while files or imports:
         for name in imports - seen:
             files.update((n, file) for n, file in locator.along(name) if n not in seen)
@@ -431,3 +217,207 @@ def late_imports(text: bytes, package: str, *, has_run: bool) -> Iterator[str]:
         for alias in re.sub(rb"#.*|[()]", b"", found[1]).split(b","):
             if words := alias.decode(errors="replace").split():
                 yield f"{base}.{words[0]}".lstrip(".")
+
+
+class _TooLarge(Exception):
+    """A pickle has passed its limit."""
+
+
+class _BoundedFile(io.BytesIO):
+    def __init__(self, limit_bytes: int) -> None:
+        super().__init__()
+        self._limit_bytes = limit_bytes
+
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > self._limit_bytes:
+            raise _TooLarge
+        return super().write(data)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles a script's functions by value, and memory-mapped arrays by their files' paths."""
+
+    def __init__(self, limit_bytes: int, context: _Context) -> None:
+        self._file = _BoundedFile(limit_bytes)
+        super().__init__(self._file)
+        self.limit_bytes, self.context = limit_bytes, context
+
+    def pickled(self, value: Any) -> bytes:
+        with _script_by_value():
+            self.dump(value)
+        return self._file.getvalue()
+
+    def reducer_override(self, value: Any) -> Any:
+        if is_client(value):
+            raise TypeError("A client cannot be sent")  # A loader can, but would bring in torch.
+        if value is os.environ:
+            return getattr, (os, "environ")
+        if is_generator(value) and (library := library_of(value)):
+            return global_generator, (library,)
+        if mapped := self.context.maps.reduce(value):
+            return mapped
+        if bytecode.is_cached_function(value):
+            module, name = value.__module__, getattr(value, "__qualname__", "<unnamed>")
+            if module in SCRIPTS or "<" in name:
+                limits = value.cache_parameters()
+                return _cache_again, (value.__wrapped__, limits["maxsize"], limits["typed"])
+        elif type(value) is FunctionType and value.__globals__.get("__name__") in SCRIPTS:
+            # It may have taken the name and the attribute of a module's function that it wraps.
+            return self._dynamic_function_reduce(value)
+        elif type(value) is CodeType:
+            for _, module, names in bytecode.uses_of(value).imports:
+                self.context.imports.update([module, *(f"{module}.{name}" for name in names)])
+            self.context.files.add(value.co_filename)
+            return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop its file's name.
+        return super().reducer_override(value)
+
+
+class _PruningPickler(_Pickler):
+    """Leaves out clients, and those attributes that cannot be sent and that no code names."""
+
+    words: Collection[str] = ()
+
+    def reducer_override(self, value: Any) -> Any:
+        if is_client(value):
+            return Absent, ("A Client",)
+        if issubclass(type(value), type) or not is_users_class(type(value)):
+            return super().reducer_override(value)
+        parts = value.__reduce_ex__(self.proto)
+        if isinstance(parts, str) or len(parts) < 3 or type(parts[2]) is not dict:
+            return parts
+        state = dict(parts[2])
+        for name in [name for name in state if name not in self.words]:
+            trial = _AttributePickler(self.limit_bytes, _Context(maps=self.context.maps))
+            trial.owner = value
+            try:
+                trial.pickled(state[name])
+            except Exception:
+                state[name] = Absent(f"{type(value).__name__}.{name} cannot be sent, and so")
+        return (*parts[:2], state, *parts[3:])
+
+
+class _AttributePickler(_Pickler):
+    """Tries one attribute, without the others that a reference to its owner would bring in."""
+
+    owner: object = None
+
+    def reducer_override(self, value: Any) -> Any:
+        return (object, ()) if value is self.owner else super().reducer_override(value)
+
+
+class _SettingPickler(_Pickler):
+    """Refuses open files and device tensors. `sentinels` maps an object's id to its globals."""
+
+    def __init__(
+        self, limit_bytes: int, context: _Context, sentinels: dict[int, list[tuple[str, str]]]
+    ) -> None:
+        super().__init__(limit_bytes, context)
+        self._sentinels = sentinels
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if id(value) in self._sentinels:
+            return sentinel_at, (kind, self._sentinels[id(value)])
+        if _is_open_file(value) or _is_on_accelerator(value):
+            raise TypeError(f"A {kind.__name__} belongs to one process")
+        return super().reducer_override(value)
+
+
+def _pickle_function(function: Callable[..., Any], reach: Reach, context: _Context) -> bytes:
+    with contextlib.suppress(Exception):
+        return _Pickler(MAX_CODE_BYTES, context).pickled(function)
+    # A method brings its whole object, and through that perhaps a client or the whole trainer.
+    pickler = _PruningPickler(MAX_CODE_BYTES, context)
+    pickler.words = reach.words
+    return pickler.pickled(function)
+
+
+def _pickle_settings(reach: Reach, context: _Context) -> list[ModuleSetting]:
+    settings, room_bytes = [], MAX_SETTINGS_BYTES
+    sentinels: dict[int, list[tuple[str, str]]] = {}
+    for attribute, value in reach.settings.items():
+        if not attribute.owner and _is_sentinel(value):
+            sentinels.setdefault(id(value), []).append((attribute.module, attribute.name))
+    for attribute, value in reach.settings.items():
+        data, obstacle = b"", ""
+        try:
+            # Small values are never crowded out by large ones.
+            data = _SettingPickler(max(room_bytes, 1 << 12), context, sentinels).pickled(value)
+        except _TooLarge:
+            obstacle = f"modules' values are over {size_text(MAX_SETTINGS_BYTES)} with it"
+        except Exception as error:
+            obstacle = f"{type(error).__name__}: {error}"
+        if type(value) is str and _ACCELERATOR.fullmatch(value):
+            obstacle = "workers have no accelerator"
+        elif value is True and reach.is_assigned(attribute):
+            obstacle = "the function sets it, perhaps to note a set-up that each process needs"
+        room_bytes -= len(data)
+        digest = value_digest(value, context.maps, can_be_sent=not obstacle)
+        settings.append(ModuleSetting(*attribute, digest, b"" if obstacle else data, obstacle))
+    return settings
+
+
+def _is_sentinel(value: Any) -> bool:
+    """Whether it holds nothing, so that code can only compare it by identity."""
+    kind = type(value)
+    is_plain = all(
+        is_users_class(base) and not vars(base).get("__slots__") for base in kind.__mro__[:-1]
+    )
+    return is_plain and not namespace_of(value)
+
+
+def _is_open_file(value: Any) -> bool:
+    return issubclass(type(value), io.IOBase) and type(value) not in (io.BytesIO, io.StringIO)
+
+
+def _is_on_accelerator(value: Any) -> bool:
+    torch = namespace_of(sys.modules.get("torch"))
+    if "Tensor" not in torch:
+        return False
+    device = value.device if issubclass(type(value), torch["Tensor"]) else value
+    return type(device) is torch["device"] and device.type != "cpu"
+
+
+@contextlib.contextmanager
+def _script_by_value() -> Iterator[None]:
+    """Under `spawn` the script has another name, and cloudpickle takes it for a module."""
+    script = sys.modules["__main__"]
+    name = getattr(script, "__name__", "__main__")
+    if name == "__main__" or name in cloudpickle.list_registry_pickle_by_value():
+        yield
+        return
+    cloudpickle.register_pickle_by_value(script)
+    try:
+        yield
+    finally:
+        cloudpickle.unregister_pickle_by_value(script)
+
+
+def _cache_again(function: Callable[..., Any], maxsize: int | None, typed: bool) -> Any:
+    return functools.lru_cache(maxsize, typed)(function)
+
+
+def sentinel_at(kind: type, globals_: list[tuple[str, str]]) -> Any:
+    """Unpickles an object that has nothing but its identity, from the globals that hold it."""
+    held = (getattr(importlib.import_module(module), name, None) for module, name in globals_)
+    return next((value for value in held if type(value) is kind), object.__new__(kind))
+
+
+class Absent:
+    """Takes the attribute of something that stays in the trainer. Any use of it is an error."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise RuntimeError(
+            f"{self._what} stays in the trainer; copy what the function needs of it into a plain "
+            "attribute or variable"
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__") or name == "_what":
+            raise AttributeError(name)
+        self._refuse()
+
+    __bool__ = __call__ = __enter__ = __getitem__ = __iter__ = __len__ = __next__ = _refuse

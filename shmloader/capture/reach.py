@@ -1,4 +1,9 @@
-"""Finds the module settings and random generators that a function can reach, and seeds the generators."""
+"""Finds the module settings and random generators that a function can reach, and seeds the latter.
+
+A module setting is a global, class attribute or default in a user's module. A worker imports those
+modules afresh, so it would miss what the trainer has set in them since. The search follows a method
+or an attribute only once some reached code names it, which keeps it small in a large package.
+"""
 
 import contextlib
 import enum
@@ -20,116 +25,22 @@ from shmloader.system.process import SCRIPTS, is_users_module
 from . import bytecode
 from .bytecode import ATOMS, Namespace, is_client, is_users, is_users_class, namespace_of
 
-# MERGED:
-# Seeds random generators for one call: the global ones, and those that a function holds.
-
-
-_KINDS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
-# Sets the seeds of held generators apart from all that a call's own seed sequence may spawn.
-_HELD = 0x68656C64
-
-
-def is_generator(value: object) -> bool:
-    kind = type(value)
-    if issubclass(kind, _KINDS):
-        return not issubclass(kind, random.SystemRandom)
-    return kind.__name__ == "Generator" and kind.__module__ == "torch._C"
-
-
-def global_generator(library: str) -> Any:
-    """The one that this library uses if none is named."""
-    if library == "torch":
-        import torch
-
-        return torch.default_generator
-    function: Any = random.random if library == "random" else np.random.random
-    return function.__self__
-
-
-def library_of(generator: object) -> str | None:
-    """The library whose global generator this is."""
-    libraries = ("random", "numpy", "torch") if _torch_generator() else ("random", "numpy")
-    return next((name for name in libraries if global_generator(name) is generator), None)
-
-
-def seed(seeds: np.random.SeedSequence, held: Sequence[Any]) -> None:
-    """Stored states rely on the seeds that `random`, NumPy and torch get here."""
-    for number, generator in enumerate(held):
-        own = np.random.SeedSequence(seeds.entropy, spawn_key=(*seeds.spawn_key, _HELD, number))
-        _seed_held(generator, own)
-    words = seeds.generate_state(8)
-    random.seed(words[:4].tobytes())
-    np.random.seed(words[4:])
-    seed_torch(seeds)
-    if seed_opencv := getattr(sys.modules.get("cv2"), "setRNGSeed", None):
-        seed_opencv(opencv_seed(seeds))
-
-
-def seed_torch(seeds: np.random.SeedSequence) -> None:
-    if (generator := _torch_generator()) is not None:
-        generator.manual_seed(_integer(seeds))
-
-
-def opencv_seed(seeds: np.random.SeedSequence) -> int:
-    return _integer(seeds) >> 33
-
-
-@contextlib.contextmanager
-def states_kept(held: Sequence[Any]) -> Iterator[None]:
-    """For a call in the trainer's own process, which has its own use for these generators."""
-    with contextlib.ExitStack() as restore:
-        for each in (global_generator("random"), global_generator("numpy"), *held):
-            if isinstance(each, random.Random):
-                restore.callback(each.setstate, each.getstate())
-            elif isinstance(each, np.random.RandomState):
-                restore.callback(each.set_state, each.get_state(legacy=False))
-            elif isinstance(each, np.random.Generator | np.random.BitGenerator):
-                bits: Any = getattr(each, "bit_generator", each)
-                restore.callback(setattr, bits, "state", bits.state)
-            else:
-                restore.callback(each.set_state, each.get_state())
-        if (generator := _torch_generator()) is not None:
-            restore.callback(generator.set_state, generator.get_state())
-        yield
-
-
-def _seed_held(generator: Any, seeds: np.random.SeedSequence) -> None:
-    if isinstance(generator, random.Random):
-        generator.seed(seeds.generate_state(4).tobytes())
-    elif isinstance(generator, np.random.RandomState):
-        kind = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
-        generator.set_state({**kind(seeds).state, "has_gauss": 0, "gauss": 0.0})
-    elif isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        bits: Any = getattr(generator, "bit_generator", generator)
-        # Not by its state alone, since `spawn` goes by its seed sequence.
-        type(bits).__init__(bits, seeds)
-    else:
-        generator.manual_seed(_integer(seeds))
-
-
-def _integer(seeds: np.random.SeedSequence) -> int:
-    return int(seeds.generate_state(2).view(np.uint64)[0])
-
-
-def _torch_generator() -> Any:
-    return getattr(sys.modules.get("torch"), "default_generator", None)
-
-
-# MERGED:
-# Finds the modules' values and random generators that a function may use, however indirectly.
-#
-# A worker imports those modules afresh, so it would miss what the trainer has set in them since.
-# Methods and objects' attributes are followed only once some code that was reached names them, which
-# keeps the search small in a large package.
-
-
 _MOST_OBJECTS = 100_000
 _FIRST_PARTS = 100
 _ASSIGNED = re.compile(rb"^[ \t]*+(?!self\.)(\w++(?:\.\w++)++)[ \t]*=(?!=)", re.MULTILINE)
 _DEAD_ENDS = (logging.Logger, FrameType, GeneratorType)
 
+_GENERATOR_TYPES = (
+    random.Random,
+    np.random.Generator,
+    np.random.RandomState,
+    np.random.BitGenerator,
+)
+# Sets the seeds of held generators apart from all that a call's own seed sequence may spawn.
+_HELD_SPAWN_KEY = 0x68656C64
 
-class RunPosition(NamedTuple):
+
+class Attribute(NamedTuple):
     """An attribute of a module, or of the class or function at the path `owner` within it."""
 
     module: str
@@ -138,28 +49,28 @@ class RunPosition(NamedTuple):
 
 
 class Reach:
-    """All that was found from one function.
+    """What one function can reach.
 
     Attributes:
-        places: With the value that each holds.
+        settings: Each module setting, with its value.
         words: Every name and text constant in the user's code that was reached.
         packages: The top-level names of the libraries that were reached.
-        switches: Those of the places that lie in libraries.
+        library_settings: The settings that the user's code assigns in libraries, by dotted name.
         generators: In an order that is the same in every process. The global ones are left out.
         caches: The user's functions that `functools` caches.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.places: dict[RunPosition, Any] = {}
+        self.settings: dict[Attribute, Any] = {}
         self.words: set[str] = set()
         self.packages: set[str] = set()
-        self.switches: dict[str, Any] = {}
+        self.library_settings: dict[str, Any] = {}
         self.generators: list[Any] = []
         self.caches: list[Any] = []
         self._modules: set[str] = set()
         self._globals_set: set[tuple[str, str]] = set()
         self._attributes_set: set[str] = set()
-        self._unnamed: dict[str, list[tuple[RunPosition | None, Any]]] = defaultdict(list)
+        self._not_yet_named: dict[str, list[tuple[Attribute | None, Any]]] = defaultdict(list)
         self._todo: deque[Any] = deque([function])
         # The later items of long containers, which must not crowd out all else.
         self._rest: deque[Any] = deque()
@@ -172,7 +83,7 @@ class Reach:
                     self._visit(value)
 
     def submodules(self) -> list[str]:
-        """Those that the code may take as attributes, as in `PIL.Image`, so that need importing."""
+        """Modules that the code may use as attributes, as in `PIL.Image`. Workers import these."""
         found = []
         for name in list(sys.modules):
             parent, _, last = name.rpartition(".")
@@ -182,7 +93,7 @@ class Reach:
                 found.append(name)
         return sorted(found)
 
-    def add_switches(self, text: bytes, namespace: Namespace) -> None:
+    def add_library_settings(self, text: bytes, namespace: Namespace) -> None:
         """Add the plain values that this source of the user's sets in the libraries reached.
 
         A library's code is not searched, so it may read any of them.
@@ -196,8 +107,8 @@ class Reach:
                 held = namespace_of(module) if bytecode.is_module(module) else {}
                 is_reached = str(held.get("__name__")).partition(".")[0] in self.packages
                 if is_reached and type(held.get(name, held)) in ATOMS and not is_users(held):
-                    self.places[RunPosition(held["__name__"], (), name)] = held[name]
-                    self.switches[f"{held['__name__']}.{name}"] = held[name]
+                    self.settings[Attribute(held["__name__"], (), name)] = held[name]
+                    self.library_settings[f"{held['__name__']}.{name}"] = held[name]
 
     @functools.cached_property
     def _by_last_name(self) -> defaultdict[str, list[Any]]:
@@ -206,11 +117,11 @@ class Reach:
             modules[name.rpartition(".")[2]].append(module)
         return modules
 
-    def is_state(self, place: RunPosition) -> bool:
-        """Whether the code that was reached assigns it."""
-        if place.owner:
-            return place.name in self._attributes_set
-        return (place.module, place.name) in self._globals_set
+    def is_assigned(self, attribute: Attribute) -> bool:
+        """Whether the reached code assigns this attribute."""
+        if attribute.owner:
+            return attribute.name in self._attributes_set
+        return (attribute.module, attribute.name) in self._globals_set
 
     def _visit(self, value: Any) -> None:
         kind = type(value)
@@ -241,12 +152,12 @@ class Reach:
                 self._todo.extend(parts[:_FIRST_PARTS])
                 self._rest.extend(parts[_FIRST_PARTS:_MOST_OBJECTS])
 
-    def _follow(self, place: RunPosition | None, value: Any, when: str | None = None) -> None:
+    def _follow(self, attribute: Attribute | None, value: Any, when: str | None = None) -> None:
         if when is not None and when not in self.words and not str(when).startswith("__"):
-            self._unnamed[when].append((place, value))
+            self._not_yet_named[when].append((attribute, value))
             return
-        if place is not None and not _is_as_written(place, value):
-            self.places[place] = value
+        if attribute is not None and not _is_as_written(attribute, value):
+            self.settings[attribute] = value
         self._todo.append(value)
 
     def _function(self, function: FunctionType) -> None:
@@ -259,18 +170,18 @@ class Reach:
         self._globals_set.update((module, name) for name in uses.assigned)
         self._attributes_set |= uses.stored
         for word in sorted(new):
-            for place, value in self._unnamed.pop(word, ()):
-                self._follow(place, value)
+            for attribute, value in self._not_yet_named.pop(word, ()):
+                self._follow(attribute, value)
         for read in bytecode.reads_of(function):
             if "." in read.label:
                 first = function.__globals__[read.label.partition(".")[0]]
                 self._modules.add(namespace_of(first)["__name__"])
-            self._follow(_place_in(read.namespace, read.name), read.namespace[read.name])
+            self._follow(_module_attribute(read.namespace, read.name), read.namespace[read.name])
         for name, _ in bytecode.imports_of(function):
             self._todo.extend(sys.modules.get(each) for each in (name, name.partition(".")[0]))
         for name in ("__defaults__", "__kwdefaults__"):
             if defaults := getattr(function, name):
-                self._follow(_place_on(function, name), defaults)
+                self._follow(_member_attribute(function, name), defaults)
 
     def _module(self, namespace: Namespace) -> None:
         self._modules.add(namespace["__name__"])
@@ -279,7 +190,7 @@ class Reach:
         for read in bytecode.members_of(namespace):
             value = namespace[read.name]
             when = read.name if callable(value) or bytecode.is_module(value) else None
-            self._follow(_place_in(namespace, read.name), value, when)
+            self._follow(_module_attribute(namespace, read.name), value, when)
 
     def _library(self, module: object) -> None:
         self.packages.add(str(module).partition(".")[0])
@@ -298,37 +209,127 @@ class Reach:
             is_hook = is_open and any(hasattr(base, name) for base in kind.__bases__)
             when = name if is_code and not is_hook else None
             if is_setting or is_code:
-                self._follow(_place_on(kind, name) if is_setting else None, member, when)
+                self._follow(_member_attribute(kind, name) if is_setting else None, member, when)
 
 
-def _place_in(namespace: Namespace, name: str) -> RunPosition | None:
+def _module_attribute(namespace: Namespace, name: str) -> Attribute | None:
     """None unless a worker would import these globals as a module of the user's."""
     module = str(namespace.get("__name__"))
     is_imported = namespace_of(sys.modules.get(module)) is namespace
     if is_imported and is_users_module(module, namespace.get("__file__")) and name[:2] != "__":
-        return RunPosition(module, (), name)
+        return Attribute(module, (), name)
     return None
 
 
-def _place_on(owner: Any, name: str) -> RunPosition | None:
+def _member_attribute(owner: Any, name: str) -> Attribute | None:
     """None unless a worker would find this class or function by its name."""
     path = tuple(owner.__qualname__.split("."))
     found = sys.modules.get(owner.__module__)
-    if _place_in(namespace_of(found), "") is None:
+    if _module_attribute(namespace_of(found), "") is None:
         return None
     for part in path:
         found = getattr(found, part, None)
     if found is not owner and getattr(found, "__wrapped__", None) is owner:
-        return RunPosition(owner.__module__, (*path, "__wrapped__"), name)
-    return RunPosition(owner.__module__, path, name) if found is owner else None
+        return Attribute(owner.__module__, (*path, "__wrapped__"), name)
+    return Attribute(owner.__module__, path, name) if found is owner else None
 
 
-def _is_as_written(place: RunPosition, value: Any) -> bool:
+def _is_as_written(attribute: Attribute, value: Any) -> bool:
     """Whether this is a module, or a definition that stands where its module's text puts it."""
     if type(value) is FunctionType:
         is_script = value.__globals__.get("__name__") in SCRIPTS
-        path = ".".join((*place.owner, place.name))
-        return not is_script and (value.__module__, value.__qualname__) == (place.module, path)
+        path = ".".join((*attribute.owner, attribute.name))
+        return not is_script and (value.__module__, value.__qualname__) == (attribute.module, path)
     if issubclass(type(value), type):
-        return bool(value.__module__ == place.module and value.__name__ == place.name)
+        return bool(value.__module__ == attribute.module and value.__name__ == attribute.name)
     return bytecode.is_module(value)
+
+
+def is_generator(value: object) -> bool:
+    kind = type(value)
+    if issubclass(kind, _GENERATOR_TYPES):
+        return not issubclass(kind, random.SystemRandom)
+    return kind.__name__ == "Generator" and kind.__module__ == "torch._C"
+
+
+def global_generator(library: str) -> Any:
+    """The generator that this library uses by default."""
+    if library == "torch":
+        import torch
+
+        return torch.default_generator
+    function: Any = random.random if library == "random" else np.random.random
+    return function.__self__
+
+
+def library_of(generator: object) -> str | None:
+    """The library whose global generator this is."""
+    return next((name for name, own in _global_generators().items() if own is generator), None)
+
+
+def _global_generators() -> dict[str, Any]:
+    libraries = ("random", "numpy", "torch") if _torch_generator() else ("random", "numpy")
+    return {name: global_generator(name) for name in libraries}
+
+
+def seed(seeds: np.random.SeedSequence, held: Sequence[Any]) -> None:
+    """Stored states rely on the seeds that `random`, NumPy and torch get here."""
+    for number, generator in enumerate(held):
+        own = np.random.SeedSequence(
+            seeds.entropy, spawn_key=(*seeds.spawn_key, _HELD_SPAWN_KEY, number)
+        )
+        _seed_held(generator, own)
+    words = seeds.generate_state(8)
+    random.seed(words[:4].tobytes())
+    np.random.seed(words[4:])
+    seed_torch(seeds)
+    if seed_opencv := getattr(sys.modules.get("cv2"), "setRNGSeed", None):
+        seed_opencv(opencv_seed(seeds))
+
+
+def seed_torch(seeds: np.random.SeedSequence) -> None:
+    if (generator := _torch_generator()) is not None:
+        generator.manual_seed(_integer(seeds))
+
+
+def opencv_seed(seeds: np.random.SeedSequence) -> int:
+    return _integer(seeds) >> 33
+
+
+@contextlib.contextmanager
+def states_kept(held: Sequence[Any]) -> Iterator[None]:
+    """Restores the generators after a call in the trainer's process, which uses them too."""
+    with contextlib.ExitStack() as restore:
+        for each in (*_global_generators().values(), *held):
+            if isinstance(each, random.Random):
+                restore.callback(each.setstate, each.getstate())
+            elif isinstance(each, np.random.RandomState):
+                restore.callback(each.set_state, each.get_state(legacy=False))
+            elif isinstance(each, np.random.Generator | np.random.BitGenerator):
+                bits: Any = getattr(each, "bit_generator", each)
+                restore.callback(setattr, bits, "state", bits.state)
+            else:
+                restore.callback(each.set_state, each.get_state())
+        yield
+
+
+def _seed_held(generator: Any, seeds: np.random.SeedSequence) -> None:
+    if isinstance(generator, random.Random):
+        generator.seed(seeds.generate_state(4).tobytes())
+    elif isinstance(generator, np.random.RandomState):
+        kind = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
+        generator.set_state({**kind(seeds).state, "has_gauss": 0, "gauss": 0.0})
+    elif isinstance(generator, np.random.Generator | np.random.BitGenerator):
+        bits: Any = getattr(generator, "bit_generator", generator)
+        # Not by its state alone, since `spawn` goes by its seed sequence.
+        type(bits).__init__(bits, seeds)
+    else:
+        generator.manual_seed(_integer(seeds))
+
+
+def _integer(seeds: np.random.SeedSequence) -> int:
+    return int(seeds.generate_state(2).view(np.uint64)[0])
+
+
+def _torch_generator() -> Any:
+    return getattr(sys.modules.get("torch"), "default_generator", None)

@@ -38,80 +38,11 @@ from shmloader.text import counted, printable, shown, size_text
 from .output import table, warn_unless_compiled
 from .problems import Problem, find_problems, sorted_columns, sorting_problems, transform_problems
 
-# MERGED:
-# What `shmloader inspect` says about packing.
-
-
-def packing_of(source: SourceRanges, pack: Pack) -> dict[str, int]:
-    """One pass over a source. `lost_tokens` are those that `overlong` leaves out."""
-    if source.parts is None:
-        tokens, lost = int(source.manifest.items.sum()), 0
-        rows = -(-tokens // pack.length)
-    else:
-        tokens, lost = source.parts.tokens, source.parts.lost_tokens
-        rows = int(source.manifest.rows.sum())
-    padding = rows * pack.length - tokens
-    return {"rows": rows, "tokens": tokens, "padding": padding, "lost_tokens": lost}
-
-
-def packing_text(found: dict[str, int], pack: Pack) -> str:
-    waste = found["padding"] / max(found["rows"] * pack.length, 1)
-    lost = f"; {counted(found['lost_tokens'], 'token')} left out" * bool(found["lost_tokens"])
-    return (
-        f"  {printable(repr(pack))}: {counted(found['tokens'], 'token')} in "
-        f"{counted(found['rows'], 'row')}, {waste:.1%} padding{lost}"
-    )
-
-
-# MERGED:
-# What `inspect` says of schedules.
-
-
-_SHOWN_STAGES = 20
-
-
-def stages_of(spec: Spec) -> list[dict[str, Any]]:
-    """Each batch at which something changes, with the size and each source's share from then on."""
-    mix, sizes = mix_of(spec), batch_sizes(spec)
-    names = mix.names or [label_of(source.paths) for source in listed_sources(spec)]
-    if mix.is_joined:
-        whole = [{"source": ", ".join(names), "share": 1.0}]
-        return [{"from_batch": n, "batch_size": sizes[n], "shares": whole} for n in sorted(sizes)]
-    schedule, stages = mix.schedule, []
-    size, weights = sizes[0], schedule[0]
-    for start in sorted({*sizes, *schedule}):
-        size, weights = sizes.get(start, size), schedule.get(start, weights)
-        pairs, total = zip(names, weights, strict=True), sum(weights)
-        shares = [{"source": name, "share": weight / total} for name, weight in pairs if weight]
-        stages.append({"from_batch": start, "batch_size": size, "shares": shares})
-    return stages
-
-
-def stages_text(stages: list[dict[str, Any]]) -> list[str]:
-    """A paragraph, unless the stream has only one size and one source."""
-    if len(stages) == len(stages[0]["shares"]) == 1:
-        return []
-    rows = [
-        (
-            f"{stage['from_batch']:,}",
-            f"{stage['batch_size']:,}",
-            ", ".join(f"{each['source']} {100 * each['share']:.3g}%" for each in stage["shares"]),
-        )
-        for stage in stages[:_SHOWN_STAGES]
-    ]
-    text = table(("FROM BATCH", "ROWS", "SOURCES"), rows)
-    if more := len(stages[_SHOWN_STAGES:]):
-        text += f"\nand {more} more stages; --json lists them all"
-    return [text]
-
-
-# MERGED:
-# `shmloader inspect`: the data as it will arrive, the memory that takes, and its problems.
-
-
 _BATCH_SIZE = 256
 _TIMEOUT_SECONDS = 300.0
-_SHOWN_OF_A_KIND = 20
+_SHOWN_PER_KIND = 20
+
+_SHOWN_STAGES = 20
 
 
 class _QuietLink(Link):
@@ -132,22 +63,24 @@ def run(options: argparse.Namespace) -> int:
     try:
         workers = PoolWorkers(link)
         store = Store(options.store, label=label_in_store(spec))
-        index = build_dataset(workers, spec, None, store, tolerant=True)
-        problems, growths = find_problems(workers, spec, index, verify=options.verify)
-        sortings = [sorted_columns(workers, source, index.recipe, spec) for source in index.sources]
+        dataset = build_dataset(workers, spec, None, store, tolerant=True)
+        problems, growths = find_problems(workers, spec, dataset, verify=options.verify)
+        sortings = [
+            sorted_columns(workers, source, dataset.recipe, spec) for source in dataset.sources
+        ]
         pool = link.welcome
     finally:
         link.drop()
-    left_out = [message for source in index.sources for message in source.metadata.left_out]
+    left_out = [message for source in dataset.sources for message in source.metadata.left_out]
     for text in link.warnings:
         if not text.endswith(tuple(left_out)):
             problems.append(Problem("warning", "files", text))
-    report = _report(spec, index, growths, pool)
+    report = _report(spec, dataset, growths, pool)
     problems += _setting_problems(spec, report)
-    for source, entry, columns in zip(index.sources, report["sources"], sortings, strict=True):
+    for source, entry, columns in zip(dataset.sources, report["sources"], sortings, strict=True):
         entry["sorted_by"] = [column._asdict() for column in columns]
         problems += sorting_problems(source, columns, spec)
-    runs = spec.transform or index.recipe.is_slow
+    runs = spec.transform or dataset.recipe.is_slow
     if options.verify and runs and all(p.severity != "error" for p in problems):
         # A client that fell back on the default folder would warn, and that is no problem.
         folder = store.folder.path if store.is_open else None
@@ -166,11 +99,11 @@ def _report(
         dataclasses.replace(source, loose_bytes=(source.loose_bytes * growth).astype(np.int64))
         for source, growth in zip(estimated.sources, growths, strict=True)
     ]
-    index = dataclasses.replace(estimated, sources=measured)
-    order = make_sampler(spec, index, given_lanes(spec) or 1)
+    dataset = dataclasses.replace(estimated, sources=measured)
+    order = make_sampler(spec, dataset, given_lanes(spec) or 1)
     rows = all_rows(order.sizes)
-    job = Job(spec, index, order, rows, None, narrows=False, cache=False)
-    columns: dict[str, dict[str, Any]] = {name: {} for name in index.recipe.names}
+    job = Job(spec, dataset, order, rows, None, narrows=False, cache=False)
+    columns: dict[str, dict[str, Any]] = {name: {} for name in dataset.recipe.names}
     for name, dtype, shape in job.outputs(0):
         columns[name] = {
             "dense": True,
@@ -183,7 +116,7 @@ def _report(
     for name, column in (named_columns(spec) or {}).items():
         if column.unit or (column.keep, column.pad_side) != ("first", "right"):
             columns[name]["made_by"] = repr(column)
-    for name, kind in index.host_types.items():
+    for name, kind in dataset.host_types.items():
         columns[name] = {"dense": False, "dtype": kind, "shape": [batch_sizes(spec)[0]]}
     sources = [_source(s, spec, g) for s, g in zip(estimated.sources, growths, strict=True)]
     # Joined sources are one entry, which shows what the first of them chose.
@@ -194,7 +127,7 @@ def _report(
         "sources": sources,
         "batch_size": batch_sizes(spec)[0],
         "batches": order.steps,
-        "stages": stages_of(spec),
+        "stages": _stages(spec),
         "buckets": sorted({(s.length, s.rows) for s in order.sizes if s.length and not s.is_short}),
         "columns": [{"name": name, **column} for name, column in columns.items()],
         "memory": {
@@ -228,7 +161,7 @@ def _source(source: SourceRanges, spec: Spec, growth: float) -> dict[str, Any]:
         if source.grouping and spec.balance
         else 0,
         "bucket_rows": source.grouping.bucket_rows if source.grouping else [],
-        "packing": spec.pack and packing_of(source, spec.pack),
+        "packing": spec.pack and _packing(source, spec.pack),
     }
 
 
@@ -253,6 +186,12 @@ def _setting_problems(spec: Spec, report: dict[str, Any]) -> list[Problem]:
 
 def _text(report: dict[str, Any], spec: Spec, problems: list[Problem]) -> str:
     parts = [_source_text(source, spec) for source in report["sources"]]
+    parts += [_columns_text(report, spec), *_stages_text(report["stages"])]
+    parts += [*_epoch_text(report, spec), *_problems_text(report, spec, problems)]
+    return "\n\n".join(parts)
+
+
+def _columns_text(report: dict[str, Any], spec: Spec) -> str:
     rows = []
     for column in report["columns"]:
         arrives = "dense" if column["dense"] else "on the host (Arrow)"
@@ -265,31 +204,37 @@ def _text(report: dict[str, Any], spec: Spec, problems: list[Problem]) -> str:
         kind = column["dtype"] if len(column["dtype"]) <= 60 else column["dtype"][:57] + "..."
         rows.append((column["name"], kind, str(column["shape"]).replace("None", "varies"), arrives))
     title = "COLUMN (before the transform)" if spec.transform else "COLUMN"
-    parts.append(table((title, "TYPE", "SHAPE", "ARRIVES"), rows))
-    parts += stages_text(report["stages"])
-    memory, sizes = (
-        report["memory"],
-        sorted({rows for _, rows in report["buckets"]} or {*batch_sizes(spec).values()}),
-    )
+    return table((title, "TYPE", "SHAPE", "ARRIVES"), rows)
+
+
+def _epoch_text(report: dict[str, Any], spec: Spec) -> list[str]:
+    parts, memory = [], report["memory"]
+    sizes = sorted({rows for _, rows in report["buckets"]} or {*batch_sizes(spec).values()})
     if shapes := [f"{rows:,} rows of {length:,}" for length, rows in report["buckets"]]:
         parts.append(f"Buckets: {'; '.join(shapes)}")
     size = f"{sizes[0]:,} to {sizes[-1]:,} rows, up to" if sizes[1:] else f"{sizes[0]:,} rows,"
     parts.append(
         f"Epoch:  {counted(report['batches'], 'batch', 'es')} of {size} "
         f"{size_text(memory['batch_bytes'])} each\n"
-        f"Memory: needs {size_text(memory['needed_bytes'])}{', shuffled' * bool(spec.shuffle)}; "
+        f"Memory: needs {size_text(memory['needed_bytes'])}{', shuffled' if spec.shuffle else ''}; "
         f"the default here is {size_text(memory['default_bytes'])}"
     )
+    return parts
+
+
+def _problems_text(report: dict[str, Any], spec: Spec, problems: list[Problem]) -> list[str]:
+    parts = []
     for kind in dict.fromkeys(problem.kind for problem in problems):
         alike = [problem for problem in problems if problem.kind == kind]
         lines = []
-        for problem in alike[:_SHOWN_OF_A_KIND]:
+        for problem in alike[:_SHOWN_PER_KIND]:
             # A transform's error ends with its traceback.
             said = problem.message.split("\n") if kind == "transform" else [problem.message]
             lines.append(f"{problem.severity}: " + "\n    ".join(map(printable, said)))
-            lines += [f"    fix: {printable(problem.fix)}"] * bool(problem.fix)
-        if len(alike) > _SHOWN_OF_A_KIND:
-            lines.append(f"and {len(alike) - _SHOWN_OF_A_KIND} more such; --json lists them all")
+            if problem.fix:
+                lines.append(f"    fix: {printable(problem.fix)}")
+        if len(alike) > _SHOWN_PER_KIND:
+            lines.append(f"and {len(alike) - _SHOWN_PER_KIND} more such; --json lists them all")
         parts.append("\n".join(lines))
     found = counted(len(problems), "problem") if problems else "No problem"
     how = "every row" if report["verified"] else "a sample of rows; --verify decodes them all"
@@ -299,8 +244,7 @@ def _text(report: dict[str, Any], spec: Spec, problems: list[Problem]) -> str:
         how += ", with the transform run on one epoch"
     if named_images(spec) and not report["verified"]:
         how += ", images included"
-    parts.append(f"{found} found in the metadata and {how}.")
-    return "\n\n".join(parts)
+    return [*parts, f"{found} found in the metadata and {how}."]
 
 
 def _source_text(source: dict[str, Any], spec: Spec) -> str:
@@ -327,7 +271,7 @@ def _source_text(source: dict[str, Any], spec: Spec) -> str:
     if spec.subset is not None:
         lines.append(f"  Part: {printable(repr(spec.subset))}")
     if spec.pack is not None:
-        lines.append(packing_text(source["packing"], spec.pack))
+        lines.append(_packing_text(source["packing"], spec.pack))
     if source["balanced_values"]:
         lines.append(
             f"  {printable(repr(spec.balance))}: {counted(source['balanced_values'], 'value')}"
@@ -343,3 +287,59 @@ def _source_text(source: dict[str, Any], spec: Spec) -> str:
     if source["partitions"]:
         lines.append(f"  Partitions: {printable(', '.join(source['partitions']))}")
     return "\n".join(lines)
+
+
+def _packing(source: SourceRanges, pack: Pack) -> dict[str, int]:
+    """One pass over a source. `lost_tokens` are those that `overlong` leaves out."""
+    if source.parts is None:
+        tokens, lost = int(source.manifest.items.sum()), 0
+        rows = -(-tokens // pack.length)
+    else:
+        tokens, lost = source.parts.tokens, source.parts.lost_tokens
+        rows = int(source.manifest.rows.sum())
+    padding = rows * pack.length - tokens
+    return {"rows": rows, "tokens": tokens, "padding": padding, "lost_tokens": lost}
+
+
+def _packing_text(found: dict[str, int], pack: Pack) -> str:
+    waste = found["padding"] / max(found["rows"] * pack.length, 1)
+    lost = f"; {counted(found['lost_tokens'], 'token')} left out" if found["lost_tokens"] else ""
+    return (
+        f"  {printable(repr(pack))}: {counted(found['tokens'], 'token')} in "
+        f"{counted(found['rows'], 'row')}, {waste:.1%} padding{lost}"
+    )
+
+
+def _stages(spec: Spec) -> list[dict[str, Any]]:
+    """Each batch at which something changes, with the size and each source's share from then on."""
+    mix, sizes = mix_of(spec), batch_sizes(spec)
+    names = mix.names or [label_of(source.paths) for source in listed_sources(spec)]
+    if mix.is_joined:
+        whole = [{"source": ", ".join(names), "share": 1.0}]
+        return [{"from_batch": n, "batch_size": sizes[n], "shares": whole} for n in sorted(sizes)]
+    schedule, stages = mix.schedule, []
+    size, weights = sizes[0], schedule[0]
+    for start in sorted({*sizes, *schedule}):
+        size, weights = sizes.get(start, size), schedule.get(start, weights)
+        pairs, total = zip(names, weights, strict=True), sum(weights)
+        shares = [{"source": name, "share": weight / total} for name, weight in pairs if weight]
+        stages.append({"from_batch": start, "batch_size": size, "shares": shares})
+    return stages
+
+
+def _stages_text(stages: list[dict[str, Any]]) -> list[str]:
+    """A paragraph, unless the stream has only one size and one source."""
+    if len(stages) == len(stages[0]["shares"]) == 1:
+        return []
+    rows = [
+        (
+            f"{stage['from_batch']:,}",
+            f"{stage['batch_size']:,}",
+            ", ".join(f"{each['source']} {100 * each['share']:.3g}%" for each in stage["shares"]),
+        )
+        for stage in stages[:_SHOWN_STAGES]
+    ]
+    text = table(("FROM BATCH", "ROWS", "SOURCES"), rows)
+    if more := len(stages[_SHOWN_STAGES:]):
+        text += f"\nand {more} more stages; --json lists them all"
+    return [text]

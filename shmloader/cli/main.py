@@ -1,12 +1,12 @@
 """Parses the command line, and turns errors into one message and an exit status.
 
-Each command's module is imported only when it runs: the daemon's workers import this one.
+A command's module is imported only when it runs, so that the daemon imports no heavy library.
 """
 
 import argparse
-import importlib
 import logging
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 
@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         format="%(asctime)s %(message)s" if is_daemon else "warning: %(message)s",
     )
     try:
-        status: int = importlib.import_module(f".{options.command}", __package__).run(options)
+        status: int = pkgutil.resolve_name(f"{__package__}.{options.function}")(options)
         sys.stdout.flush()
     except ShmloaderError as error:
         message = "\n".join(map(printable, str(error).split("\n")))
@@ -46,11 +46,17 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"shmloader {VERSION}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, text: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=text, description=text)
+    def command(name: str, text: str, function: str = "") -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=text, description=text)
+        added.set_defaults(function=function or f"{name}:run")
+        return added
 
-    serve = command("serve", "Run one pool for all of this user's trainers on the machine.")
-    status = command("status", "Show a daemon's clients, workers and memory, and who waits.")
+    serve = command(
+        "serve", "Run one pool for all of this user's trainers on the machine.", "daemon:serve"
+    )
+    status = command(
+        "status", "Show a daemon's clients, workers and memory, and who waits.", "daemon:status"
+    )
     inspect = command("inspect", "Show files, columns as they will arrive, memory and problems.")
     bench = command("bench", "Load your own data; report rate, memory and the limiting stage.")
     prepare = command("prepare", "Fill a store with all that a client makes before it starts.")

@@ -7,9 +7,6 @@ from collections.abc import Sequence
 
 from shmloader.text import printable
 
-# MERGED:
-# Plain text tables.
-
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """Cells are escaped, since names come from files."""
@@ -19,12 +16,8 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     return "\n".join(lines)
 
 
-# MERGED:
-# Tells whether workers have the optional C code, without which they are slower.
-
-
 def warn_unless_compiled() -> None:
-    """On the standard error, since it is about the install and not about the data."""
+    """Warns if workers lack the C code: on standard error, since it is not about the data."""
     if reason := _why_not():
         print(reason, file=sys.stderr)
 

@@ -1,4 +1,8 @@
-"""Finds what would stop or spoil a run, each with the line of `Spec` that fixes it."""
+"""Finds what would stop or spoil a run, each with the argument of `Spec` that fixes it.
+
+`find_problems` decodes row ranges, `sorted_columns` compares the statistics of row groups, and
+`transform_problems` runs one epoch.
+"""
 
 import contextlib
 import dataclasses
@@ -30,13 +34,19 @@ from shmloader.spec import Column, Spec, batch_sizes, given_lanes, named_columns
 from shmloader.system.sockets import ENVIRONMENT
 from shmloader.text import quoted
 
-# MERGED:
-# What would stop or spoil a run, each with the line of `Spec` that mends it.
-
-
-_TRIES_A_SUSPICION = 3
+_SAMPLES_PER_LABEL = 3
 _NOTABLE_GROWTH = 2
 _NOTABLE_BYTES = 1 << 20
+
+_MOST_GROUPS = 2048
+_MOST_COLUMNS = 128
+_GROUPS_PER_TASK = 256
+#: A column is sorted if a row group's range holds, on average, no more of the others' than this.
+_MOST_OVERLAP = 0.5
+_NOTABLE_SHARE = 0.75
+_TRIALS = 32
+
+_Ends = tuple[int | str, int | str]
 
 
 class Problem(NamedTuple):
@@ -50,19 +60,19 @@ class Problem(NamedTuple):
 
 
 def find_problems(
-    workers: Workers, spec: Spec, index: Dataset, *, verify: bool
+    workers: Workers, spec: Spec, dataset: Dataset, *, verify: bool
 ) -> tuple[list[Problem], list[float]]:
     """The problems, and how many times its estimate each source's host columns decode to.
 
     Without `verify`, only the first range and those that the metadata points to are decoded.
     """
     problems, growths = [], []
-    recipe = replace(index.recipe, masks=False)
+    recipe = replace(dataset.recipe, masks=False)
     columns = named_columns(spec) or {}
     lists = [h.name for h in recipe.host if h.name not in columns or not columns[h.name].host]
     request = requests.Diagnose(recipe, narrows=spec.transform is None, measured=[])
     findings: dict[tuple[str, str], requests.Finding] = {}
-    for source in index.sources:
+    for source in dataset.sources:
         problems += [_corrupt(message, spec) for message in source.metadata.left_out]
         if spec.shuffle:
             problems += _poor_mixing(source, spec)
@@ -103,8 +113,9 @@ def _growth(source: SourceRanges, recipe: Recipe, sizes: dict[RowRange, int]) ->
 
 def _underestimated(source: SourceRanges, spec: Spec, growth: float) -> Problem:
     message = (
-        f"The host columns of {source.metadata.label} decode to {growth:.0f} times what the metadata "
-        "suggests, as long values that repeat do, so a window takes more than shuffle_window says"
+        f"The host columns of {source.metadata.label} decode to {growth:.0f} times what the "
+        "metadata suggests, as long values that repeat do, so a window takes more than "
+        "shuffle_window says"
     )
     window = checks.size("shuffle_window", spec.shuffle_window)
     fix = f'shuffle_window="{math.ceil(window / growth / 1024)}KiB"'
@@ -128,7 +139,7 @@ def _suspects(
     tries, suspects = Counter[str](), []
     for row_range, labels in zip((p for _, part in tasks for p in part), responses, strict=True):
         tries.update(labels)
-        if any(tries[label] <= _TRIES_A_SUSPICION for label in labels):
+        if any(tries[label] <= _SAMPLES_PER_LABEL for label in labels):
             suspects.append(row_range)
     return suspects
 
@@ -154,8 +165,7 @@ def _explain(finding: requests.Finding, spec: Spec, recipe: Recipe) -> Problem:
         return Problem("warning", kind, message, fix, name)
     if kind == "cast":
         is_raw = any(output.raw for _, output in recipe.conversions if output.name == name)
-        fix = line(fill=0) if "fill=" in message else "" if is_raw else line(dtype="float32")
-        return Problem("error", kind, message, fix, name)
+        return Problem("error", kind, message, "" if is_raw else line(dtype="float32"), name)
     can_pad = finding.longest and isinstance(column.source, str) and not column.ragged
     fix = line(length=finding.longest, shape=None) if can_pad else ""
     if kind == "length":
@@ -182,21 +192,6 @@ def _poor_mixing(source: SourceRanges, spec: Spec) -> list[Problem]:
     return [Problem("warning", "mixing", message, fix)]
 
 
-# MERGED:
-# Which columns the files are sorted by, by their statistics, and what that does to a batch.
-
-
-_MOST_GROUPS = 2048
-_MOST_COLUMNS = 128
-_GROUPS_A_TASK = 256
-#: A column is sorted if a row group's range holds, on average, no more of the others' than this.
-_MOST_OVERLAP = 0.5
-_NOTABLE_SHARE = 0.75
-_TRIALS = 32
-
-_Ends = tuple[int | str, int | str]
-
-
 class Sorted(NamedTuple):
     """The distinct values expected in a batch, and in a uniformly shuffled one; None if unknown."""
 
@@ -220,9 +215,9 @@ def sorted_columns(
     tasks = [
         (
             f"the statistics from {range_label(ranges[start])} on",
-            ranges[start : start + _GROUPS_A_TASK],
+            ranges[start : start + _GROUPS_PER_TASK],
         )
-        for start in range(0, len(ranges), _GROUPS_A_TASK)
+        for start in range(0, len(ranges), _GROUPS_PER_TASK)
     ]
     responses = workers.ask(
         requests.Bounds(recipe.storage, paths),
@@ -237,7 +232,9 @@ def sorted_columns(
     found = []
     for path, bounds in zip(paths, zip(*responses, strict=True), strict=True):
         known = [ends for ends in bounds if ends is not None]
-        if 2 * len(known) > len(bounds) and (figures := _figures(known, drawn, len(firsts), spec)):
+        if 2 * len(known) > len(bounds) and (
+            figures := _distinct_values(known, drawn, len(firsts), spec)
+        ):
             found.append(Sorted(".".join(path), *figures))
     return found
 
@@ -258,10 +255,13 @@ def sorting_problems(source: SourceRanges, columns: list[Sorted], spec: Spec) ->
     ]
 
 
-def _figures(
+def _distinct_values(
     bounds: list[_Ends], drawn: float, groups: int, spec: Spec
 ) -> tuple[int | None, int | None] | None:
-    """None unless the column is sorted. A batch comes from `drawn` of all the `groups`."""
+    """The two figures of `Sorted`, or None if the column is not sorted.
+
+    A batch comes from `drawn` of all the `groups`.
+    """
     values = sorted(
         {end for ends in bounds for end in ends}, key=lambda end: (type(end) is str, end)
     )
@@ -296,14 +296,10 @@ def _in_a_batch(values: float, rows: int) -> int:
     return round(-values * np.expm1(rows * np.log1p(-1 / values))) if values > 1 else 1
 
 
-# MERGED:
-# Runs one epoch of a spec's transform and images, for `shmloader inspect --verify`.
-
-
 def transform_problems(
     spec: Spec, store: str | None, known_warnings: Collection[str]
 ) -> list[Problem]:
-    """Its warnings, and the error at which it stops, if there is one."""
+    """Runs one epoch with its transform and images, and returns the warnings and any error."""
     problems, kind = [], "transform" if spec.transform else "image"
 
     def keep(record: logging.LogRecord) -> bool:

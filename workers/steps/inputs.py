@@ -1,4 +1,12 @@
-"""Records the files, folders and environment variables that `prepare` reads, to name its rows by."""
+"""Records the files, folders and environment variables that `prepare` reads, to key its rows by.
+
+System calls are traced (`system/tracing.py`), and `os.environ` is watched. Each thing read is an
+`Input`, and `Values` looks up what it holds now.
+
+A function may read a file once and keep what it found, so a call depends on all that was read in
+its process before it. That is why a worker serves one such function, and is replaced when a file
+that it read has changed.
+"""
 
 import contextlib
 import enum
@@ -22,12 +30,33 @@ from shmloader.system import process, tracing
 from shmloader.system.process import WORKER_ENVIRONMENT, is_per_process_variable
 from shmloader.system.tracing import Action, ByteCounter, Event, Tracer, signature_of
 
-# MERGED:
-# The kinds of input that `prepare` can have beside its table, and what each holds for a client.
-
-
-_WORKERS_OWN = frozenset(map(os.fsencode, (*WORKER_ENVIRONMENT, "PYTHONHASHSEED", process.MARK)))
+_WORKER_VARIABLES = frozenset(
+    map(os.fsencode, (*WORKER_ENVIRONMENT, "PYTHONHASHSEED", process.MARK))
+)
 _CREDENTIAL = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|KEY)(_ID)?$")
+
+#: Each file is listed beside the rows of each call, and checked by every later run.
+MOST_FILES = 10_000
+
+_SYSTEM_FILE = re.compile(
+    rb"/(proc|sys|dev(?!/shm/)|usr/lib/locale|var/lib/sss|(var/)?run/(nscd|systemd|dbus|nvidia.*))(/|$)"
+    rb"|/etc/(ld\.so\.\w+|(resolv|nsswitch|host|gai)\.conf|hosts|hostname|passwd|group)$"
+)
+_LIBRARY = re.compile(
+    rb".*/(site|dist)-packages(/|$)|(/usr(/local)?|%b|%b|)/lib(64)?/"
+    % (re.escape(os.fsencode(sys.prefix)), re.escape(os.fsencode(sys.base_prefix)))
+)
+_PYTHON = re.compile(rb"\.py$|/__pycache__(/|$)")
+_COMPILED = re.compile(rb"\.so(\.\d+)*$")
+# A variable that is read through these modules counts as read by their caller.
+_ENVIRON_WRAPPERS = {"os", "posixpath", "pathlib", "collections", "_collections_abc"}
+
+_UNTRACEABLE = {
+    Action.CONNECT: "uses the network",
+    Action.CONNECT_LOCALLY: "asks a server on this host",
+    Action.EXECUTE: "runs another program",
+    Action.HIDDEN: "reads files that this system does not let a worker trace",
+}
 
 
 class Kind(enum.Enum):
@@ -46,9 +75,11 @@ class Input(NamedTuple):
 
 
 def environment_of(code: Code) -> dict[bytes, bytes]:
-    """What the function sees: the trainer's, but for what makes a worker one core with no GPU."""
-    own = {name: value for name in _WORKERS_OWN if (value := os.environb.get(name)) is not None}
-    return {name: v for name, v in code.environment.items() if name not in _WORKERS_OWN} | own
+    """The trainer's environment, except for the variables that hold a worker to one CPU core."""
+    own = {
+        name: value for name in _WORKER_VARIABLES if (value := os.environb.get(name)) is not None
+    }
+    return {name: v for name, v in code.environment.items() if name not in _WORKER_VARIABLES} | own
 
 
 class Values(dict[Input, Any]):
@@ -62,7 +93,7 @@ class Values(dict[Input, Any]):
         return self[key]
 
     def variables_naming(self, path: bytes) -> list[Input]:
-        """Those that hold this path or a folder above it. Native code may have read them unseen."""
+        """Variables that hold this path or a folder above it. Native code may have read them."""
         return [key for key, place in self._places.items() if (path + b"/").startswith(place)]
 
     @functools.cached_property
@@ -100,39 +131,9 @@ def _status(path: bytes) -> tuple[Any, ...]:
     return link, stat.S_IFMT(status.st_mode), stat.S_ISREG(status.st_mode) and status.st_size
 
 
-# MERGED:
-# Records the files, folders and environment variables that `prepare` reads, to name its rows by.
-#
-# A function may read a file once and keep what it found, so a call depends on all that was read in
-# its process before it. That is why a worker serves one such function, and is replaced when a file
-# that it read has changed.
-
-
-#: Each is listed beside the rows of each call, and looked at by every later run.
-MOST_FILES = 10_000
-
-_OF_THE_HOST = re.compile(
-    rb"/(proc|sys|dev(?!/shm/)|usr/lib/locale|var/lib/sss|(var/)?run/(nscd|systemd|dbus|nvidia.*))(/|$)"
-    rb"|/etc/(ld\.so\.\w+|(resolv|nsswitch|host|gai)\.conf|hosts|hostname|passwd|group)$"
-)
-_LIBRARY = re.compile(
-    rb".*/(site|dist)-packages(/|$)|(/usr(/local)?|%b|%b|)/lib(64)?/"
-    % (re.escape(os.fsencode(sys.prefix)), re.escape(os.fsencode(sys.base_prefix)))
-)
-_PYTHON = re.compile(rb"\.py$|/__pycache__(/|$)")
-_COMPILED = re.compile(rb"\.so(\.\d+)*$")
-# Through these, code reads a variable on its own behalf.
-_PASSING_ON = {"os", "posixpath", "pathlib", "collections", "_collections_abc"}
-
-_UNKNOWABLE = {
-    Action.CONNECT: "uses the network",
-    Action.CONNECT_LOCALLY: "asks a server on this host",
-    Action.EXECUTE: "runs another program",
-    Action.HIDDEN: "reads files that this system does not let a worker trace",
-}
-
-
 class _Recorder:
+    """All that users' code has read in this process."""
+
     def __init__(self, code: Code) -> None:
         self.code = code
         #: With what each file held when it was read. Variables are those of the current client.
@@ -140,12 +141,12 @@ class _Recorder:
         self.variables = {Input(Kind.VARIABLE, b"TZ")}  # libc reads it.
         self.process: int | None = None
         self.is_call = False
-        self.library_depth = 0
+        self.in_library = False
         self.scanning: FrameType | None = None
-        self.unknowable: str | None = None
+        self.untraceable: str | None = None
         self.events: list[Event] = []
         self.own_threads: set[int] = set()
-        #: Those that the user's modules have left open, with the bytes sent by then.
+        #: Sockets that the user's modules have left open, with the bytes sent by then.
         self.connections: dict[socket.socket, int] = {}
         self._caches: set[bytes] = set()
         self._created: set[bytes] = set()
@@ -161,10 +162,10 @@ class _Recorder:
 
     def collect(self, *, goes_on: bool = True) -> None:
         events = self.tracer.take(goes_on=goes_on)
-        self.events += filter(_is_setting_of_library, events) if self.library_depth else events
+        self.events += filter(_is_setting_of_library, events) if self.in_library else events
 
-    def digest_events(self, folder: bytes, foreign_threads: set[int]) -> None:
-        """`folder` is the working folder in which the call began."""
+    def record_events(self, folder: bytes, foreign_threads: set[int]) -> None:
+        """Turns traced events into inputs. `folder` is the working folder as the call began."""
         events, self.events, values = self.events, [], Values(self.code)
         created_before = self._created.copy()
         base = b"" if folder == self.code.folder else folder
@@ -177,10 +178,10 @@ class _Recorder:
             path = os.path.normpath(whole := os.path.join(folder, given))
             if thread in _hosts_threads:
                 continue
-            if action in _UNKNOWABLE:
+            if action in _UNTRACEABLE:
                 is_own = action == Action.CONNECT_LOCALLY and not self._is_input(Action.READ, path)
                 if action == Action.HIDDEN or not (is_own or thread in foreign_threads):
-                    self.unknowable = _UNKNOWABLE[Action(action)]
+                    self.untraceable = _UNTRACEABLE[Action(action)]
             elif action == Action.GET_FOLDER:
                 self.variables.add(Input(Kind.WORKING_FOLDER))
             elif action in (Action.CREATE, Action.WRITE):
@@ -211,12 +212,12 @@ class _Recorder:
             self._caches.add(path)
             self.files.setdefault(key := Input(Kind.CONTENT, caches[path]), values[key])
         if any(tracing.bytes_sent(each) != sent for each, sent in self.connections.items()):
-            self.unknowable = _UNKNOWABLE[Action.CONNECT]
+            self.untraceable = _UNTRACEABLE[Action.CONNECT]
         gone = {path for path in self._created - created_before if not os.path.lexists(path)}
         self._created -= gone
         self._written -= gone
         if len({key.name for key in self.files}) > MOST_FILES:
-            self.unknowable = f"reads over {MOST_FILES:,} files"
+            self.untraceable = f"reads over {MOST_FILES:,} files"
 
     def outlasts_import(self, event: Event) -> bool:
         """False for a program that has ended, and for a connection that is closed or watched."""
@@ -231,7 +232,7 @@ class _Recorder:
         return connection not in self.connections
 
     def _is_input(self, action: Action, path: bytes) -> bool:
-        if _OF_THE_HOST.match(path) or (action is Action.LOOK and path in self._written):
+        if _SYSTEM_FILE.match(path) or (action is Action.LOOK and path in self._written):
             return False
         if _LIBRARY.match(path) and (
             action is Action.LOOK or _PYTHON.search(path) or _COMPILED.search(path)
@@ -244,7 +245,7 @@ class _Recorder:
         return False
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if self.process is None or self.library_depth:
+        if self.process is None or self.in_library:
             return
         is_listing = event in ("os.listdir", "os.scandir")
         if is_listing and not isinstance(arguments[0], int):
@@ -281,7 +282,7 @@ class _WatchedEnvironment(_PlainEnvironment):  # type: ignore[misc]
 def _note_read(name: str | None) -> None:
     """A name of None stands for going through all variables."""
     frame = _caller(2)
-    while frame.f_back and _package_of(frame) in _PASSING_ON:
+    while frame.f_back and _package_of(frame) in _ENVIRON_WRAPPERS:
         frame = frame.f_back
     if _recorder is None or _package_of(frame) == "shmloader":
         return
@@ -290,7 +291,7 @@ def _note_read(name: str | None) -> None:
         return  # It goes into a module's value, which counts if the function reads that.
     if name is None:
         _recorder.scanning = None if is_own and _recorder.is_call else frame
-        if not _recorder.library_depth:
+        if not _recorder.in_library:
             _recorder.variables.add(Input(Kind.ENVIRONMENT))
     elif frame is not _recorder.scanning and (is_own or not is_incidental(name)):
         note_variable(name)
@@ -317,12 +318,12 @@ def recording(code: Code, *, is_call: bool) -> Iterator[None]:
         # the function too, whoever started it.
         recorder.own_threads |= _threads_named("fsspecIO")
         recorder.own_threads |= {threading.get_native_id(), *(_threads() - threads)}
-        recorder.digest_events(
+        recorder.record_events(
             folder, (threads - recorder.own_threads) | _threads_named("shmloader")
         )
-    if recorder.unknowable:
+    if recorder.untraceable:
         raise SpecError(
-            f"The prepare function {recorder.unknowable}, so a later run cannot tell whether its "
+            f"The prepare function {recorder.untraceable}, so a later run cannot tell whether its "
             "rows are still right. Load what it needs, such as a tokenizer, outside the function; "
             'or name the rows with Prepare(f, key="v1"), and change that key when they would change'
         )
@@ -330,33 +331,36 @@ def recording(code: Code, *, is_call: bool) -> Iterator[None]:
 
 @functools.cache
 def ignore_present_threads() -> None:
-    """For the first task in another framework's process, whose threads have files of their own."""
+    """Stops tracing the threads that exist now, such as those of a Ray worker's own process."""
     _hosts_threads.update(_threads() - {threading.get_native_id()})
 
 
 def is_recording() -> bool:
-    """Not in a forked child, which must leave the tracer to its parent."""
+    """False in a forked child, which must leave the tracer to its parent."""
     return _recorder is not None and _recorder.process == os.getpid()
 
 
 @contextlib.contextmanager
 def library_work() -> Iterator[None]:
-    """For an import, in which a library probes the host in ways that do not decide rows."""
+    """Wraps a library's import, which probes the host in ways that do not affect rows."""
     if (recorder := _importing_recorder()) is None:
         yield
         return
     recorder.collect()
-    recorder.library_depth = 1
+    recorder.in_library = True
     try:
         yield
     finally:
         recorder.collect()
-        recorder.library_depth = 0
+        recorder.in_library = False
 
 
 @contextlib.contextmanager
 def users_import() -> Iterator[None]:
-    """What a module downloads goes into its values, which count if the function reads them."""
+    """Wraps the import of a user's module, which may download.
+
+    What it downloads goes into the module's values, which count if the function reads them.
+    """
     if (recorder := _importing_recorder()) is None:
         yield
         return
@@ -370,11 +374,9 @@ def users_import() -> Iterator[None]:
 def _importing_recorder() -> _Recorder | None:
     """None within a library's import, and in a thread beside which the function itself runs."""
     is_main = threading.current_thread() is threading.main_thread()
-    return (
-        _recorder
-        if _recorder and is_recording() and is_main and not _recorder.library_depth
-        else None
-    )
+    if _recorder and is_recording() and is_main and not _recorder.in_library:
+        return _recorder
+    return None
 
 
 def note_variable(name: str) -> None:
@@ -383,7 +385,7 @@ def note_variable(name: str) -> None:
 
 
 def note_module(file: bytes) -> None:
-    """One that is imported during a call may have been named in data, as in a pickle."""
+    """A module that is imported during a call is an input: data, such as a pickle, may name it."""
     if _recorder is not None and is_recording() and _recorder.is_call:
         _recorder.events.append(Event(Action.READ, file, signature_of(file)))
 
@@ -402,7 +404,7 @@ def have_changed() -> bool:
         return False
     values = Values(_recorder.code)
     is_changed = any(values[key] != value for key, value in _recorder.files.items())
-    return is_changed or _recorder.unknowable is not None
+    return is_changed or _recorder.untraceable is not None
 
 
 def _is_setting_of_library(event: Event) -> bool:

@@ -25,7 +25,7 @@ from . import usercode
 
 
 class Transform:
-    """`code` is what a worker is sent, or else, in the trainer's process, the function itself."""
+    """`code` is a captured function, or with `workers=0`, the function itself."""
 
     def __init__(
         self, code: Code | Callable[..., Any], seed: int, narrows: bool, recipe: Recipe
@@ -37,7 +37,7 @@ class Transform:
         self._ragged = list(recipe.roles)
         self._stacks = [output for output in recipe.dense if output.integers and narrows]
         self.user = (
-            usercode.Loaded(code, "The transform")
+            usercode.LoadedFunction(code, "The transform")
             if isinstance(code, Code)
             else usercode.Function(code)
         )
@@ -51,7 +51,7 @@ class Transform:
     ) -> dict[str, Any]:
         place = f"at epoch {epoch}, step {step}"
         mask = copy.copy(batch.get(MASK))
-        fragile = self._fragile_integers(batch)
+        wide_integers = self._wide_integers(batch)
         given = dict(batch)
         key = make_key(Purpose.TRANSFORM, self._seed, epoch, step, selection.first_row)
         try:
@@ -60,7 +60,7 @@ class Transform:
             if self._code is None and _stops_trainer(error):
                 raise
             raise TransformError(
-                f"The transform raised {type(error).__name__} {place}; mend it, or skip the batch "
+                f"The transform raised {type(error).__name__} {place}; fix it, or skip the batch "
                 "with client.reset(client.epoch, client.step + 1).\n"
                 + usercode.traceback_of(error),
                 code="function_raised",
@@ -74,7 +74,7 @@ class Transform:
                 "return a dict of arrays, keyed by name"
             )
         outputs = {
-            name: self._output(name, value, selection.rows, place, fragile)
+            name: self._output(name, value, selection.rows, place, wide_integers)
             for name, value in _ragged_marked(result, ragged).items()
             if name != MASK or not _is_mask(mask, selection.rows)
         }
@@ -113,7 +113,7 @@ class Transform:
         result: tuple[Any, dict[str, Any]] = self.user.call(seed_sequence(key).spawn(2)[1], run)
         return result
 
-    def _fragile_integers(self, batch: dict[str, Any]) -> NDArray[np.float64]:
+    def _wide_integers(self, batch: dict[str, Any]) -> NDArray[np.float64]:
         """Integers that were stacked with floats, and that narrowing would change if they stay."""
         found = [np.empty(0)]
         for output in self._stacks:
@@ -124,11 +124,16 @@ class Transform:
         return np.concatenate(found)
 
     def _output(
-        self, name: str, value: Any, rows: int | None, place: str, fragile: NDArray[np.float64]
+        self,
+        name: str,
+        value: Any,
+        rows: int | None,
+        place: str,
+        wide_integers: NDArray[np.float64],
     ) -> Any:
         about = f"The transform's output {quoted(name)} {place}"
         if isinstance(value, Unbatched):
-            array = self._output(name, value.array, None, place, fragile)
+            array = self._output(name, value.array, None, place, wide_integers)
             if isinstance(value, RaggedPart) and isinstance(array, np.ndarray):
                 return RaggedPart(array)
             return Unbatched(array)
@@ -150,8 +155,8 @@ class Transform:
             return value
         try:
             dtype = dtype_of(narrowed(value.dtype.name))
-            if len(fragile) and value.dtype == np.float64:
-                cast(value[np.isin(value, fragile)].astype(np.int64), dtype)
+            if len(wide_integers) and value.dtype == np.float64:
+                cast(value[np.isin(value, wide_integers)].astype(np.int64), dtype)
             return cast(value, dtype)
         except ChangedValue as error:
             raise DataError(
@@ -162,7 +167,7 @@ class Transform:
 
 
 def copy_of(batch: dict[str, Any]) -> dict[str, Any]:
-    """One that a transform may change. Arrow arrays cannot be changed."""
+    """A copy that a transform may change. Arrow arrays are immutable, so they are shared."""
     return {name: v.copy() if isinstance(v, np.ndarray) else v for name, v in batch.items()}
 
 

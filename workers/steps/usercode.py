@@ -1,4 +1,10 @@
-"""Loads users' code as it was when their client was made, and calls it."""
+"""Loads users' code as it was when their client was made, whatever has been edited since.
+
+An import hook serves the modules' text from the `Code` that `capture/pickling.py` made. A process
+imports a module once, so the supervisor gives a worker only one version of them. Clients that share
+a worker may still differ in their module settings and environment variables, so those are swapped
+in for each call. Every call is seeded.
+"""
 
 import contextlib
 import functools
@@ -37,21 +43,18 @@ from ..schema.jsontypes import exact_array
 from . import inputs
 from .inputs import environment_of
 
-# MERGED:
-# Gives the user's modules, imported afresh in a worker, the values that they hold in the trainer.
-#
-# Only values that differ are replaced, and only while their own client's code runs.
-
-
 _MISSING = object()
 _MOST_NAMED = 5
 
-# For each value that cannot be carried, its digest when this worker first looked.
+# For each value that cannot be sent, its digest when this worker first looked.
 _as_imported: dict[tuple[str, ...], str] = {}
 
 
 class ModuleSettings:
-    """One client's. Those of any other must be swapped out while it is made."""
+    """The values of one client's modules that differ between the trainer and this worker.
+
+    Any other client's settings must be swapped out while this is constructed.
+    """
 
     def __init__(self, code: Code) -> None:
         self._swaps: list[tuple[Any, str, Any]] = []
@@ -87,13 +90,13 @@ class ModuleSettings:
                 delattr(owner, name)
 
     def _adopt(self, setting: ModuleSetting, owner: Any, maps: MemoryMaps) -> str:
-        """Gives what keeps the function from seeing the trainer's value, if anything does."""
+        """Takes the trainer's value if it differs. Returns why that is impossible, or nothing."""
         place = (setting.module, *setting.owner, setting.name)
-        # A value that can be carried is looked at anew, as an earlier client may have changed it.
+        # A value that can be sent is hashed anew, as an earlier client may have changed it.
         digest = _as_imported.get(place) if setting.obstacle else None
         if digest is None and (own := _get(owner, setting.name)) is not _MISSING:
             with inputs.library_work():
-                digest = value_digest(own, maps, can_be_carried=not setting.obstacle)
+                digest = value_digest(own, maps, can_be_sent=not setting.obstacle)
             if setting.obstacle or type(own) is bool:  # A flag has one only once it is set.
                 _as_imported.setdefault(place, digest)
         if digest == setting.digest:
@@ -112,12 +115,6 @@ def _get(owner: Any, name: str) -> Any:
     return vars(owner).get(name, _MISSING)
 
 
-# MERGED:
-# Loads users' code as it was when their client was made, whatever has been edited since.
-#
-# Modules are imported once a process, so the supervisor gives a worker only one version of them.
-
-
 class _Loader(importlib.machinery.SourceFileLoader):
     """Runs the given text, never cached bytecode, which goes by whole seconds."""
 
@@ -134,13 +131,13 @@ class _Loader(importlib.machinery.SourceFileLoader):
 
 
 class _Finder(importlib.abc.MetaPathFinder):
-    """Serves the trainer's snapshot. It notes the user's other modules, which come from disk."""
+    """Serves the captured modules, and notes the user's other modules, which come from disk."""
 
     def __init__(self) -> None:
         self.code: Code | None = None
         # By name, each module's file and the time at which that was last changed.
         self.from_disk: dict[str, tuple[str, int]] = {}
-        self.withheld: dict[str, ModuleType] = {}
+        self.hidden: dict[str, ModuleType] = {}
         self.seeds = np.random.SeedSequence(0)
         self.loads = 0
         self.settings: ModuleSettings | None = None
@@ -162,7 +159,7 @@ class _Finder(importlib.abc.MetaPathFinder):
         if spec.origin is None:
             return spec
         if not is_users_module(name, spec.origin):
-            return _as_library(spec) if name in _SETUPS or inputs.is_recording() else spec
+            return _as_library(spec) if name in _LIBRARY_SETUPS or inputs.is_recording() else spec
         if (changed_at := os.stat(spec.origin).st_mtime_ns) > self.code.made_at_ns:
             raise ImportError(f"{spec.origin} changed after the client was made; make a new client")
         self.from_disk[name] = (spec.origin, changed_at)
@@ -182,8 +179,8 @@ def _as_library(spec: ModuleSpec) -> ModuleSpec:
     def execute_and_set_up(module: ModuleType) -> None:
         with inputs.library_work():
             execute(module)
-        if spec.name in _SETUPS:
-            _SETUPS[spec.name](sys.modules.get(spec.name, module))
+        if spec.name in _LIBRARY_SETUPS:
+            _LIBRARY_SETUPS[spec.name](sys.modules.get(spec.name, module))
 
     loader.create_module = inputs.library_work()(loader.create_module)
     loader.exec_module = execute_and_set_up
@@ -203,7 +200,7 @@ def _set_up_opencv(cv2: ModuleType) -> None:
 
 
 #: What is done to a library once it is imported, which may be in the middle of a batch.
-_SETUPS: dict[str, Callable[[ModuleType], None]] = {
+_LIBRARY_SETUPS: dict[str, Callable[[ModuleType], None]] = {
     "torch": lambda _: reach.seed_torch(_finder.seeds),
     "tokenizers": _set_up_tokenizers,
     "cv2": _set_up_opencv,
@@ -235,7 +232,7 @@ class Function:
         return self.call(seeds, run)
 
 
-class Loaded(Function):
+class LoadedFunction(Function):
     """A client's function in a worker, with that client's environment and modules' values."""
 
     def __init__(self, code: Code, role: str) -> None:
@@ -284,24 +281,24 @@ class Loaded(Function):
             return self._unpickle()
 
     def _unpickle(self) -> Any:
-        _use(None)
+        _use_settings(None)
         for name in self._code.submodules:
             with contextlib.suppress(Exception):  # The function may not use it after all.
                 importlib.import_module(name)
         self._settings = ModuleSettings(self._code)
-        _use(self._settings)
+        _use_settings(self._settings)
         return pickle.loads(self._code.pickle)
 
     @contextlib.contextmanager
     def _entered(self) -> Iterator[None]:
-        """Turn to this client's code, and hide from it the modules that are newer than it is."""
+        """Switches to this client's code, and hides the modules that are newer than the client."""
         if _finder.code is not (code := self._code):
             _finder.code = code
             sys.argv[:] = map(os.fsdecode, code.argv or [b""])
-            sys.modules.update(_finder.withheld)
+            sys.modules.update(_finder.hidden)
             newer = [name for name, (_, at) in _finder.from_disk.items() if at > code.made_at_ns]
-            _finder.withheld = {n: sys.modules.pop(n) for n in newer if n in sys.modules}
-            _use(self._settings)
+            _finder.hidden = {n: sys.modules.pop(n) for n in newer if n in sys.modules}
+            _use_settings(self._settings)
             for file, text in (*code.modules.values(), *code.scripts.items()):
                 _show_in_tracebacks(os.fsdecode(file), text)
         # Only for the call, since the worker also reads for clients with other credentials.
@@ -313,7 +310,7 @@ class Loaded(Function):
 
 
 def _set_variables(values: dict[bytes, bytes | None]) -> dict[bytes, bytes | None]:
-    """Gives the values that they had."""
+    """Sets or unsets environment variables, and returns their earlier values."""
     before = {name: os.environb.pop(name, None) for name in values}
     os.environb.update({name: value for name, value in values.items() if value is not None})
     if b"TZ" in values:
@@ -326,7 +323,7 @@ def _show_in_tracebacks(file: str, text: bytes) -> None:
     linecache.cache[file] = (lambda: text.decode(errors="replace"),)
 
 
-def _use(settings: ModuleSettings | None) -> None:
+def _use_settings(settings: ModuleSettings | None) -> None:
     for each in (_finder.settings, settings):
         if each is not None:
             each.swap()
@@ -355,17 +352,13 @@ def _spec(name: str, file: str, text: bytes) -> ModuleSpec | None:
     return importlib.util.spec_from_file_location(name, file, loader=_Loader(name, file, text))
 
 
-# MERGED:
-# Runs the user's `prepare` on one table: seeded, and with its result made a table.
-
-
 class PrepareCall:
-    """If it `is_traced`, all that the function reads is recorded in `inputs`."""
+    """Runs `prepare` on a table. If it `is_traced`, all that it reads is recorded in `inputs`."""
 
     def __init__(self, code: Code, *, is_traced: bool) -> None:
         self._code, self._is_traced = code, is_traced
         with self._recording(is_call=False):
-            self._loaded = Loaded(code, "prepare")
+            self._loaded = LoadedFunction(code, "prepare")
         if is_traced and "hash" in self._loaded.reach.words:
             inputs.note_variable("PYTHONHASHSEED")
 
@@ -384,7 +377,7 @@ class PrepareCall:
             result = self._loaded.call(seed_sequence(key), lambda _: self._loaded.function(table))
         except BaseException as error:
             raise TransformError(
-                f"prepare raised {type(error).__name__} on {place}; mend it, or have it drop the "
+                f"prepare raised {type(error).__name__} on {place}; fix it, or have it drop the "
                 f"rows that it cannot handle.\n{traceback_of(error)}",
                 code="function_raised",
             ) from None
