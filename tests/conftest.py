@@ -23,7 +23,24 @@ os.environ.pop("SHMLOADER_STORE", None)
 SETTLE_SECONDS = 5
 
 #: Tests of logic, whose clients get the pool of `support/pool.py`. The marks below override this.
-IN_PROCESS = ("workers/listing/test_listing.py", "workers/schema")
+IN_PROCESS = (
+    "cli/test_explanations.py",
+    "cli/test_loose_files.py",
+    "cli/test_sorting.py",
+    "client/test_balance.py",
+    "client/test_buckets.py",
+    "client/test_drift.py",
+    "client/test_global.py",
+    "client/test_masking.py",
+    "client/test_mix.py",
+    "client/test_pack.py",
+    "client/test_pack_whole.py",
+    "client/test_position.py",
+    "order",
+    "workers/collate",
+    "workers/listing/test_listing.py",
+    "workers/schema",
+)
 
 
 def pytest_addoption(parser):
