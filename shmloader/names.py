@@ -9,6 +9,7 @@ Number: TypeAlias = bool | int | float
 MASK = "_mask"
 FILE = "_file"
 ROW = "_row"
+SOURCE = "_source"
 SEGMENT_IDS = "segment_ids"
 POSITIONS = "positions"
 

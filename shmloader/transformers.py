@@ -27,7 +27,7 @@ from shmloader.integrations.hf_steps import (
     pads_left,
 )
 from shmloader.integrations.masks import without_masked_rows
-from shmloader.names import FILE, POSITIONS, ROW, SEGMENT_IDS
+from shmloader.names import FILE, POSITIONS, ROW, SEGMENT_IDS, SOURCE
 from shmloader.spec import Spec
 from shmloader.torch import DataLoader
 
@@ -55,7 +55,7 @@ def inputs(
     checks.choice("pad_side", pad_side, ("right", "left"))
     traits = ModelTraits(model)
     given, rows = without_masked_rows(hf_inputs.widened(dict(batch), traits))
-    unused = {FILE, ROW}
+    unused = {FILE, ROW, SOURCE}
     if hf_inputs.looks_packed(given) and SEGMENT_IDS not in traits.named:
         result = hf_inputs.packed_inputs(given, traits, attend_across_documents)
         if model is not None and not attend_across_documents and not hf_inputs.has_own_mask(given):

@@ -27,11 +27,13 @@ from shmloader.system.credentials import pickled_storage
 from .classes import decodes_files, with_labels
 from .columns import (
     Columns,
+    adds_source_names,
     delivered_renames,
     keys_read,
     pickled_filter,
     resolve,
     wanted_names,
+    with_source_names,
 )
 from .convert import ConvertStep
 from .count import CountStep, cut_ranges, first_readable
@@ -157,14 +159,16 @@ class _Builder:
             for each in zip(sources, labelled.listings, self.prepares, strict=True)
         ]
 
-        resolution = resolve(workers, spec, [each.files for each in pipelines], filter, storage)
+        whole = [each.files for each in pipelines]
+        resolution = resolve(workers, spec, with_source_names(spec, whole), filter, storage)
         recipe = replace(resolution.recipe, filter=filter, storage=storage)
         for each in pipelines:
             if not (filter or each.files.drops_rows):
                 each.other_tables.check()
 
         # The split comes after resolving, since what a column is like must not depend on the part.
-        ranges = self._cut([each.split() for each in pipelines], resolution.sizings, recipe)
+        parts = with_source_names(spec, [each.split() for each in pipelines])
+        ranges = self._cut(parts, resolution.sizings, recipe)
         ranges = list(map(CountStep(context, recipe).apply, ranges))
         for each in pipelines:
             if each.other_tables.paths:  # A filter may have dropped all their rows.
@@ -179,7 +183,9 @@ class _Builder:
             recipe,
             resolution.host_types,
             ranges,
-            _data_digests(spec, [source.metadata for source in ranges], recipe),
+            _data_digests(
+                spec, [source.metadata for source in ranges], recipe, adds_source_names(spec, whole)
+            ),
             context.store,
             steps,
             Origin(context, listings, is_split, labelled.state_advice, self.rebuild),
@@ -224,11 +230,13 @@ class _Builder:
         ]
 
 
-def _data_digests(spec: Spec, all_metadata: list[FileMetadata], recipe: Recipe) -> dict[int, str]:
-    """A stored format: states hold these."""
+def _data_digests(
+    spec: Spec, all_metadata: list[FileMetadata], recipe: Recipe, has_source_names: bool
+) -> dict[int, str]:
+    """A stored format: states hold these. Asking for "_source" must not change them."""
     files = (
         [
-            (*_content(file, footer), file.partition)
+            (*_content(file, footer), file.partition[:-1] if has_source_names else file.partition)
             + (file.table_metadata.content if file.table_metadata else ())
             + tuple(delivered_renames(file, recipe))
             for file, footer in zip(found.files, found.footers, strict=True)

@@ -7,13 +7,14 @@ of another table; and `keys_read` says which keys of JSON are worth storing.
 import dataclasses
 import os
 import pickle
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from shmloader.errors import DataError, SpecError
+from shmloader.names import SOURCE
 from shmloader.protocol import requests
 from shmloader.protocol.recipe import (
     FieldPath,
@@ -282,6 +283,25 @@ def wanted_names(spec: Spec) -> list[str] | None:
     return None if outputs is None else [name for each in outputs.values() for name in each.names]
 
 
+def adds_source_names(spec: Spec, all_metadata: list[FileMetadata]) -> bool:
+    """Whether an output reads "_source", and no folder's name gives that."""
+    is_wanted = SOURCE in (wanted_names(spec) or ())
+    return is_wanted and not any(SOURCE in each.partitions for each in all_metadata)
+
+
+def with_source_names(spec: Spec, all_metadata: list[FileMetadata]) -> list[FileMetadata]:
+    """Each source's name in its `Mix`, or else its index there, as one more partition value."""
+    if not adds_source_names(spec, all_metadata):
+        return all_metadata
+    mix, named = mix_of(spec), []
+    for index, each in zip(mix.beginnings, all_metadata, strict=True):
+        name, kind = (mix.names[index], "string") if mix.names else (index, "int64")
+        files = [replace(file, partition=(*file.partition, (SOURCE, name))) for file in each.files]
+        partitions = each.partitions | {SOURCE: kind}
+        named.append(dataclasses.replace(each, files=files, partitions=partitions))
+    return named
+
+
 def delivered_renames(file: File, recipe: Recipe) -> list[FieldPath]:
     """The file's own spellings of what is delivered. Release 0.2.0 gave nulls for these."""
     if not file.renames:
@@ -292,18 +312,6 @@ def delivered_renames(file: File, recipe: Recipe) -> list[FieldPath]:
         for stored, _ in file.renames
         if any(path[: len(stored)] == _folded(stored)[: len(path)] for path in folded)
     ]
-
-
-def state_advice(all_metadata: Iterable[FileMetadata], recipe: Recipe) -> str:
-    paths = (
-        path for each in all_metadata for f in each.files for path in delivered_renames(f, recipe)
-    )
-    if (path := next(paths, None)) is None:
-        return ""
-    return (
-        f" Release 0.2.0 gave nulls where a file spells a column {quoted('.'.join(path))}; a state "
-        "from it loads if columns names each spelling, or neither."
-    )
 
 
 def keys_read(spec: Spec, source: Source) -> Keys:

@@ -375,7 +375,8 @@ class Recipe(Record, frozen=True):
     @property
     def paths(self) -> list[FieldPath]:
         """The columns that the outputs are made from."""
-        paths = [path for output in (*self.dense, *self.host) for path in output.sources]
+        outputs: list[Dense | Host] = [*self.dense, *self.host]
+        paths = [path for output in outputs for path in output.sources]
         return paths + [column.source for column in (self.tokens.columns if self.tokens else ())]
 
     @property

@@ -11,7 +11,7 @@ import pytest
 from order import reference
 from order.reference import random_documents, read_ranks, take, write_documents
 
-from shmloader import Client, Column, DataError, Pack, Spec, SpecError, StateError
+from shmloader import Client, Column, DataError, Mix, Pack, Spec, SpecError, StateError
 from support.reading import spoil
 
 
@@ -201,6 +201,28 @@ def test_a_document_of_only_its_eos_is_a_segment_with_a_value(tmp_path):
     spec = Spec(tmp_path, 2, columns=["tokens", "_row"], pack=Pack("tokens", 5, eos=1))
     with Client(replace(spec, transform=lambda batch: batch), output="numpy") as client:
         assert next(iter(client))["_row"].to_pylist() == [[0, 1, 3], [3]]
+
+
+@pytest.mark.in_process
+@pytest.mark.parametrize(
+    ("is_named", "weights"), [(True, [0, 2, 1]), (False, [0, 2, 1]), (True, "size")]
+)
+def test_each_segment_names_its_source_and_the_stream_stays_the_same(tmp_path, is_named, weights):
+    paths = [write_documents(tmp_path / f"{n}.parquet", [[n] * 3] * 40) for n in range(3)]
+    mix = Mix(dict(zip("xyz", paths, strict=True)) if is_named else paths, weights)
+    plain = Spec(mix, 4, pack=Pack("tokens", 7), steps_per_epoch=9, shuffle=True).split([0.7, 0.3])[
+        0
+    ]
+    with Client(plain, output="numpy") as client:
+        state, expected = client.state_dict(), [batch["tokens"].tolist() for batch in client]
+    with Client(replace(plain, columns=["_source"]), output="numpy") as client:
+        client.load_state_dict(state)
+        batches = list(client)
+    assert [batch["tokens"].tolist() for batch in batches] == expected
+    for batch in batches:
+        firsts = [row[at == 0] for row, at in zip(batch["tokens"], batch["positions"], strict=True)]
+        names = [["xyz"[n] if is_named else n for n in row] for row in firsts]
+        assert batch["_source"].to_pylist() == names
 
 
 def test_a_column_that_is_not_packed_takes_no_options():

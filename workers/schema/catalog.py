@@ -32,7 +32,7 @@ from .arrays import (
     plain_type,
 )
 from .jsontypes import AS_JSON, agree, is_flat, is_mixed, number_range, suits_json
-from .unify import Clash, Dims, Route, blanked, dims_of, unify, with_element
+from .unify import Clash, Dims, Route, blanked, clash_of, dims_of, has_values, unify, with_element
 
 _ABOUT_THE_ROW = {FILE: pa.string(), ROW: pa.int64()}
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
@@ -123,7 +123,7 @@ class SchemaFiles:
                 self._add((*path, field.name), field.type)
 
     def _has(self, file: IndexedFile, path: FieldPath, route: Route) -> bool:
-        return any(_has_values(column, route) for column in self._column(file, path))
+        return any(has_values(column, route) for column in self._column(file, path))
 
     def _column(self, file: IndexedFile, path: FieldPath) -> Iterator[Any]:
         for group, rows in enumerate(self._reader.open(file).rows):
@@ -133,19 +133,6 @@ class SchemaFiles:
             except Corruption:
                 if not self.masks:
                     raise
-
-
-def _has_values(column: Any, route: Route) -> bool:
-    column = decoded(column)
-    if is_blank(column) or not route:
-        return not is_blank(column)
-    if isinstance(route[0], str):
-        below = column.field(column.type.get_field_index(route[0]))
-    else:
-        below = list_parts(column)[1]
-        if pa.types.is_map(column.type) and len(below):
-            below = below.field(route[0])
-    return _has_values(below, route[1:])
 
 
 #: A column's type in the files of one schema, or in the folder names of a source.
@@ -331,7 +318,7 @@ class Catalog:
 
     def _settle(self, path: FieldPath, earlier: list[_FoundType], last: _FoundType) -> None:
         """Blank a type that clashes but has no values, since writers guess those; or raise."""
-        routes = ((other, _clash(other[0], last[0])) for other in earlier)
+        routes = ((other, clash_of(other[0], last[0])) for other in earlier)
         other, route = next((pair for pair in routes if pair[1] is not None), (earlier[-1], ()))
         assert route is not None
         places, sources = [], set()
@@ -406,14 +393,6 @@ class Catalog:
             f"Column {quoted(name)} is not in {place}; {suggest(name, known)}{remedy}",
             code="unknown_column",
         )
-
-
-def _clash(first: Any, second: Any) -> Route | None:
-    try:
-        unify(first, second)
-    except Clash as clash:
-        return clash.route
-    return None
 
 
 class Sources:
@@ -559,4 +538,4 @@ def _values_a_row(files: SchemaFiles, path: FieldPath) -> int:
         return 0
     if leaves[0] in files.measures:
         return files.variant.lengths[files.measures[leaves[0]]]
-    return files.flat_schema.leaves[leaves[0]].repeats
+    return int(files.flat_schema.leaves[leaves[0]].repeats)

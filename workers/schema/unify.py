@@ -5,7 +5,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
-from .arrays import is_list
+from .arrays import decoded, is_blank, is_list, list_parts
 
 #: A way into a type: a struct's field by its name, and another type's child by its number.
 Route = tuple[str | int, ...]
@@ -54,6 +54,29 @@ def unify(first: Any, second: Any, route: Route = ()) -> Any:
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
     except pa.ArrowException:
         raise Clash(route) from None
+
+
+def clash_of(first: Any, second: Any) -> Route | None:
+    """Where the two types clash, if they do."""
+    try:
+        unify(first, second)
+    except Clash as clash:
+        return clash.route
+    return None
+
+
+def has_values(column: Any, route: Route) -> bool:
+    """Whether an array has more than nulls at the end of `route`."""
+    column = decoded(column)
+    if is_blank(column) or not route:
+        return not is_blank(column)
+    if isinstance(route[0], str):
+        below = column.field(column.type.get_field_index(route[0]))
+    else:
+        below = list_parts(column)[1]
+        if types.is_map(column.type) and len(below):
+            below = below.field(route[0])
+    return has_values(below, route[1:])
 
 
 def children(kind: Any) -> dict[str | int, Any]:
