@@ -22,6 +22,7 @@ from shmloader import (
 )
 from support.converting import archive, lines
 from support.data import public_data
+from support.errors import raises_code
 from support.reading import batches, read, write
 from support.serving import serving_files
 
@@ -184,7 +185,7 @@ def test_errors_say_what_to_do_about_columns_before_and_after_prepare(tmp_path):
     with pytest.raises(SpecError, match=r'choose from "id", "meta"$'):
         batches(tmp_path, columns=["absent"])
     prepare = Prepare(lambda table: {"n": table["id"]}, columns=["id"])
-    with pytest.raises(SpecError, match='"id" is not in what prepare returned'):
+    with raises_code("unknown_column"):
         batches(tmp_path, prepare=prepare, filter=[("id", ">", 1)])
 
 

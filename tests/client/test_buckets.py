@@ -19,6 +19,7 @@ from shmloader import (
     SpecError,
     StateError,
 )
+from support.errors import raises_code
 from support.reading import batches, spoil, write
 
 SIZES = np.minimum(np.random.default_rng(0).lognormal(2, 1, 700), 70).astype(int).tolist()
@@ -192,7 +193,7 @@ def test_steps_per_epoch_moves_only_the_ends_of_epochs(folder, shuffle, remainde
 
 def test_steps_per_epoch_makes_no_batches_where_no_bucket_has_any(folder):
     spec = Spec(folder, 1000, buckets=Buckets("id", [700]), remainder="drop", steps_per_epoch=3)
-    with pytest.raises(SpecError, match="no batch to repeat"):
+    with raises_code("no_batches"):
         read_ranks(spec, 1, 1)
     none = Buckets("id", [0.5], overlong="drop")
     with pytest.raises(SpecError, match="is empty"):

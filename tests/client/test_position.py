@@ -19,6 +19,7 @@ from shmloader import (
     TransformError,
 )
 from support.data import ids, write_shards
+from support.errors import raises_code
 
 STEPS = 10
 
@@ -238,7 +239,7 @@ def test_a_client_cannot_be_duplicated(client, duplicate):
 def test_an_epoch_with_no_batch_is_empty_and_cannot_be_repeated(shards):
     with Client(Spec(shards, 2000, remainder="drop"), output="numpy") as client:
         assert (len(client), list(client), list(client)) == (0, [], [])
-        with pytest.raises(SpecError, match="no batch"):
+        with raises_code("no_batches"):
             client.repeat()
 
 

@@ -13,6 +13,7 @@ from pyarrow import feather
 
 from shmloader import Client, DataError, Spec, SpecError
 from support.data import public_data, table, write_shards
+from support.errors import raises_code
 from support.processes import run_script
 from support.reading import (
     assert_reads_as,
@@ -360,5 +361,5 @@ def test_masking_needs_one_readable_row(tmp_path):
 
 def test_masking_does_not_hide_a_null(tmp_path):
     write(tmp_path / "a.parquet", {"n": [1, None]}, row_group_size=1)
-    with pytest.raises(DataError, match="has a null"):
+    with raises_code("null_value"):
         read(tmp_path, on_error="mask")

@@ -9,12 +9,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shmloader import DataError
 from shmloader.workers.formats.parquet import shard
 from shmloader.workers.native import kernels
 from shmloader.workers.reading import cache
 from shmloader.workers.schema.arrays import conform, plain_type
 from shmloader.workers.storage.handle import Corruption, LocalHandle
+from support.errors import raises_code
 from support.pieces import ranges_of, reader_of, values_of
 from support.reading import write, write_ipc
 
@@ -167,7 +167,7 @@ def test_a_file_is_read_on_only_if_its_content_is_the_same(tmp_path, change, row
         if change in ("chmod", "linked") or (reader is parked and rows == 100):
             assert values_of(reader, second, "x") == list(range(rows // 2, rows))
         else:
-            with pytest.raises(DataError, match="was changed after it was listed"):
+            with raises_code("file_changed"):
                 values_of(reader, second, "x")
 
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 
 from shmloader import Client, Column, DataError, Spec, SpecError
+from support.errors import raises_code
 from support.reading import batches, read, write, write_ipc
 
 
@@ -166,7 +167,7 @@ def test_a_cast_that_would_change_a_value_is_an_error(load, value, dtype):
 def test_a_float_that_was_asked_for_rounds_but_never_overflows(load, tmp_path, value, dtype):
     assert load([257.1], dtype=dtype).astype(float).item() == pytest.approx(257.1, rel=0.01)
     assert np.isnan(load([math.nan], dtype=dtype)).all()
-    with pytest.raises(DataError, match=f"which {dtype} would change"):
+    with raises_code("lossy_cast"):
         load([value], dtype=dtype)
     with pytest.raises(SpecError, match="cannot hold fill"):
         batches(tmp_path, columns={"v": Column("v", dtype=dtype, fill=value)})
@@ -293,7 +294,7 @@ def test_a_decimal_becomes_the_nearest_float_at_any_scale(load, kind):
     ],
 )
 def test_a_narrow_float_never_saturates_or_loses_a_special_value(load, value, dtype):
-    with pytest.raises(DataError, match=f"which {dtype} would change"):
+    with raises_code("lossy_cast"):
         load([value], dtype=dtype)
 
 
@@ -301,7 +302,7 @@ def test_a_float_without_nan_rounds_and_needs_a_fill(load):
     found = load([6.9, -0.4, None], dtype="float4_e2m1fn", fill=2)
     assert found.astype(float).tolist() == [6, -0.5, 2]
     assert load([4.0, None], dtype="float8_e8m0fnu", fill=2).astype(float).tolist() == [4, 2]
-    with pytest.raises(DataError, match="has a null"):
+    with raises_code("null_value"):
         load([1.0, None], dtype="float4_e2m1fn")
 
 

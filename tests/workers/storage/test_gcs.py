@@ -10,6 +10,7 @@ import pytest
 
 from shmloader import Client, DataError, Spec
 from support.data import ids, table
+from support.errors import raises_code
 from support.reading import read
 from support.serving import parquet, send_file, serving
 
@@ -50,7 +51,7 @@ def test_only_ranges_are_fetched_and_only_a_new_generation_is_a_change(gcs):
     assert {bool(span) for _, path, span in gcs.requests if "alt=media" in path} == {True}
     with Client(SPEC, output="numpy", storage_options=gcs.options) as client:
         gcs.version = 2
-        with pytest.raises(DataError, match="was changed"):
+        with raises_code("file_changed"):
             for _ in range(20):
                 ids(client)
 

@@ -11,6 +11,7 @@ import pytest
 
 from shmloader import Client, DataError, Spec
 from support.data import ids, table
+from support.errors import raises_code
 from support.reading import read
 from support.serving import parquet, send_file, serving_files
 
@@ -115,7 +116,7 @@ def test_a_change_that_a_coarse_validator_hides_is_noticed(web, validator):
     web.files["/d/a.parquet"], url = versions[0], f"{web.url}/d/a.parquet"
     with Client(Spec(url, 10), output="numpy") as client:
         web.files["/d/a.parquet"] = versions[1]
-        with pytest.raises(DataError, match="was changed"):
+        with raises_code("file_changed"):
             for _ in range(20):
                 assert ids(client) == list(range(10))
         assert read(url)["id"] == list(range(10, 20))

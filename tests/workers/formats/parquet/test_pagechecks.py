@@ -27,6 +27,7 @@ from shmloader.workers.storage.handle import Corruption, LocalHandle
 from shmloader.workers.storage.remote import service_for
 from shmloader.workers.storage.service import threads
 from support.data import public_data
+from support.errors import raises_code
 from support.pieces import ranges_of, reader_of, values_of
 from support.reading import write
 from support.serving import serving_files, start_session_threads
@@ -276,7 +277,7 @@ def test_a_client_raises_for_a_refused_page_or_masks_all_its_rows(tmp_path, prep
     with Client(spec, **options) as client:
         assert sum(int(batch["_mask"].sum()) for batch in client) == 1
     spec = Spec(folder, 300, prepare=prepare)
-    with pytest.raises(DataError, match="is corrupt"), Client(spec, **options) as client:
+    with raises_code("corrupt_file"), Client(spec, **options) as client:
         next(iter(client))
 
 
