@@ -1,12 +1,14 @@
-"""Short hashes: of large values, and of this release's source."""
+"""Short hashes: of large values, and of this copy of shmloader's source.
+
+The second lets processes of different releases refuse each other. Messages are positional, and what
+a worker makes of a recipe lies in all of its code, so it covers the whole source, and nobody has to
+remember to raise it. It is in no key of the store.
+"""
 
 import hashlib
 import importlib.util
 import os
 from collections.abc import Iterable
-
-# MERGED:
-# Short hashes, by which large things are named and compared.
 
 
 def short_digest(parts: Iterable[bytes]) -> str:
@@ -15,13 +17,6 @@ def short_digest(parts: Iterable[bytes]) -> str:
         hasher.update(len(part).to_bytes(8, "little"))
         hasher.update(part)
     return hasher.hexdigest()
-
-
-# MERGED:
-# Names this very copy of shmloader, so that processes of different releases refuse each other.
-#
-# Messages are positional, and what a worker makes of a recipe lies in all of its code. So the name is
-# a hash of the whole source, which nobody has to remember to raise.
 
 
 def _source_digest() -> bytes:

@@ -1,1 +1,1 @@
-"""Where a file's bytes come from. `handle.Handle` is the interface."""
+"""Where bytes come from: local and remote files, and the entries of the store."""

@@ -1,4 +1,9 @@
-"""The services that `pyarrow.fs` speaks to: S3, GCS, Azure and HDFS."""
+"""The services that `pyarrow.fs` speaks to: S3, GCS, Azure and HDFS.
+
+`ArrowService` is all that Azure and HDFS need. `S3` adds a bucket's region, and credentials that
+can be renewed. On GCS a file's version is its generation. There pyarrow starts a download of the
+whole of each object that it opens, so `Gcs` requests ranges directly wherever it can get a token.
+"""
 
 import configparser
 import contextlib
@@ -7,7 +12,6 @@ import functools
 import importlib
 import json
 import os
-import re
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -21,9 +25,12 @@ from shmloader.text import quoted, shown
 
 from .http import HttpClient, HttpFile, Response, Server, proxy_options
 from .service import (
+    Cause,
+    Diagnosis,
     FileInfo,
     RemoteFile,
     Service,
+    diagnose,
     in_thread,
     keep_secret,
     result_of,
@@ -31,8 +38,38 @@ from .service import (
     version_in,
 )
 
-# MERGED:
-# Services that `pyarrow.fs` speaks to: Azure and HDFS, and what S3 and GCS build on.
+_ALIASES = {
+    "key": "access_key",
+    "secret": "secret_key",
+    "token": "session_token",
+    "anon": "anonymous",
+    "endpoint_url": "endpoint_override",
+    "endpoint": "endpoint_override",
+    "region_name": "region",
+    "aws_access_key_id": "access_key",
+    "aws_secret_access_key": "secret_key",
+    "aws_session_token": "session_token",
+    "aws_region": "region",
+}
+_KEYS = ("access_key", "secret_key", "session_token")
+_CONNECT_SECONDS = 10.0
+_JUST_RENEWED_SECONDS = 1.0
+#: Each setting's variable, and its value without that.
+_PROFILE_SETTINGS = {
+    "profile": ("AWS_PROFILE", "default"),
+    "config_file": ("AWS_CONFIG_FILE", "~/.aws/config"),
+    "credentials_file": ("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
+}
+_PROFILE_KEYS = {
+    "aws_access_key_id": "access_key",
+    "aws_secret_access_key": "secret_key",
+    "aws_session_token": "session_token",
+}
+_PROFILE_LOCATION = {"region": "region", "endpoint_url": "endpoint_override"}
+
+_SCOPE = "https://www.googleapis.com/auth/devstorage.read_only"
+#: Files whose readers know gzip by its first bytes.
+_READ_COMPRESSED = (".jsonl", ".ndjson", ".json", ".tar", ".tgz", ".gz")
 
 
 class ArrowService(Service):
@@ -153,41 +190,6 @@ def _hdfs_options(origin: str) -> dict[str, Any]:
     return {"host": host, "port": parts.port or 0, **user}
 
 
-# MERGED:
-# S3: which region and credentials a bucket is read with, and renewing them.
-
-
-_ALIASES = {
-    "key": "access_key",
-    "secret": "secret_key",
-    "token": "session_token",
-    "anon": "anonymous",
-    "endpoint_url": "endpoint_override",
-    "endpoint": "endpoint_override",
-    "region_name": "region",
-    "aws_access_key_id": "access_key",
-    "aws_secret_access_key": "secret_key",
-    "aws_session_token": "session_token",
-    "aws_region": "region",
-}
-_KEYS = ("access_key", "secret_key", "session_token")
-_TRUE_REGION = re.compile(r"bucket is located in '([\w-]+)'")
-_CONNECT_SECONDS = 10.0
-_JUST_RENEWED_SECONDS = 1.0
-#: Each setting's variable, and its value without that.
-_PROFILE_SETTINGS = {
-    "profile": ("AWS_PROFILE", "default"),
-    "config_file": ("AWS_CONFIG_FILE", "~/.aws/config"),
-    "credentials_file": ("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
-}
-_PROFILE_KEYS = {
-    "aws_access_key_id": "access_key",
-    "aws_secret_access_key": "secret_key",
-    "aws_session_token": "session_token",
-}
-_PROFILE_LOCATION = {"region": "region", "endpoint_url": "endpoint_override"}
-
-
 class S3(ArrowService):
     """`ambient` is what the trainer's environment says, which the options override."""
 
@@ -217,23 +219,22 @@ class S3(ArrowService):
         self._lock, self._renewed_at = threading.Lock(), -float("inf")
         self._connect()
 
-    def renew(self, refusal: Exception) -> bool:
+    def renew(self, refusal: Diagnosis) -> bool:
         """Go to the region that S3 names, or read the credentials again, which may have expired."""
-        return result_of(in_thread(lambda: self._renew(str(refusal))))
+        return result_of(in_thread(lambda: self._renew(refusal)))
 
-    def _renew(self, said: str) -> bool:
+    def _renew(self, refusal: Diagnosis) -> bool:
         with self._lock:
-            is_elsewhere = "HTTP status 301" in said or bool(_TRUE_REGION.search(said))
-            if is_elsewhere and not _TRUE_REGION.search(said):
+            is_elsewhere, region = refusal.cause is Cause.MOVED, refusal.region
+            if is_elsewhere and not region:
                 try:  # pyarrow passes the region on only for some kinds of request.
                     self.system.get_file_info(self.path(self._origin))
                 except OSError as error:
-                    said = str(error)
-            region = _TRUE_REGION.search(said)
+                    region = diagnose(error).region
             # Many requests are refused at once, and one renewal serves them all.
             is_due = time.monotonic() - self._renewed_at > _JUST_RENEWED_SECONDS
-            if region and region[1] != self._options.get("region"):
-                self._options["region"] = region[1]
+            if region and region != self._options.get("region"):
+                self._options["region"] = region
                 self._connect()
             elif is_due and not self._has_fixed_keys:
                 self._connect()
@@ -255,7 +256,7 @@ class S3(ArrowService):
             except (OSError, ValueError) as error:
                 if usual:  # A private network may reach no other region.
                     return usual
-                if "not found" in str(error):
+                if diagnose(error).cause is Cause.MISSING:
                     raise SpecError(
                         f"{shown(origin)} does not exist; check the URL", code="no_files"
                     ) from None
@@ -338,18 +339,6 @@ class Profile:
 
 def _renamed(values: dict[str, str], names: dict[str, str]) -> dict[str, str]:
     return {new: values[old] for old, new in names.items() if values.get(old)}
-
-
-# MERGED:
-# Google Cloud Storage, where a file's version is its generation.
-#
-# pyarrow lists. It also starts a download of the whole of each object that it opens, so ranges are
-# requested directly wherever a token for that can be had.
-
-
-_SCOPE = "https://www.googleapis.com/auth/devstorage.read_only"
-#: Files whose readers know gzip by its first bytes.
-_READ_COMPRESSED = (".jsonl", ".ndjson", ".json", ".tar", ".tgz", ".gz")
 
 
 class _GzipEncoded(Exception):

@@ -1,4 +1,8 @@
-"""Opens, lists and looks up files, local or remote alike."""
+"""Opens, lists and looks up files, local or remote alike.
+
+In a listing or a look-up, what does not exist is no error. Any other failure, a refusal included,
+is a `DataError`. Remote code is imported late, since most runs never need it.
+"""
 
 import os
 import stat
@@ -11,8 +15,7 @@ from shmloader.text import is_url, shown, size_text
 from .cache import StoredHandle
 from .handle import Handle, LocalHandle, stamp_of
 
-# MERGED:
-# Opens a listed file, wherever it is.
+_SMALL_BYTES = 64 << 20
 
 
 def open_file(file: File, storage: bytes) -> Handle:
@@ -23,15 +26,6 @@ def open_file(file: File, storage: bytes) -> Handle:
 
         return RemoteHandle(file, storage)
     return LocalHandle(file)
-
-
-# MERGED:
-# Looks around a source, local or remote alike: what one folder holds, and a small file's bytes.
-#
-# What does not exist is no fault here. Any other failure, a refusal included, is a `DataError`.
-
-
-_SMALL_BYTES = 64 << 20
 
 
 class Child(NamedTuple):

@@ -1,4 +1,8 @@
-"""Reading byte ranges of a listed file, and noticing when it has changed."""
+"""Reading byte ranges of a listed file, and noticing when it has changed.
+
+`Handle` is the interface, and `files.open_file` picks its class. `LocalHandle` reads this machine's
+file systems, and `JoinedRanges` lets pyarrow read through any handle.
+"""
 
 import contextlib
 import mmap
@@ -14,8 +18,8 @@ from shmloader.text import shown
 
 from ..monitor import stage
 
-# MERGED:
-# Reading ranges of a listed file, local or remote, and noticing when it has changed.
+#: So much of a file's end is in its digest, which thus covers all of a file that is no larger.
+TAIL_BYTES = 64 << 10
 
 
 class Corruption(DataError):
@@ -97,14 +101,6 @@ class Handle:
 
     def _read(self, offset: int, size: int) -> Any:
         raise AssertionError("a subclass reads")
-
-
-# MERGED:
-# Files on this machine's own file systems.
-
-
-#: So much of a file's end is in its digest, which thus covers all of a file that is no larger.
-TAIL_BYTES = 64 << 10
 
 
 def stamp_of(status: os.stat_result) -> str:
@@ -197,10 +193,6 @@ class LocalHandle(Handle):
             f"{self.name} cannot be read ({error.strerror}); check its permissions and its disk",
             code="unreadable_file",
         )
-
-
-# MERGED:
-# Lets pyarrow read through a `Handle`.
 
 
 class JoinedRanges:

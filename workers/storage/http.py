@@ -1,4 +1,12 @@
-"""HTTP requests and ranges, for web servers, the Hub and GCS."""
+"""HTTP requests and byte ranges, for web servers, the Hub and GCS.
+
+fsspec's session can make any request, and takes its `storage_options`. But it copies a body twice
+more, in small steps, which costs nearly half as much as decoding it. So `HttpClient` sends plain
+requests for ranges over kept `http.client` connections. Whatever takes more than a connection, such
+as a redirect, a cookie or a compressed body, is left to the session.
+
+`HttpFile` reads a file's ranges, also from a server that will only send the whole.
+"""
 
 import abc
 import email.utils
@@ -21,15 +29,6 @@ from shmloader.names import VERSION
 from .. import monitor
 from .service import Changed, FileInfo, HttpError, RemoteFile
 
-# MERGED:
-# Single HTTP requests, for web servers, the Hub and GCS.
-#
-# fsspec's session can make any request, and takes its `storage_options`. But it copies a body twice
-# more, in small steps, which costs nearly half as much as decoding it. So plain requests for ranges
-# go over kept `http.client` connections, and whatever takes more than a connection, such as a
-# redirect, a cookie or a compressed body, is left to the session.
-
-
 _SESSION_PACKAGES = ("aiohttp", "fsspec")
 _READ_BUFFER_BYTES = 4 << 20
 _ENCODINGS = ("gzip", "deflate", "br", "zstd")
@@ -44,6 +43,14 @@ _CONNECT_SECONDS = 2.0
 _MOST_BODY_BYTES = 64 << 20
 _MOST_ORIGINS = 256
 _HEADERS = {"User-Agent": f"shmloader/{VERSION}", "Accept": "*/*"}
+
+#: Or one file, if that is larger.
+_WHOLE_FILES_BYTES = 256 << 20
+#: A range of a compressed response is not a range of the file.
+UNCOMPRESSED = {"Accept-Encoding": "identity"}
+
+_whole_files: OrderedDict[FileInfo, bytes] = OrderedDict()
+_whole_files_lock = threading.Lock()
 
 
 class Response(NamedTuple):
@@ -311,19 +318,6 @@ def _wait_seconds(response: Response) -> float:
         return max(0.0, moment - (response.seconds_in("Date") or time.time()))
     reset = re.search(r"\bt=(\d{1,9})", response.headers.get("RateLimit", ""))
     return float(reset[1]) if reset and response.status == 429 else 0.0
-
-
-# MERGED:
-# Reads ranges of a file over HTTP, also from a server that will only send the whole.
-
-
-#: Or one file, if that is larger.
-_WHOLE_FILES_BYTES = 256 << 20
-#: A range of a compressed response is not a range of the file.
-UNCOMPRESSED = {"Accept-Encoding": "identity"}
-
-_whole_files: OrderedDict[FileInfo, bytes] = OrderedDict()
-_whole_files_lock = threading.Lock()
 
 
 class Server:

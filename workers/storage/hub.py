@@ -19,7 +19,7 @@ from shmloader.text import shown
 
 from .. import monitor
 from .http import HttpClient, HttpFile, Response, Server, proxy_options
-from .service import FileInfo, HttpError, RemoteFile, Service, keep_secret
+from .service import Diagnosis, FileInfo, HttpError, RemoteFile, Service, keep_secret
 
 _URL = re.compile(
     r"(?P<root>hf://(?:(?P<kind>datasets|spaces|models)/)?(?P<name>[\w.-]+/[\w.-]+)"
@@ -88,7 +88,7 @@ class Hub(Service):
     def open(self, listed: FileInfo) -> RemoteFile:
         return HubFile(self, listed, self._server)
 
-    def renew(self, refusal: Exception) -> bool:
+    def renew(self, refusal: Diagnosis) -> bool:
         before, self._authorization = self._authorization, self._log_in()
         return self._authorization != before
 

@@ -1,6 +1,16 @@
-"""What a kind of remote storage must do, and how its requests are retried."""
+"""What a kind of remote storage must do, and how its requests are retried.
+
+A `Service` looks up, lists and opens. Its methods make one attempt, and raise `FileNotFoundError`
+for what does not exist. Callers repeat them through its `Retrier`, for as long as the client's
+`timeout` allows; `diagnose` says which errors are worth that. Each attempt runs in a thread of its
+own, so that the worker can tell the supervisor that it is not hung, and can give up on a library
+that never returns.
+
+To add a service, implement `Service`, and choose it in `_make` of `remote.py`.
+"""
 
 import abc
+import enum
 import functools
 import os
 import random
@@ -17,9 +27,36 @@ from shmloader.text import counted, printable, redact, shown
 
 from .. import monitor
 
-# MERGED:
-# Keeps credentials out of messages.
+_THREADS = 32
+_FILES_KEPT_OPEN = 256
+_NEW_SECONDS = 5.0
+_RANDOM_ENDING = re.compile(r"~[0-9a-f]{16}$")
 
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+_FIRST_BACKOFF_SECONDS = 0.1
+_MOST_BACKOFF_SECONDS = 15.0
+_WARN_AFTER_SECONDS = 2.0
+_SAME_OUTAGE_SECONDS = 2.0
+_LONG_REQUEST_SECONDS = 3600.0
+
+# pyarrow gives a service's response only as text. Only `diagnose` reads that.
+_STATUS = re.compile(r"(?:HTTP status |Azure Error: \[\w*\] )(\d{3})")
+_REGION = re.compile(r"bucket is located in '([\w-]+)'")
+_NO_BUCKET = re.compile(r"Bucket '[^']*' not found")
+_DENIAL = re.compile(
+    r"(?:AWS Error |google::cloud::Status\()(?:ACCESS_DENIED|\w*SIGNATURE|PERMISSION_DENIED"
+    r"|UNAUTHENTICATED)|ExpiredToken|CredentialUnavailable|Failed to get token"
+)
+_REFUSAL = re.compile(
+    r"(?:AWS Error |google::cloud::Status\()(?:NO_SUCH|\w*NOT_FOUND|INVALID_|REQUEST_EXPIRED"
+    r"|REQUEST_TIME_TOO|OUT_OF_RANGE)|does not exist|curlCode: (?:60|77)\b"
+)
+_MISTAKES = (ValueError, TypeError, LookupError, ImportError, NotImplementedError, MemoryError)
+
+_jitter = random.Random()
 
 #: Credentials that this worker has been given, which must appear in no message.
 secrets: deque[str] = deque(maxlen=256)
@@ -28,218 +65,10 @@ _SECRET_NAME = re.compile(
 )
 
 
-def keep_secret(value: Any, hidden: bool = False) -> None:
-    """Note each text within `value` that lies under a name such as "token"."""
-    if isinstance(value, dict):
-        for name, item in value.items():
-            keep_secret(item, hidden or bool(_SECRET_NAME.search(str(name))))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            keep_secret(item, hidden)
-    elif hidden and isinstance(value, str) and len(value) >= 4 and value not in secrets:
-        secrets.append(value)
-
-
-def scrubbed(text: str) -> str:
-    for secret in secrets.copy():
-        text = re.sub(rf"(?<![\w/]){re.escape(secret)}(?!\w)", "***", text)
-    return redact(text)
-
-
-# MERGED:
-# Repeats a request to a service for as long as the client's `timeout` allows.
-#
-# Each attempt runs in a thread of its own. So the caller can tell the supervisor that it is not
-# hung, and can give up on a library that never returns.
-
-
-_FIRST_BACKOFF_SECONDS = 0.1
-_MOST_BACKOFF_SECONDS = 15.0
-_WARN_AFTER_SECONDS = 2.0
-_SAME_OUTAGE_SECONDS = 2.0
-_LONG_REQUEST_SECONDS = 3600.0
-
-# pyarrow gives a service's answer only as text.
-_STATUS = re.compile(r"(?:HTTP status |Azure Error: \[\w*\] )(\d{3})")
-_REFUSAL = re.compile(
-    r"(?:AWS Error |google::cloud::Status\()(?:ACCESS_DENIED|NO_SUCH|\w*NOT_FOUND|INVALID_"
-    r"|\w*SIGNATURE|PERMISSION_DENIED|UNAUTHENTICATED|REQUEST_EXPIRED|REQUEST_TIME_TOO|OUT_OF_RANGE)"
-    r"|ExpiredToken|does not exist|curlCode: (?:60|77)\b|CredentialUnavailable|Failed to get token"
-)
-
-_T = TypeVar("_T")
-_jitter = random.Random()
-
-
-class Outage(DataError):
-    """The service did not recover in time. Unlike a refusal, this says nothing of the URL."""
-
-    code = "storage_unavailable"
-
-
-class HttpError(Exception):
-    """An HTTP status that is no success, and how long the service asks to be left alone."""
-
-    def __init__(self, status: int, reason: str, retry_after_seconds: float = 0.0) -> None:
-        super().__init__(f"HTTP status {status} {reason}".strip())
-        self.status = status
-        self.retry_after_seconds = retry_after_seconds
-
-
-def stall_seconds() -> float:
-    """How long a connection may be silent before it is dropped and its request is made again."""
-    return min(60.0, max(10.0, monitor.timeout_seconds() / 2))
-
-
-def result_of(future: Future[_T], most_seconds: float = float("inf")) -> _T:
-    """Wait with signs of life."""
-    deadline = time.monotonic() + most_seconds
-    while not future.done() and not wait([future], min(monitor.quiet_seconds(), most_seconds)).done:
-        monitor.still_working()
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"no answer for {most_seconds:g} s")
-    monitor.still_working()
-    return future.result()
-
-
-class Retrier:
-    """What all requests to one service know of its health.
-
-    `renew` is told of a refusal, and says whether it has changed something that may end it.
-    """
-
-    def __init__(self, origin: str, renew: Callable[[Exception], bool]) -> None:
-        self._origin = shown(origin)
-        self._renew = renew
-        self._not_before = 0.0
-        # When the last request that was given up on began, and when it ended.
-        self._given_up = (0.0, -float("inf"))
-
-    def run(
-        self,
-        url: str,
-        action: Callable[[], _T],
-        *,
-        is_long: bool = False,
-        is_wanted: Callable[[], bool] = lambda: True,
-    ) -> _T:
-        """The action's result, or `FileNotFoundError`, or a `DataError`.
-
-        An action that `is_long` is many requests, each of which times out by itself.
-        """
-        started, timeout = time.monotonic(), monitor.timeout_seconds()
-        if started - self._given_up[1] < _SAME_OUTAGE_SECONDS:
-            started = self._given_up[0]  # Or each request in the queue would wait as long again.
-        patience = max(timeout, _LONG_REQUEST_SECONDS if is_long else 2 * stall_seconds())
-        attempts, is_renewed, resume_at = 0, False, 0.0
-        while True:
-            _sleep_until(min(max(resume_at, self._not_before), started + timeout), is_wanted)
-            attempts += 1
-            try:
-                result = result_of(in_thread(action), patience)
-            except ShmloaderError:
-                raise
-            except Exception as error:
-                fault = error
-            else:
-                self._given_up = (0.0, -float("inf"))
-                return result
-            if not is_transient(fault):
-                is_missing = isinstance(fault, FileNotFoundError | NotADirectoryError)
-                if is_missing and _status(fault) in (0, 404):
-                    raise FileNotFoundError(shown(url))
-                if is_renewed or not self._renew(fault):
-                    text = _unreadable(url, "", fault, "check the URL and storage_options")
-                    is_denied = isinstance(fault, PermissionError) or _status(fault) in (401, 403)
-                    raise DataError(text, code="access_denied" if is_denied else "unreadable_file")
-                is_renewed = True
-                continue
-            now, asked = time.monotonic(), getattr(fault, "retry_after_seconds", 0.0)
-            if now + asked >= started + timeout or not is_wanted():
-                if is_wanted():
-                    self._given_up = (started, now)
-                spent = f" after {counted(attempts, 'attempt')} in {now - started:.0f} s"
-                advice = f"the service asks for a wait of {asked:.0f} s, so " if asked > 0 else ""
-                advice += f"try later, or raise timeout={timeout:g} to wait longer"
-                raise Outage(_unreadable(url, spent, fault, advice))
-            self._not_before = max(self._not_before, now + asked)
-            backoff = min(_FIRST_BACKOFF_SECONDS * 2 ** min(attempts - 1, 9), _MOST_BACKOFF_SECONDS)
-            resume_at = now + max(asked, backoff * _jitter.uniform(0.75, 1.25))
-            if resume_at - started > min(_WARN_AFTER_SECONDS, timeout / 2):
-                # The trainer logs a text once, so it holds nothing that differs between requests.
-                monitor.warn(
-                    f"Requests to {self._origin} are failing; each is tried again for up to "
-                    f"timeout={timeout:g} s."
-                )
-
-
-def in_thread(action: Callable[[], _T]) -> Future[_T]:
-    future: Future[_T] = Future()
-
-    def attempt() -> None:
-        try:
-            future.set_result(action())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=attempt, name="shmloader-attempt", daemon=True).start()
-    return future
-
-
-def _sleep_until(moment: float, is_wanted: Callable[[], bool]) -> None:
-    while (left := moment - time.monotonic()) > 0 and is_wanted():
-        time.sleep(min(left, monitor.quiet_seconds(), 1.0))
-        monitor.still_working()
-
-
-def _unreadable(url: str, spent: str, fault: Exception, advice: str) -> str:
-    cause = fault.__cause__ or fault if isinstance(fault, FileNotFoundError) else fault
-    kind = "" if isinstance(cause, HttpError) else f"{type(cause).__name__}: "
-    said = printable(" ".join(f"{kind}{cause}".split()))[:1000]
-    return f"{shown(url)} cannot be read{spent} ({said}); {advice}"
-
-
-def _status(error: BaseException) -> int:
-    """The HTTP status behind an error, or 0. fsspec reports any failed look-up as not found."""
-    for cause in (error, error.__cause__):
-        response = getattr(cause, "response", None)
-        status = getattr(cause, "status", None) or getattr(response, "status_code", None)
-        if isinstance(status, int):
-            return status
-    return int(found[1]) if (found := _STATUS.search(str(error))) else 0
-
-
-def is_transient(error: BaseException) -> bool:
-    """Whether the same request may succeed later."""
-    if status := _status(error):
-        return status >= 500 or status in (408, 429)
-    if isinstance(error, FileNotFoundError):
-        return error.__cause__ is not None and is_transient(error.__cause__)
-    mistakes = (ValueError, TypeError, LookupError, ImportError, NotImplementedError, MemoryError)
-    refusals = (PermissionError, NotADirectoryError, IsADirectoryError)
-    return not isinstance(error, (*mistakes, *refusals)) and not _REFUSAL.search(str(error))
-
-
-# MERGED:
-# What a kind of remote storage must do: look up, list and open.
-#
-# A subclass's methods make one attempt, and raise `FileNotFoundError` for what does not exist.
-# Their callers repeat them through `retrier`.
-
-
-_THREADS = 32
-_FILES_KEPT_OPEN = 256
-_NEW_SECONDS = 5.0
-_RANDOM_ENDING = re.compile(r"~[0-9a-f]{16}$")
-
-
-_R = TypeVar("_R")
-
-
 class FileInfo(NamedTuple):
     """A file or folder. A listing that gives names alone leaves `size` at -1.
 
-    `url`, `size`, `stamp` and `RemoteFile.version` are hashed into the names of prepared rows, so
+    `url`, `size`, `stamp` and `RemoteFile.version` are hashed into the keys of prepared rows, so
     every release must give the same ones.
     """
 
@@ -250,7 +79,7 @@ class FileInfo(NamedTuple):
 
 
 class Changed(ValueError):
-    """An answer came from another version of the file."""
+    """A response came from another version of the file."""
 
 
 class RemoteFile(abc.ABC):
@@ -305,7 +134,7 @@ class Service(abc.ABC):
     @abc.abstractmethod
     def open(self, listed: FileInfo) -> RemoteFile: ...
 
-    def renew(self, refusal: Exception) -> bool:
+    def renew(self, refusal: "Diagnosis") -> bool:
         """Try to end a refusal, as with fresh credentials. Says whether to ask again."""
         return False
 
@@ -348,7 +177,7 @@ class _Slot:
 def unproven(version: str) -> str:
     """A stamp with a random ending, for a version that two contents may share.
 
-    Indexes are cached by stamp, so none is reused for such a file.
+    Entries are keyed by stamp, so none is reused for such a file.
     """
     return f"{version}~{os.urandom(8).hex()}"
 
@@ -394,3 +223,197 @@ def in_parallel(action: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
             return list(map(result_of, futures))
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+class Outage(DataError):
+    """The service did not recover in time. Unlike a refusal, this says nothing of the URL."""
+
+    code = "storage_unavailable"
+
+
+class HttpError(Exception):
+    """An HTTP status that is no success, and how long the service asks to be left alone."""
+
+    def __init__(self, status: int, reason: str, retry_after_seconds: float = 0.0) -> None:
+        super().__init__(f"HTTP status {status} {reason}".strip())
+        self.status = status
+        self.retry_after_seconds = retry_after_seconds
+
+
+class Cause(enum.Enum):
+    """Why a request failed. Only after a `TRANSIENT` failure may the same request succeed."""
+
+    MISSING = enum.auto()
+    DENIED = enum.auto()
+    MOVED = enum.auto()
+    REFUSED = enum.auto()
+    TRANSIENT = enum.auto()
+
+
+class Diagnosis(NamedTuple):
+    """`region` is where a bucket has `MOVED` to, if the service says so."""
+
+    cause: Cause
+    region: str = ""
+
+
+def diagnose(error: BaseException) -> Diagnosis:
+    """Turn the error of any library into a code."""
+    text, is_missing = str(error), isinstance(error, FileNotFoundError | NotADirectoryError)
+    # fsspec reports any failed look-up as not found, with the true error as its cause.
+    status = _status_of(error) or _status_of(error.__cause__)
+    if not status and (found := _STATUS.search(text)):
+        status = int(found[1])
+    if (region := _REGION.search(text)) or status == 301:
+        return Diagnosis(Cause.MOVED, region[1] if region else "")
+    if status >= 500 or status in (408, 429):
+        return Diagnosis(Cause.TRANSIENT)
+    if (is_missing and status in (0, 404)) or _NO_BUCKET.search(text):
+        behind = error.__cause__ if isinstance(error, FileNotFoundError) and not status else None
+        is_hidden = behind is not None and diagnose(behind).cause is Cause.TRANSIENT
+        return Diagnosis(Cause.TRANSIENT if is_hidden else Cause.MISSING)
+    if status in (401, 403) or isinstance(error, PermissionError) or _DENIAL.search(text):
+        return Diagnosis(Cause.DENIED)
+    if status or isinstance(error, (*_MISTAKES, IsADirectoryError)) or _REFUSAL.search(text):
+        return Diagnosis(Cause.REFUSED)
+    return Diagnosis(Cause.TRANSIENT)
+
+
+def is_transient(error: BaseException) -> bool:
+    return diagnose(error).cause is Cause.TRANSIENT
+
+
+def _status_of(error: BaseException | None) -> int:
+    response = getattr(error, "response", None)
+    status = getattr(error, "status", None) or getattr(response, "status_code", None)
+    return status if isinstance(status, int) else 0
+
+
+def stall_seconds() -> float:
+    """How long a connection may be silent before it is dropped and its request is made again."""
+    return min(60.0, max(10.0, monitor.timeout_seconds() / 2))
+
+
+def result_of(future: Future[_T], most_seconds: float = float("inf")) -> _T:
+    """Wait with signs of life."""
+    deadline = time.monotonic() + most_seconds
+    while not future.done() and not wait([future], min(monitor.quiet_seconds(), most_seconds)).done:
+        monitor.still_working()
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"no response for {most_seconds:g} s")
+    monitor.still_working()
+    return future.result()
+
+
+class Retrier:
+    """What all requests to one service know of its health.
+
+    `renew` is told of a refusal, and says whether it has changed something that may end it.
+    """
+
+    def __init__(self, origin: str, renew: Callable[[Diagnosis], bool]) -> None:
+        self._origin = shown(origin)
+        self._renew = renew
+        self._not_before = 0.0
+        # When the last request that was given up on began, and when it ended.
+        self._given_up = (0.0, -float("inf"))
+
+    def run(
+        self,
+        url: str,
+        action: Callable[[], _T],
+        *,
+        is_long: bool = False,
+        is_wanted: Callable[[], bool] = lambda: True,
+    ) -> _T:
+        """The action's result, or `FileNotFoundError`, or a `DataError`.
+
+        An action that `is_long` is many requests, each of which times out by itself.
+        """
+        started, timeout = time.monotonic(), monitor.timeout_seconds()
+        if started - self._given_up[1] < _SAME_OUTAGE_SECONDS:
+            started = self._given_up[0]  # Or each request in the queue would wait as long again.
+        patience = max(timeout, _LONG_REQUEST_SECONDS if is_long else 2 * stall_seconds())
+        attempts, is_renewed, resume_at = 0, False, 0.0
+        while True:
+            _sleep_until(min(max(resume_at, self._not_before), started + timeout), is_wanted)
+            attempts += 1
+            try:
+                result = result_of(in_thread(action), patience)
+            except ShmloaderError:
+                raise
+            except Exception as error:
+                fault = error
+            else:
+                self._given_up = (0.0, -float("inf"))
+                return result
+            if (diagnosis := diagnose(fault)).cause is Cause.MISSING:
+                raise FileNotFoundError(shown(url))
+            if diagnosis.cause is not Cause.TRANSIENT:
+                if is_renewed or not self._renew(diagnosis):
+                    text = _unreadable(url, "", fault, "check the URL and storage_options")
+                    is_denied = diagnosis.cause is Cause.DENIED
+                    raise DataError(text, code="access_denied" if is_denied else "unreadable_file")
+                is_renewed = True
+                continue
+            now, asked = time.monotonic(), getattr(fault, "retry_after_seconds", 0.0)
+            if now + asked >= started + timeout or not is_wanted():
+                if is_wanted():
+                    self._given_up = (started, now)
+                spent = f" after {counted(attempts, 'attempt')} in {now - started:.0f} s"
+                advice = f"the service asks for a wait of {asked:.0f} s, so " if asked > 0 else ""
+                advice += f"try later, or raise timeout={timeout:g} to wait longer"
+                raise Outage(_unreadable(url, spent, fault, advice))
+            self._not_before = max(self._not_before, now + asked)
+            backoff = min(_FIRST_BACKOFF_SECONDS * 2 ** min(attempts - 1, 9), _MOST_BACKOFF_SECONDS)
+            resume_at = now + max(asked, backoff * _jitter.uniform(0.75, 1.25))
+            if resume_at - started > min(_WARN_AFTER_SECONDS, timeout / 2):
+                # The trainer logs a text once, so it holds nothing that differs between requests.
+                monitor.warn(
+                    f"Requests to {self._origin} are failing; each is tried again for up to "
+                    f"timeout={timeout:g} s."
+                )
+
+
+def in_thread(action: Callable[[], _T]) -> Future[_T]:
+    future: Future[_T] = Future()
+
+    def attempt() -> None:
+        try:
+            future.set_result(action())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=attempt, name="shmloader-attempt", daemon=True).start()
+    return future
+
+
+def _sleep_until(moment: float, is_wanted: Callable[[], bool]) -> None:
+    while (left := moment - time.monotonic()) > 0 and is_wanted():
+        time.sleep(min(left, monitor.quiet_seconds(), 1.0))
+        monitor.still_working()
+
+
+def _unreadable(url: str, spent: str, fault: Exception, advice: str) -> str:
+    cause = fault.__cause__ or fault if isinstance(fault, FileNotFoundError) else fault
+    kind = "" if isinstance(cause, HttpError) else f"{type(cause).__name__}: "
+    said = printable(" ".join(f"{kind}{cause}".split()))[:1000]
+    return f"{shown(url)} cannot be read{spent} ({said}); {advice}"
+
+
+def keep_secret(value: Any, hidden: bool = False) -> None:
+    """Note each text within `value` that lies under a name such as "token"."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            keep_secret(item, hidden or bool(_SECRET_NAME.search(str(name))))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            keep_secret(item, hidden)
+    elif hidden and isinstance(value, str) and len(value) >= 4 and value not in secrets:
+        secrets.append(value)
+
+
+def scrubbed(text: str) -> str:
+    for secret in secrets.copy():
+        text = re.sub(rf"(?<![\w/]){re.escape(secret)}(?!\w)", "***", text)
+    return redact(text)

@@ -84,7 +84,7 @@ def test_rows_that_were_uploaded_gzipped_are_read_in_ranges_and_other_files_are_
     program = f"""
 import datetime, sys
 sys.modules["aiohttp"] = None
-from shmloader.workers.storage.remote.gcs import Gcs
+from shmloader.workers.storage.clouds import Gcs
 service = Gcs("gs://b", {gcs.options!r}, 10)
 service.open(service.info("gs://b/a.jsonl"))
 """
