@@ -41,7 +41,7 @@ WORKER_LAYERS = [
 ACROSS = {
     ("shmloader.client.client", "shmloader.integrations.hooks"),
     ("shmloader.client.ranks", "shmloader.integrations.hooks"),
-    ("shmloader.client.stream", "shmloader.workers.tasks.inline"),
+    ("shmloader.client.stream", "shmloader.workers.tasks.assemble"),
     ("shmloader", "shmloader.client.client"),
     ("shmloader", "shmloader.spec"),
     ("shmloader.__main__", "shmloader.cli.main"),

@@ -317,7 +317,7 @@ class Stream:
             self._output.check(shapes, [*job.recipe.names, *shapes])
         self._session.start(job)
         if is_inline:
-            from shmloader.workers.tasks.inline import InlineTransform
+            from shmloader.workers.tasks.assemble import InlineTransform
 
             self._inline = InlineTransform(spec.transform, spec.seed, narrows, job.recipe)
         return job

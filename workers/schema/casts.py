@@ -41,6 +41,10 @@ class BadValue(Exception):
 
     code: ErrorCode = "bad_data"
 
+    def __init__(self, fact: str, remedy: str = "") -> None:
+        super().__init__(f"{fact}; {remedy}" if remedy else fact)
+        self.fact = fact
+
 
 class NullValue(BadValue):
     """A null, where the dtype has no NaN and there is no fill."""
@@ -53,18 +57,17 @@ class WrongLength(BadValue):
 
 
 class ChangedValue(BadValue):
-    """A number that the dtype cannot hold. `fact` is the message without its remedy."""
+    """A number that the dtype cannot hold."""
 
     code: ErrorCode = "lossy_cast"
 
     def __init__(self, value: np.generic | Decimal, dtype: np.dtype[Any]) -> None:
-        self.fact = f"holds {value}, which {dtype.name} would change"
         source = value.dtype if isinstance(value, np.generic) else np.dtype(object)
         wanted = "a wider" if is_float(source) and is_float(dtype) else "a float or a wider"
         advice = f"ask for {wanted} dtype with Column(..., dtype=...), or keep it with host=True"
         if narrowed(source.name) == dtype.name or dtype.name == "float32":
             advice += " (in JAX, 64-bit types need jax_enable_x64)"
-        super().__init__(f"{self.fact}; {advice}")
+        super().__init__(f"holds {value}, which {dtype.name} would change", advice)
 
 
 def cast(values: NDArray[Any], dtype: np.dtype[Any], *, lossy: bool = False) -> NDArray[Any]:
@@ -92,7 +95,7 @@ def constant(name: str, value: Number, dtype: np.dtype[Any]) -> NDArray[Any]:
         return cast(np.array([value]), dtype, lossy=is_float(dtype)).reshape(())
     except BadValue:
         raise BadValue(
-            f"is {dtype.name}, which cannot hold {name}={value}; choose another {name} or dtype"
+            f"is {dtype.name}, which cannot hold {name}={value}", f"choose another {name} or dtype"
         ) from None
 
 
@@ -205,8 +208,8 @@ def time_counts(column: Any, unit: str, *, fractions: bool) -> Any:
         if len(far := values[(values > most) | (values < -most)]):
             own_unit = unit_of(column.type).replace("D", "days")
             raise BadValue(
-                f"holds {far[0]} {own_unit}, which 64 bits cannot count in {unit}; "
-                'ask for a coarser unit, as in Column(..., unit="s")'
+                f"holds {far[0]} {own_unit}, which 64 bits cannot count in {unit}",
+                'ask for a coarser unit, as in Column(..., unit="s")',
             )
         result: Any = values * (own // wanted)
     else:

@@ -121,8 +121,8 @@ def filled(
         return cast(values, dtype, lossy=lossy)
     if fill is None and not has_nan(dtype):
         raise NullValue(
-            f"has a null, which {dtype.name} cannot hold; give Spec(fill=...), or a Column with "
-            'fill=..., dtype="float32" or host=True'
+            f"has a null, which {dtype.name} cannot hold",
+            'give Spec(fill=...), or a Column with fill=..., dtype="float32" or host=True',
         )
     # Every dtype can hold a one, and not every one a zero.
     result = cast(np.where(nulls, np.ones((), values.dtype), values), dtype, lossy=lossy)
@@ -157,8 +157,9 @@ def _values_and_nulls(
     lengths, items = list_parts(column)
     if len(wrong := lengths[(lengths != shape[0]) & (True if absent is None else ~absent)]):
         raise WrongLength(
-            f"has a row of length {wrong[0]} where {shape[0]} is expected; correct its shape if "
-            "you gave one, pad or cut it with Column(..., length=...), or keep it with host=True"
+            f"has a row of length {wrong[0]} where {shape[0]} is expected",
+            "correct its shape if you gave one, pad or cut it with Column(..., length=...), "
+            "or keep it with host=True",
         )
     values, nulls = _values_and_nulls(items, shape[1:], convert)
     values = values.reshape(-1, *shape)

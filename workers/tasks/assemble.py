@@ -1,7 +1,9 @@
 """The assemble task: a run of batches from blocks into one slot, through the transform if any."""
 
 import functools
+import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -9,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
+from shmloader.capture.reach import states_kept
 from shmloader.dtypes import dtype_of
 from shmloader.errors import ShmloaderError
 from shmloader.names import MASK, ROLES, Unbatched
@@ -24,6 +27,7 @@ from shmloader.protocol.batches import (
     dense_outputs,
     lay_out,
 )
+from shmloader.protocol.blocks import ALIGNMENT
 from shmloader.protocol.recipe import Outputs, Recipe
 
 from ..blocks.access import ArenaBlocks, Blocks
@@ -37,7 +41,7 @@ from ..collate.collator import BadRows, BatchContext
 from ..monitor import stage
 from ..native.kernels import Bytes
 from ..schema.arrays import conform, is_plain_bytes
-from ..steps.transform import Transform
+from ..steps.transform import Transform, copy_of
 from .failures import failure_of
 
 _run = msgspec.msgpack.Decoder(Run)
@@ -309,3 +313,28 @@ def _as_declared(column: Any, kind: Any) -> Any:
 
 def _view(memory: Bytes, field: Field) -> np.ndarray[Any, Any]:
     return np.ndarray(field.shape, dtype_of(field.dtype), memory, field.offset)
+
+
+class InlineTransform:
+    """For `workers=0`: runs a transform in the trainer's own process, as a worker would."""
+
+    def __init__(
+        self, function: Callable[..., Any], seed: int, narrows: bool, recipe: Recipe
+    ) -> None:
+        self._transform = Transform(function, seed, narrows, recipe)
+
+    def __call__(
+        self, batch: dict[str, Any], epoch: int, step: int, selection: Selection
+    ) -> tuple[BatchLayout, Bytes]:
+        """The result as a slot would hold it, in memory of its own. `batch` is not changed."""
+        while True:
+            had_torch = "torch" in sys.modules
+            with states_kept(self._transform.user.reach.generators):
+                result = Transformed(self._transform(copy_of(batch), epoch, step, selection))
+            # If the transform has only now imported torch, it found that unseeded.
+            if had_torch == ("torch" in sys.modules):
+                break
+        memory = np.empty(result.layout.size + ALIGNMENT, np.uint8)
+        out = memory[-memory.ctypes.data % ALIGNMENT :][: result.layout.size]
+        result.write(out)
+        return result.layout, out

@@ -1,5 +1,6 @@
 """Finds the values that would stop a run, for `shmloader inspect`."""
 
+import contextlib
 import dataclasses
 import datetime
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from shmloader.protocol.requests import Bounds, Diagnose, Diagnosis, Finding
 from shmloader.text import quoted
 
 from ..blocks.writer import BlockWriter
-from ..formats.shard import Shard, reading
+from ..formats.shard import reading
 from ..reading.cache import open_shard
 from ..reading.ranges import RangeReader, where
 from ..schema.arrays import NUMPY, decoded, list_parts, plain_type
@@ -25,52 +26,51 @@ from ..schema.dense import dense_values, list_values
 from ..schema.unify import dims_of
 from ..storage.handle import Corruption
 
+#: A column's least and greatest value in a row group, and whether it has nulls; None if unknown.
+_Statistics = tuple[Any, Any, bool] | None
+
 
 def suspicions(recipe: Recipe, row_range: RowRange) -> list[str]:
-    """A label for each null or wide integer that the range's metadata points to."""
-    handle, shard = open_shard(row_range.file, row_range.digest, row_range.etag, recipe.storage)
-    try:
-        with reading(handle):
-            return [
-                f"{sign} {path}"
-                for path, output in recipe.conversions
-                if not output.raw and not is_float(dtype_of(output.via or output.dtype))
-                for sign in _signs(_bounds(shard, row_range, path), output)
-            ]
-    finally:
-        handle.close()
-
-
-def _bounds(shard: Shard, row_range: RowRange, path: FieldPath) -> tuple[Any, Any, bool] | None:
-    if path[0] in shard.flat_schema.places:
-        return shard.bounds(row_range.group, path)
-    value = 0 if path == (ROW,) else dict(row_range.file.partition).get(path[0])
-    return value, value, value is None
+    """A label for each null or wide integer that the range's statistics point to."""
+    checked = [
+        (path, output)
+        for path, output in recipe.conversions
+        if not output.raw and not is_float(dtype_of(output.via or output.dtype))
+    ]
+    found = _statistics(row_range, recipe.storage, [path for path, _ in checked])
+    return [
+        f"{sign} {path}"
+        for (path, output), statistics in zip(checked, found, strict=True)
+        for sign in _signs(statistics, output)
+    ]
 
 
 def bounds_of(request: Bounds, row_range: RowRange) -> list[tuple[int | str, int | str] | None]:
-    handle, shard = open_shard(row_range.file, row_range.digest, row_range.etag, request.storage)
-    try:
-        with reading(handle):
-            return [_ends(shard, row_range, path) for path in request.paths]
-    finally:
-        handle.close()
+    """The least and greatest value of each column of integers, text or dates."""
+    return list(map(_ends, _statistics(row_range, request.storage, request.paths)))
 
 
-def _ends(shard: Shard, row_range: RowRange, path: FieldPath) -> tuple[int | str, int | str] | None:
-    value = dict(row_range.file.partition).get(path[0])
-    bounds = (
-        shard.bounds(row_range.group, path)
-        if path[0] in shard.flat_schema.names
-        else (value, value, False)
-    )
+def _statistics(row_range: RowRange, storage: bytes, paths: list[FieldPath]) -> list[_Statistics]:
+    handle, shard = open_shard(row_range.file, row_range.digest, row_range.etag, storage)
+
+    def of(path: FieldPath) -> _Statistics:
+        if path[0] in shard.flat_schema.places:
+            return shard.bounds(row_range.group, path)
+        value = 0 if path == (ROW,) else dict(row_range.file.partition).get(path[0])
+        return value, value, value is None
+
+    with contextlib.closing(handle), reading(handle):
+        return list(map(of, paths))
+
+
+def _ends(bounds: _Statistics) -> tuple[int | str, int | str] | None:
     if bounds is None or not isinstance(bounds[0], int | str | datetime.date):
         return None
     low, high = (int(end) if isinstance(end, int) else str(end) for end in bounds[:2])
     return low, high
 
 
-def _signs(bounds: tuple[Any, Any, bool] | None, output: Dense) -> Iterator[str]:
+def _signs(bounds: _Statistics, output: Dense) -> Iterator[str]:
     if bounds is None:
         yield "unknown"
         return
@@ -84,6 +84,8 @@ def _signs(bounds: tuple[Any, Any, bool] | None, output: Dense) -> Iterator[str]
 
 
 class Examiner:
+    """Decodes row ranges, and reports every column's first fault in place of raising one."""
+
     def __init__(self, request: Diagnose) -> None:
         self._request = request
         recipe = request.recipe
@@ -119,8 +121,7 @@ class Examiner:
         for chunk in self._reader.chunks(row_range):
             for path, output in request.recipe.conversions:
                 for kind, error in _faults(chunk.columns[path], output, request.narrows):
-                    fact = str(error).partition("; ")[0]
-                    text = f"{where(row_range)}, column {quoted('.'.join(path))} {fact}"
+                    text = f"{where(row_range)}, column {quoted('.'.join(path))} {error.fact}"
                     longest = _longest(chunk.columns[path]) if kind == "length" else 0
                     key = (output.name, kind)
                     found.setdefault(key, Finding(*key, text, longest))
