@@ -23,6 +23,7 @@ from shmloader.client import launch
 from shmloader.names import PAGE_BYTES, SPAN_A_BUDGET
 from shmloader.protocol import messages
 from shmloader.protocol.digests import RELEASE
+from shmloader.spec import listed_sources
 from shmloader.supervisor.core import state as events
 from shmloader.supervisor.core.scheduler import Scheduler
 from shmloader.supervisor.loop import pool_status
@@ -74,7 +75,10 @@ def in_process_pools():
 def _needs_processes(spec):
     """Users' code takes over a worker's folder, environment and imports, and remote storage keeps
     threads and sockets for good. A spec file or a dict might name either."""
-    return not isinstance(spec, Spec) or spec.transform or spec.prepare or "://" in repr(spec)
+    if not isinstance(spec, Spec) or spec.transform or spec.prepare:
+        return True
+    sources = listed_sources(spec)
+    return any(source.prepare or "://" in str(source.paths) for source in sources)
 
 
 def forget_worker_caches():
