@@ -425,15 +425,12 @@ def _make_output(kind: str, device: Any) -> "NumpyOutput":
 
 def _memory_advice(spec: Spec, *, has_store: bool, has_state: bool) -> str:
     """What else makes a job fit. A loaded state rules out all that would change the stream."""
-    advice = (
-        "" if has_store else " Blocks that do not fit are read from disk if you give store=FOLDER."
-    )
+    advice = ""
+    if not (has_store or spec.shuffle):
+        advice = " Blocks that do not fit are read from disk if you give store=FOLDER."
     if has_state:
         return advice
-    smaller = "" if has_store else "shuffle_window or fewer lanes for fewer blocks, and a smaller "
-    return (
-        f"{advice} A new run can have a smaller {smaller}batch_size or prefetch for fewer batches."
-    )
+    return f"{advice} A new run can have a smaller batch_size or prefetch for fewer batches."
 
 
 def why_empty(spec: Spec) -> str:
