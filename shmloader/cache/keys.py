@@ -19,12 +19,12 @@ from shmloader.protocol.tables import Deletes
 
 #: Raise a step's version whenever its output changes for any input, a fix in C included.
 VERSIONS = {
-    "footers": 1,
+    "footers": 2,
     "describe": 1,
     "resolve": 1,
     "count": 1,
     "probe": 1,
-    "convert": 1,
+    "convert": 2,
     "block": 1,
     "permutation": 1,
 }

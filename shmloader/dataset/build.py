@@ -161,7 +161,8 @@ class _Builder:
 
         whole = [each.files for each in pipelines]
         resolution = resolve(workers, spec, with_source_names(spec, whole), filter, storage)
-        recipe = replace(resolution.recipe, filter=filter, storage=storage)
+        seeks = spec.shuffle is True and not self.is_released
+        recipe = replace(resolution.recipe, filter=filter, storage=storage, seeks=seeks)
         for each in pipelines:
             if not (filter or each.files.drops_rows):
                 each.other_tables.check()

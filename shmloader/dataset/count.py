@@ -21,7 +21,13 @@ from shmloader.names import FILE, ROW
 from shmloader.order.binpacking import cut_bundles
 from shmloader.order.groups import Groups
 from shmloader.order.indices import Integers, starts_of
-from shmloader.order.manifest import Manifest, cut_groups, group_bytes, range_limit
+from shmloader.order.manifest import (
+    Manifest,
+    cut_groups,
+    group_bytes,
+    range_limit,
+    short_range_bytes,
+)
 from shmloader.order.sampler import RELEASED_WINDOW_BYTES
 from shmloader.protocol import messages, requests
 from shmloader.protocol.blocks import layout_of
@@ -55,16 +61,22 @@ def cut_ranges(
 ) -> SourceRanges:
     """Estimate each row group's decoded size, and cut the large ones."""
     rows = metadata.group_rows
-    # Asking where rows came from, or masking bad ones, must not change their order.
-    unsized = ((), ((ROW,),), ((FILE,),))
-    row_bytes = sum(output.row_bytes for output in recipe.dense if output.sources not in unsized)
-    size = group_bytes(rows, row_bytes, loose)
-    limit = range_limit(
-        window_bytes(spec, is_released=is_released) or RELEASED_WINDOW_BYTES,
-        memory_bytes // (given_lanes(spec) or 1),
-        shuffles=spec.shuffle,
-        masks=recipe.masks,
-    )
+    window = window_bytes(spec, is_released=is_released)
+    limit: int | Integers
+    if recipe.seeks:
+        size = group_bytes(rows, 0, metadata.group_sizes[:, 0])
+        limit = short_range_bytes(rows, size, metadata.group_sizes[:, 1:], window)
+    else:
+        # Asking where rows came from, or masking bad ones, must not change their order.
+        unsized = ((), ((ROW,),), ((FILE,),))
+        row_bytes = sum(each.row_bytes for each in recipe.dense if each.sources not in unsized)
+        size, lane_bytes = (
+            group_bytes(rows, row_bytes, loose),
+            memory_bytes // (given_lanes(spec) or 1),
+        )
+        limit = range_limit(
+            window or RELEASED_WINDOW_BYTES, lane_bytes, shuffles=spec.shuffle, masks=recipe.masks
+        )
     if recipe.fitting:
         parts, owners = cut_bundles(metadata.group_first_row, rows, size, limit)
         return _merged(SourceRanges(metadata, parts, loose), owners)
@@ -168,7 +180,9 @@ class CountStep:
         )
         assert source.parts is not None
         token_bytes = sum(dtype_of(column.dtype).itemsize for column in tokens.columns)
-        size = rows * tokens.fitting.length * token_bytes
+        size = source.manifest.size
+        if not self.recipe.seeks:  # Released orders went by the packed columns.
+            size = rows * tokens.fitting.length * token_bytes
         return dataclasses.replace(
             source,
             manifest=dataclasses.replace(source.manifest, rows=rows, items=rows, size=size),

@@ -62,6 +62,12 @@ class FileMetadata:
         return np.array([rows for footer in self.footers for rows in footer.rows], np.int64)
 
     @cached_property
+    def group_sizes(self) -> Integers:
+        """See `Footer.group_sizes`."""
+        flat = [number for footer in self.footers for number in footer.group_sizes]
+        return np.array(flat, np.int64).reshape(len(self.group_rows), 3)
+
+    @cached_property
     def group_first_row(self) -> Integers:
         before = np.cumsum(self.group_rows) - self.group_rows
         first: Integers = before - before[np.arange(len(before)) - self.group_number]

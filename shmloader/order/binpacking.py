@@ -80,13 +80,14 @@ def _sorting(keys: Integers) -> Integers:
 
 
 def cut_bundles(
-    first_rows: Integers, rows: Integers, size: Integers, limit_bytes: int
+    first_rows: Integers, rows: Integers, size: Integers, limit_bytes: int | Integers
 ) -> tuple[Manifest, Integers]:
     """Cut row groups into the parts of ranges that hold whole bundles, and about `limit_bytes`.
 
     `first_rows` is each row group's place in its file. Also gives the range of each part.
     """
     groups = np.flatnonzero(rows)
+    limits = np.broadcast_to(limit_bytes, rows.shape)[groups]
     first_rows, rows, row_bytes = first_rows[groups], rows[groups], size[groups] / rows[groups]
     # Positions count the rows of all files. `owners` are the row groups in which bundles start.
     starts = starts_of(rows)
@@ -98,7 +99,7 @@ def cut_bundles(
     before = starts_of(size[groups])[owners] + (offsets * row_bytes[owners]).astype(np.int64)
     is_cheap = (offsets == 0) | (offsets < BUNDLE_ROWS) & (rows[owners] >= _LARGE_GROUP_ROWS)
     since = before - np.maximum.accumulate(before * is_cheap)
-    is_due = np.diff(since // limit_bytes, prepend=-1) > 0
+    is_due = np.diff(since // limits[owners], prepend=-1) > 0
     ranges = np.union1d(files, (starts[owners] + offsets)[is_cheap | is_due])
     edges = np.union1d(ranges, starts)
     owners, kept = starts.searchsorted(edges[:-1], "right") - 1, np.diff(edges)

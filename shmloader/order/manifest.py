@@ -1,4 +1,7 @@
-"""How a source is cut into row ranges, from estimates of their size."""
+"""How a source is cut into row ranges, from estimates of their size.
+
+These numbers are part of the stored order. They need not be right, but they must never change.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
@@ -8,11 +11,11 @@ import numpy as np
 
 from .indices import Integers, ramps
 
-# MERGED:
-# A source as the plan sees it: ranges of row groups, each with its counts and estimated size.
-
-
 MAX_RANGE_BYTES = 16 << 20
+GROUP_BYTES = 4 << 20
+_OFFSET_BYTES = 4
+_UNSIZED_ROW_BYTES = 8
+_LEAST_RANGE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,6 @@ class Manifest:
         return Manifest(*(getattr(whole, field.name)[items > 0] for field in fields(whole)))
 
 
-def range_bytes(window_bytes: int) -> int:
-    """The largest range: small enough that windows of whole ranges are about equal."""
-    return max(1, min(MAX_RANGE_BYTES, window_bytes // 4))
-
-
 def cut_groups(rows: Integers, size: Integers, limit_bytes: int | Integers) -> Manifest:
     """Cut each row group into the fewest equal, consecutive ranges within `limit_bytes`."""
     wanted = np.maximum(-(-size // limit_bytes), 1)
@@ -67,16 +65,69 @@ def cut_groups(rows: Integers, size: Integers, limit_bytes: int | Integers) -> M
     return Manifest(group, start, stop, kept, kept, range_size)
 
 
-# MERGED:
-# How large rows are taken to be, and so where row groups, ranges and windows end.
-#
-# These numbers are part of the stored order. They need not be right, but they must never change.
+# The short ranges of `shuffle=True`, which follow from the files and `shuffle_window` alone.
+
+#: A little over the 128 that are promised, since ranges are unequal.
+_PLACES = 136
+_SHORT_BYTES = (64 << 10, 1 << 20)
+_RANGES_A_SOURCE = 1024
+_LONGEST_BYTES = 256 << 20
+#: A range is cheap if it is so many times the bytes that entering it wastes.
+_CHEAP_RATIO = 6
+#: A reader that holds this much can wait in a worker's cache, beside one for each other place.
+_HELD_BYTES = 2 << 20
+#: Beyond that, each range decodes again what its reader holds, at most so many times its own size.
+_WORST_RATIO = 8
+_SMALL_GROUP_BYTES = 1 << 20
 
 
-GROUP_BYTES = 4 << 20
-_OFFSET_BYTES = 4
-_UNSIZED_ROW_BYTES = 8
-_LEAST_RANGE_BYTES = 4096
+class RangeLimits(NamedTuple):
+    """The rows of a row group's shortest range: one that is cheap by itself, and one that is
+    bearable if the ranges come in file order."""
+
+    cheap_rows: int
+    least_rows: int
+
+
+def limits_of(rows: int, stored: int, wasted: int, held: int, *, is_wide: bool) -> RangeLimits:
+    """From a row group's stored bytes, those that entering it wastes, and those a reader holds.
+
+    A wide table has much to do for each of many columns, however short the range.
+    """
+    stored = max(stored, 1)
+    cheap = min(rows * wasted * _CHEAP_RATIO // stored, rows)
+    least = rows * held // (stored * _WORST_RATIO) if held > _HELD_BYTES else 1
+    if is_wide and stored > _SMALL_GROUP_BYTES:
+        least = rows
+    return RangeLimits(max(cheap, 1), max(min(least, cheap), 1))
+
+
+def short_range_bytes(
+    rows: Integers, size: Integers, limits: Integers, window_bytes: int | None
+) -> Integers:
+    """For each row group, the largest range. `limits` has a `RangeLimits` for each.
+
+    Without a window, ranges are as short as is cheap. A given one has its places if that is
+    bearable, and always holds several ranges.
+    """
+    cheap, least = (rows // np.maximum(limits[:, column], 1) for column in (0, 1))
+    wanted = int(np.clip(size.sum() // _RANGES_A_SOURCE, *_SHORT_BYTES))
+    counts, longest = np.minimum(-(-size // wanted), cheap), _LONGEST_BYTES
+    if window_bytes is not None:
+        windows = -(-int(size.sum()) // window_bytes)
+        share = max(int(size.sum()) // (windows * _PLACES), 1) if windows > 1 else window_bytes
+        counts = np.maximum(counts, np.minimum(-(-size // share), least))
+        longest = min(max(window_bytes // 4, 1), longest)
+    largest: Integers = np.clip(-(-size // np.maximum(counts, 1)), 1, longest)
+    return largest
+
+
+# The ranges of released orders, and of those that read row groups from their start.
+
+
+def range_bytes(window_bytes: int) -> int:
+    """The largest range: small enough that windows of whole ranges are about equal."""
+    return max(1, min(MAX_RANGE_BYTES, window_bytes // 4))
 
 
 class Leaf(NamedTuple):
@@ -134,9 +185,7 @@ def range_limit(window_bytes: int, lane_bytes: int, *, shuffles: bool | str, mas
     return max(limit if masks else min(limit, lane_bytes // 8), _LEAST_RANGE_BYTES)
 
 
-# MERGED:
-# How a file's rows are cut for `prepare`. It depends on the file alone, and is a stored format.
-
+# How a file's rows are cut for `prepare`. It depends on the file alone.
 
 _LEAST_BYTES = 1 << 20
 _MOST_BYTES = 32 << 20

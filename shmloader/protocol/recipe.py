@@ -367,6 +367,8 @@ class Recipe(Record, frozen=True):
     #: For the sources that join a mix at a later stage.
     casts: tuple[Cast, ...] = ()
     grouping: GroupRule | None = None
+    #: Whether readers enter a row group at a range's first row, and do not read up to there.
+    seeks: bool = False
 
     @property
     def collations(self) -> list[Collation]:

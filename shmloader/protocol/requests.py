@@ -97,6 +97,7 @@ class Footer(Message, frozen=True):
     """A file's row groups. `schema` and `digest` are hashes of its columns and its content.
 
     `measures` holds, for each row group and each leaf of no fixed size, its values and its bytes.
+    `group_sizes` holds, for each row group, the decoded bytes of all columns and its `RangeLimits`.
     """
 
     schema: bytes
@@ -107,6 +108,7 @@ class Footer(Message, frozen=True):
     lacks_end: bool = False
     json: JsonFooter | None = None
     format: str = "parquet"
+    group_sizes: tuple[int, ...] = ()
 
 
 class Sample(Message, frozen=True):

@@ -11,7 +11,7 @@ from shmloader.workers.storage.handle import Corruption, stamp_of
 
 
 def ranges_of(path, rows=1 << 60):
-    """The file's row groups, cut into pieces of at most so many rows."""
+    """The file's row groups, cut into ranges of at most so many rows."""
     status = os.stat(path)
     file = File(os.fsencode(path), status.st_size, stamp_of(status))
     (footer,) = read_footers([file], b"")
@@ -28,8 +28,8 @@ def ranges_of(path, rows=1 << 60):
     return ranges
 
 
-def reader_of(*names, masks=False):
-    return RangeReader(Recipe((), masks=masks), [(name,) for name in names])
+def reader_of(*names, masks=False, seeks=False):
+    return RangeReader(Recipe((), masks=masks, seeks=seeks), [(name,) for name in names])
 
 
 def values_of(reader, piece, name):

@@ -1,355 +1,58 @@
 """Arrow IPC files (Feather too) and streams.
 
-Neither keeps row counts in a footer, so they are indexed by their message headers, which pyarrow
-hides and this module parses. Small record batches are merged into row groups, since some writers
-put only a thousand rows in each. Headers that contradict themselves are refused before rows are
-lost or memory is asked for.
+Neither keeps row counts in a footer, so they are indexed by their message headers (`ipc.py`). Small
+record batches are merged into row groups, since some writers put only a thousand rows in each.
 """
 
 import bisect
 import contextlib
 import copy
-import struct
-import sys
+import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyarrow import types
 
-from shmloader.errors import DataError
 from shmloader.order import manifest
-from shmloader.text import quoted
+from shmloader.order.manifest import RangeLimits, limits_of
 
-from ..schema.arrays import Node
 from ..storage.handle import Corruption, Handle, JoinedRanges
+from .ipc import (
+    CONTINUATION,
+    DICTIONARY,
+    FILE_MAGIC,
+    RECORD_BATCH,
+    BatchChecker,
+    Message,
+    fields_of,
+    file_messages,
+    is_big_endian_file,
+    read_messages,
+    read_slices,
+    sliceable_columns,
+    stream_messages,
+    true_size,
+)
 from .shard import (
-    MAX_METADATA_BYTES,
     Columns,
     FileEnds,
     FlatSchema,
     GroupIndex,
-    RandomAccessShard,
     ReadRequest,
     SchemaCache,
     Shard,
     Streams,
     digest,
+    within,
 )
 
 FEATHER_V1_MAGIC = b"FEA1"
-SCHEMA, DICTIONARY, RECORD_BATCH = 1, 2, 3
-_BLOCK = "<qi4xq"
-
-
-FILE_MAGIC = b"ARROW1"
-CONTINUATION = b"\xff\xff\xff\xff"
-
-MAX_MESSAGES = 4_000_000
-_PEEK_BYTES = 2048
-_END_MARKER_BYTES = 8
-
-
-#: No codec shrinks more than zstd, which spends four bytes on a run of 128 KiB.
-_MOST_RATIO = 1 << 15
-
-Buffers = tuple[tuple[int, int], ...]
-
-
 _NODE_BYTES = 300
+#: What a request for part of a buffer is taken to cost.
+_REQUEST_BYTES = 8 << 10
 
 _flat_schemas = SchemaCache[FlatSchema]()
-
-
-class MessageHeader(NamedTuple):
-    """A message. `nodes` are value counts by field; `buffers` are (offset, size) in the body."""
-
-    kind: int
-    body_bytes: int
-    rows: int = 0
-    nodes: tuple[int, ...] = ()
-    buffers: tuple[tuple[int, int], ...] = ()
-    variadic: tuple[int, ...] = ()
-    compressed: bool = False
-    dictionary: int = 0
-    is_delta: bool = False
-
-
-class _Table:
-    def __init__(self, data: bytes, pointer: int) -> None:
-        self._data = data
-        self._start = pointer + self._number("<I", pointer)
-        self._slots = self._start - self._number("<i", self._start)
-
-    def scalar(self, index: int, code: str) -> int:
-        at = self._field(index)
-        return 0 if at is None else self._number(code, at)
-
-    def table(self, index: int) -> "_Table | None":
-        at = self._field(index)
-        return None if at is None else _Table(self._data, at)
-
-    def vector(self, index: int, code: str) -> list[tuple[Any, ...]]:
-        return list(struct.iter_unpack(code, self._data[self.items(index, code)]))
-
-    def items(self, index: int, code: str) -> slice:
-        """Where those of a vector lie."""
-        if (at := self._field(index)) is None:
-            return slice(0, 0)
-        at += self._number("<I", at)
-        stop = at + 4 + self._number("<I", at) * struct.calcsize(code)
-        if stop > len(self._data):
-            raise Corruption("an Arrow header is cut short")
-        return slice(at + 4, stop)
-
-    def _field(self, index: int) -> int | None:
-        slot = 4 + 2 * index
-        offset = self._number("<H", self._slots + slot) if slot < self._size() else 0
-        return self._start + offset if offset else None
-
-    def _size(self) -> int:
-        return self._number("<H", self._slots)
-
-    def _number(self, code: str, at: int) -> int:
-        if not 0 <= at <= len(self._data) - struct.calcsize(code):
-            raise Corruption("an Arrow header points outside itself")
-        return int(struct.unpack_from(code, self._data, at)[0])
-
-
-def parse_message(data: bytes) -> MessageHeader:
-    message = _Table(data, 0)
-    kind, body, content = message.scalar(1, "<B"), message.scalar(3, "<q"), message.table(2)
-    if body < 0 or content is None or kind not in (SCHEMA, DICTIONARY, RECORD_BATCH):
-        raise Corruption("an Arrow message is no schema, dictionary or record batch")
-    if kind == SCHEMA:
-        return MessageHeader(kind, body)
-    if kind == DICTIONARY:
-        is_delta = bool(content.scalar(2, "<B"))
-        return MessageHeader(kind, body, dictionary=content.scalar(0, "<q"), is_delta=is_delta)
-    header = MessageHeader(
-        kind,
-        body,
-        rows=content.scalar(0, "<q"),
-        nodes=tuple(length for length, _ in content.vector(1, "<qq")),
-        buffers=tuple((offset, size) for offset, size in content.vector(2, "<qq")),
-        compressed=content.table(3) is not None,
-        variadic=tuple(count for (count,) in content.vector(4, "<q")),
-    )
-    inside = all(0 <= offset <= offset + size <= body for offset, size in header.buffers)
-    if not inside or min((header.rows, *header.nodes, *header.variadic)) < 0:
-        raise Corruption("an Arrow record batch has impossible sizes")
-    return header
-
-
-class Block(NamedTuple):
-    """Where a message of an IPC file starts, and the sizes of its framed header and its body."""
-
-    offset: int
-    header_bytes: int
-    body_bytes: int
-
-
-def parse_footer(data: bytes) -> tuple[list[Block], list[Block], bytes]:
-    """An IPC file's dictionaries, its record batches, and the footer with zeros for the batches."""
-    footer = _Table(data, 0)
-    dictionaries, batches = ([Block(*b) for b in footer.vector(n, _BLOCK)] for n in (2, 3))
-    listed = footer.items(3, _BLOCK)
-    zeros = bytes(listed.stop - listed.start)
-    return dictionaries, batches, data[: listed.start] + zeros + data[listed.stop :]
-
-
-class Message(NamedTuple):
-    """`sample` hashes the header and the start of the body."""
-
-    offset: int
-    body: int
-    header: MessageHeader
-    sample: bytes
-
-    @property
-    def span(self) -> tuple[int, int]:
-        return self.offset, self.body - self.offset + self.header.body_bytes
-
-
-def file_messages(handle: Handle, tail: bytes) -> tuple[list[Message], bytes]:
-    """The record batches that a file's footer lists, and the rest of it, which has the schema."""
-    size = int.from_bytes(tail[-10:-6], "little")
-    if not tail.endswith(FILE_MAGIC) or size + 18 > handle.size:
-        raise Corruption("it has no Arrow footer, so it is truncated or still being written")
-    _check_size(size)
-    within, start = size + 10 <= len(tail), handle.size - 10 - size
-    footer = tail[-10 - size : -10] if within else handle.read(start, size)
-    dictionaries, blocks, rest = parse_footer(bytes(footer))
-    if len(blocks) > MAX_MESSAGES:
-        raise DataError(f"it has over {MAX_MESSAGES} batches; write larger ones")
-    _check_blocks(handle, sorted(dictionaries + blocks), start)
-    messages = read_messages(handle, [(block.offset, block.header_bytes) for block in blocks])
-    for block, message in zip(blocks, messages, strict=True):
-        if message.header.body_bytes > block.body_bytes:
-            raise Corruption("its footer and a record batch disagree on that batch's size")
-    return messages, rest
-
-
-def stream_messages(handle: Handle) -> tuple[list[Message], bool]:
-    """All of a stream's messages, and whether it lacks the marker that ends it."""
-    messages: list[Message] = []
-    offset = 0
-    while offset < handle.size and (message := read_message(handle, offset)) is not None:
-        if (message.header.kind == SCHEMA) == bool(messages):
-            raise Corruption("the stream does not have exactly one schema, at its start")
-        if len(messages) == MAX_MESSAGES:
-            raise DataError(f"it has over {MAX_MESSAGES} batches; write larger ones")
-        messages.append(message)
-        offset = sum(message.span)
-    if not messages:
-        raise Corruption("the stream has no schema")
-    if (rest := handle.size - offset - _END_MARKER_BYTES) <= 0:
-        return messages, offset == handle.size
-    after = bytes(handle.read(offset + _END_MARKER_BYTES, min(rest, 1 << 20)))
-    if _is_batch_header(after):
-        raise Corruption("a record batch claims a header of no bytes")
-    if after.strip(b"\0\xff"):  # Padding, or a second marker, holds no rows.
-        raise DataError(
-            "it goes on after its end marker, as when another Arrow stream is appended; write "
-            "each stream to a file of its own"
-        )
-    return messages, False
-
-
-def read_messages(handle: Handle, headers: list[tuple[int, int]]) -> list[Message]:
-    """The record batches whose framed headers have these offsets and sizes."""
-    handle.fetch([(offset, max(size, _PEEK_BYTES)) for offset, size in headers])
-    messages = []
-    for offset, _ in headers:
-        message = read_message(handle, offset)
-        if message is None or message.header.kind != RECORD_BATCH:
-            raise Corruption("its footer points at something that is no record batch")
-        messages.append(message)
-    return messages
-
-
-def read_message(handle: Handle, offset: int) -> Message | None:
-    """The message at `offset`, or None at the marker that ends a stream."""
-    peek = bytes(handle.read(offset, min(_PEEK_BYTES, handle.size - offset)))
-    start = 8 if peek.startswith(CONTINUATION) else 4
-    size = int.from_bytes(peek[start - 4 : start], "little")
-    if offset + start + size > handle.size:
-        raise Corruption("it ends inside a message, so it is truncated")
-    if not size:
-        return None
-    _check_size(size)
-    if start + size > len(peek):
-        peek = bytes(handle.read(offset, start + size))
-    header = parse_message(peek[start : start + size])
-    if offset + start + size + header.body_bytes > handle.size:
-        raise Corruption("it ends inside a record batch, so it is truncated")
-    return Message(offset, offset + start + size, header, digest(peek))
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_METADATA_BYTES:
-        raise DataError(
-            f"it has {size} bytes of metadata, over the limit of {MAX_METADATA_BYTES}; "
-            "write it with fewer columns or batches"
-        )
-
-
-def _check_blocks(handle: Handle, blocks: list[Block], footer_start: int) -> None:
-    """No bytes may be listed twice, and no record batch may be left out."""
-    end = len(FILE_MAGIC) + 2
-    if not blocks and (schema := _message_if_any(handle, end)) is not None:
-        blocks = [Block(schema.offset, 0, schema.span[1])]
-    for index, block in enumerate([*blocks, Block(footer_start, 0, 0)]):
-        if block.offset < end or min(block) < 0:
-            raise Corruption(f"its footer lists batches that overlap at byte {block.offset}")
-        if index and block.offset - end > _END_MARKER_BYTES:
-            passed = _message_if_any(handle, end)
-            if passed is not None and passed.header.kind == RECORD_BATCH:
-                raise Corruption(f"its footer leaves out the record batch at byte {end}")
-        end = sum(block)
-
-
-def _message_if_any(handle: Handle, offset: int) -> Message | None:
-    with contextlib.suppress(Corruption):
-        return read_message(handle, offset)
-    return None
-
-
-def _is_batch_header(data: bytes) -> bool:
-    with contextlib.suppress(Corruption):
-        return parse_message(data).kind == RECORD_BATCH
-    return False
-
-
-def fields_of(
-    flat_schema: FlatSchema, header: MessageHeader
-) -> Iterator[tuple[Node, int, Buffers]]:
-    """Each field with its count of values and its buffers."""
-    first, variadic = 0, iter(header.variadic)
-    for node, values in zip(flat_schema.nodes, header.nodes, strict=True):
-        kind, count = node.type, node.type.num_buffers
-        if types.is_null(kind) or types.is_run_end_encoded(kind):
-            count = 0
-        elif types.is_union(kind):
-            count -= 1
-        elif types.is_string_view(kind) or types.is_binary_view(kind):
-            count = 2 + next(variadic, 0)
-        yield node, values, header.buffers[first : first + count]
-        first += count
-
-
-def true_size(handle: Handle, offset: int, size: int) -> int:
-    """A compressed buffer starts with its true size, or -1 if it is stored as it is."""
-    if size < 8:
-        return size
-    claimed = int.from_bytes(handle.read(offset, 8), "little", signed=True)
-    if not -1 <= claimed <= size * _MOST_RATIO:
-        raise Corruption(f"a compressed buffer of {size} bytes claims to hold {claimed}")
-    return max(size, claimed)
-
-
-class BatchChecker:
-    def __init__(self, flat_schema: FlatSchema) -> None:
-        self._outline = flat_schema
-        self._last: MessageHeader | None = None
-        self._bits = [_bits_a_value(node) for node in flat_schema.nodes]
-        # Before Arrow 1.0 a union had one more buffer, so then buffers cannot be told apart.
-        self._knows_buffers = not any(types.is_union(node.type) for node in flat_schema.nodes)
-
-    def check(self, header: MessageHeader) -> None:
-        if header == self._last:
-            return
-        if len(header.nodes) != len(self._outline.nodes):
-            raise Corruption("a record batch does not have the schema's fields")
-        column, ratio = None, _MOST_RATIO if header.compressed else 1
-        for (node, values, buffers), bits in zip(
-            fields_of(self._outline, header), self._bits, strict=True
-        ):
-            is_top, column = node.path[0] != column, node.path[0]
-            is_short = values < header.rows * node.repeats
-            if is_short or (is_top and values != header.rows):
-                fault = f"{values} values"
-            elif (
-                self._knows_buffers
-                and len(buffers) > 1
-                and values * bits > 8 * ratio * buffers[1][1]
-            ):
-                fault = f"{values} values in {buffers[1][1]} bytes"
-            else:
-                continue
-            raise Corruption(
-                f"a record batch claims {header.rows} rows, and for column {quoted(column)} {fault}"
-            )
-        self._last = header
-
-
-def _bits_a_value(node: Node) -> int:
-    """The least that a value takes of its field's second buffer: itself, an index or an offset."""
-    try:
-        return int(node.type.bit_width)
-    except ValueError:
-        return 32
 
 
 def open_arrow(handle: Handle, ends: FileEnds) -> Shard | None:
@@ -371,9 +74,10 @@ class ArrowShard(Shard):
         self._is_file = is_file
         if is_file:
             messages, schema = file_messages(handle, tail)
+            is_big_endian = is_big_endian_file(schema)
         else:
             messages, self.lacks_end = stream_messages(handle)
-            schema = handle.read(*messages[0].span)
+            schema, is_big_endian = handle.read(*messages[0].span), messages[0].header.is_big_endian
         self._messages = dict(enumerate(messages))
         #: For each message: its offset, its size, and the size of its framed header.
         self._places = np.array([(*m.span, m.body - m.offset) for m in messages], np.int64)
@@ -381,6 +85,7 @@ class ArrowShard(Shard):
         flat_schema = _flat_schemas.made(
             digest(schema), lambda: FlatSchema(self._reader(handle, [0], None, mapped=False).schema)
         )
+        self._sliceable = set() if is_big_endian else sliceable_columns(flat_schema)
         headers = [message.header for message in messages]
         batches = [i for i, header in enumerate(headers) if header.kind == RECORD_BATCH]
         checker = BatchChecker(flat_schema)
@@ -399,31 +104,79 @@ class ArrowShard(Shard):
             measures += map(sum, zip(*each, strict=True))
         return measures
 
+    def range_limits(self, group: int) -> RangeLimits:
+        headers = [self._messages[index].header for index in self._groups[group]]
+        stored, largest = sum(h.body_bytes for h in headers), max(h.body_bytes for h in headers)
+        if len(self._sliceable) == len(self.flat_schema.names) and not headers[0].compressed:
+            wasted, held = _REQUEST_BYTES * len(self.flat_schema.leaves), 0
+        else:
+            wasted, held = largest, largest if headers[0].compressed else 0
+        return limits_of(self.rows[group], stored, wasted, held, is_wide=False)
+
     def open(self, handle: Handle, request: ReadRequest) -> Streams:
-        wanted = {path[0] for path in request.paths}
+        wanted = {path[0] for path in request.paths}.intersection(self.flat_schema.names)
+        batches, rows = self._groups[request.group], self.rows[request.group]
+        is_compressed = any(self._messages[index].header.compressed for index in batches)
+        is_mapped = not handle.is_remote and not is_compressed
+        if not wanted or not request.seeks:
+            self._fetch(handle, batches, wanted)
+            each = [self._whole(handle, batches, wanted, is_mapped)] if wanted else []
+            return Streams(each, request.start if request.seeks else 0, rows, is_mapped=is_mapped)
+        start, stop = request.start, request.stop
+        edges = [0, *itertools.accumulate(self._messages[index].header.rows for index in batches)]
+        first, end = bisect.bisect(edges, start) - 1, bisect.bisect_left(edges, stop)
+        if is_compressed or not wanted <= self._sliceable:
+            fetched = first
+
+            def extend(stop: int) -> None:
+                nonlocal fetched
+                if fetched < (end := bisect.bisect_left(edges, stop)):
+                    self._fetch(handle, batches[fetched:end], wanted)
+                    fetched = end
+
+            extend(stop)
+            stream = within(
+                self._whole(handle, batches[first:], wanted, is_mapped), start - edges[first]
+            )
+            return Streams([stream], start, rows, is_mapped=is_mapped, extend=extend)
+        # The first and the last batch are cut. pyarrow is quicker over any between them.
+        ends = [
+            (
+                self._messages[batches[place]],
+                max(start - edges[place], 0),
+                min(stop, edges[place + 1]) - edges[place],
+            )
+            for place in sorted({first, end - 1})
+        ]
+        head, *tail = read_slices(handle, self.flat_schema, ends, wanted)
+        between = batches[first + 1 : end - 1]
+        self._fetch(handle, between, wanted)
+        middle = self._whole(handle, between, wanted, is_mapped) if between else ()
+        return Streams([itertools.chain([head], middle, tail)], start, stop)
+
+    def _fetch(self, handle: Handle, batches: list[int], wanted: set[str]) -> None:
+        if handle.is_remote:
+            messages = (self._messages[index] for index in batches)
+            handle.fetch([span for message in messages for span in self._spans(message, wanted)])
+
+    def _whole(
+        self, handle: Handle, batches: list[int], wanted: set[str], is_mapped: bool
+    ) -> Iterator[Columns]:
         fields = [index for index, name in enumerate(self.flat_schema.names) if name in wanted]
         names = [self.flat_schema.names[index] for index in fields]
-        batches = self._groups[request.group]
-        messages = [self._messages[index] for index in batches]
-        if handle.is_remote:
-            handle.fetch([span for message in messages for span in self._spans(message, wanted)])
         # pyarrow copies the fields that it is told to pick, so a mapped batch is taken whole.
-        whole = not handle.is_remote and not messages[0].header.compressed
-
-        def stream() -> Iterator[Columns]:
-            reader = self._reader(handle, batches, None if whole else fields, mapped=True)
-            for index, message in zip(batches, messages, strict=True):
-                # pyarrow would ask for as much memory as a compressed buffer claims.
-                for span in self._buffers(message, wanted) if message.header.compressed else ():
+        reader = self._reader(handle, batches, None if is_mapped else fields, mapped=True)
+        for index in batches:
+            # pyarrow would ask for as much memory as a compressed buffer claims.
+            if (message := self._messages[index]).header.compressed:
+                for span in self._buffers(message, wanted):
                     true_size(handle, *span)
-                batch = reader.get_batch(index) if self._is_file else next(reader, None)
-                if batch is None:
-                    return
-                batch = batch.select(fields) if whole else batch
-                batch.validate()
-                yield dict(zip(names, batch.columns, strict=True))
-
-        return Streams([stream()] if fields else [], 0, self.rows[request.group], is_mapped=whole)
+            batch = reader.get_batch(index) if self._is_file else next(reader, None)
+            if batch is None:
+                return
+            batch = batch.select(fields) if is_mapped else batch
+            batch.validate()
+            yield dict(zip(names, batch.columns, strict=True))
 
     def group_index(self) -> GroupIndex:
         bare = copy.copy(self)
@@ -494,11 +247,11 @@ class _Dictionaries:
                 yield from indexes[fresh[bisect.bisect_left(fresh, stop) - 1] : stop]
 
 
-class FeatherV1Shard(RandomAccessShard):
+class FeatherV1Shard(Shard):
     """Feather's first format: one uncompressed table."""
 
     def __init__(self, handle: Handle, tail: bytes) -> None:
-        table = self.read(handle, 0, 0, sys.maxsize)
+        table = self._table(handle)
         table.validate()
         super().__init__(table.schema, [table.num_rows], digest(tail))
         # Its columns are flat, so each is one leaf.
@@ -508,13 +261,27 @@ class FeatherV1Shard(RandomAccessShard):
     def measures(self, handle: Handle) -> list[int]:
         return self._measures
 
-    def read(self, handle: Handle, group: int, start: int, stop: int) -> Any:
+    def range_limits(self, group: int) -> RangeLimits:
+        return RangeLimits(max(self.rows[0], 1), 1)
+
+    @staticmethod
+    def _table(handle: Handle) -> Any:
         from pyarrow import feather
 
         source = pa.BufferReader(pa.py_buffer(handle.view(0, handle.size)))
-        return feather.read_table(source, use_threads=False)[start:stop]
+        return feather.read_table(source, use_threads=False)
 
     def open(self, handle: Handle, request: ReadRequest) -> Streams:
-        if handle.is_remote:  # Each step parses the whole file, which is fetched only once so.
-            handle.fetch([(0, handle.size)])
-        return super().open(handle, request)
+        # pyarrow parses the whole file, so it is read once and kept for later ranges.
+        table = self._table(handle)[request.start :].rename_columns(self.flat_schema.names)
+        wanted = [
+            name for name in table.column_names if name in {path[0] for path in request.paths}
+        ]
+        batches = (
+            dict(zip(wanted, each.columns, strict=True))
+            for each in table.select(wanted).to_batches()
+        )
+        held = handle.size if handle.is_remote else 0
+        return Streams(
+            [batches] if wanted else [], request.start, self.rows[0], held, is_mapped=True
+        )

@@ -108,6 +108,11 @@ def _footer(handle: Handle, format: Format, shard: Shard) -> Footer:
         measures = shard.measures(handle)
         if not all(0 <= number < 2**48 for number in (*shard.rows, *measures)):
             raise Corruption("its metadata has impossible sizes")
+        group_sizes = tuple(
+            number
+            for group, size in enumerate(shard.flat_schema.group_bytes(shard.rows, measures))
+            for number in (size, *shard.range_limits(group))
+        )
     return Footer(
         shard.flat_schema.digest,
         shard.digest,
@@ -117,6 +122,7 @@ def _footer(handle: Handle, format: Format, shard: Shard) -> Footer:
         shard.lacks_end,
         json=shard.json,
         format=format.name,
+        group_sizes=group_sizes,
     )
 
 

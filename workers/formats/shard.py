@@ -2,7 +2,7 @@
 
 A format is a function from an open file to its `Shard`. The shard holds the file's schema and the
 row counts of its row groups, and opens a range of one row group as Arrow arrays. Most new formats
-need only subclass `RandomAccessShard`; `FeatherV1Shard` in `arrow.py` is a short example.
+need only subclass `RandomAccessShard`.
 """
 
 import abc
@@ -16,9 +16,11 @@ from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from shmloader.errors import DataError, ErrorCode, ShmloaderError
+from shmloader.order.manifest import Leaf, RangeLimits, leaf_weights, loose_bytes
 from shmloader.protocol.recipe import FieldPath
 from shmloader.protocol.requests import JsonFooter
 from shmloader.text import printable
@@ -51,8 +53,8 @@ class ReadRequest(NamedTuple):
 
     Attributes:
         targets: Columns that may be written straight into records, and not given as arrays.
-        seeks: Whether to touch as little outside those rows as the format allows. Otherwise the
-            row group is read from its first row, and later ranges are expected to follow.
+        seeks: Whether the streams must begin at `start`, and read as little else as they can.
+            Otherwise they may begin at the first row, since later ranges are expected to follow.
         microseconds: Whether INT96 dates come in that unit, in which all years fit.
     """
 
@@ -77,6 +79,7 @@ class Streams(NamedTuple):
         is_mapped: Whether those arrays take no memory of their own.
         is_validated: False if offsets and indexes come from the file unchecked.
         placer: Writes the columns that are in no stream to their targets.
+        extend: Is told where the next range ends, so as to fetch that far and no further.
     """
 
     each: list[Iterator[Columns]]
@@ -86,6 +89,7 @@ class Streams(NamedTuple):
     is_mapped: bool = False
     is_validated: bool = False
     placer: Placer | None = None
+    extend: Callable[[int], object] | None = None
 
 
 class GroupIndex(NamedTuple):
@@ -133,6 +137,10 @@ class Shard(abc.ABC):
             for width in widths:
                 measures += (size // width if width else rows, size)
         return measures
+
+    def range_limits(self, group: int) -> RangeLimits:
+        """How short a row group's ranges may be. The order of `shuffle=True` follows from this."""
+        return RangeLimits(1, 1)
 
     def bounds(self, group: int, path: FieldPath) -> Bounds | None:
         """A column's statistics, by which filters skip row groups."""
@@ -205,6 +213,19 @@ class FlatSchema:
             for depth in range(len(leaf.path)):
                 self._below.setdefault(leaf.path[: depth + 1], []).append(index)
         self.digest = digest(schema.remove_metadata().serialize())
+
+    def group_bytes(self, rows: Sequence[int], measures: list[int]) -> list[int]:
+        """An estimate of all columns of each row group, from a shard's `measures`."""
+        counts = np.array(rows, np.int64)
+        by_group = np.array(measures, np.int64).reshape(len(rows), 2 * len(self.measured))
+        sizes: list[int] = loose_bytes(counts, by_group, *self._weights).tolist()
+        return sizes
+
+    @functools.cached_property
+    def _weights(self) -> tuple[int, list[int]]:
+        places = {leaf: place for place, leaf in enumerate(self.measured)}
+        leaves = (Leaf(n.width, n.repeats, places.get(i)) for i, n in enumerate(self.leaves))
+        return leaf_weights(leaves, len(places))
 
     def leaves_of(self, paths: Collection[FieldPath]) -> list[int]:
         """The indexes of the leaves that must be read to get `paths`."""

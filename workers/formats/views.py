@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from shmloader.errors import DataError
+from shmloader.order.manifest import RangeLimits
 from shmloader.protocol.recipe import FieldPath, Renames
 from shmloader.protocol.tables import TableField, TableMetadata, TableSchema, unpacked
 from shmloader.text import printable, quoted
@@ -54,6 +55,9 @@ class _View(Shard):
 
     def measures(self, handle: Handle) -> list[int]:
         return self._shard.measures(handle)
+
+    def range_limits(self, group: int) -> RangeLimits:
+        return self._shard.range_limits(group)
 
     def bounds(self, group: int, path: FieldPath) -> Bounds | None:
         stored = self._same_in_file(path)

@@ -122,6 +122,24 @@ static int take_even_lists(Decoder *decoder, Leaf *leaf, int64_t rows, Sink *sin
     return 1;
 }
 
+/* A range may start at another row of each leaf's first page. */
+static int skip_rows(Decoder *decoder) {
+    int64_t ends[PLACES_AT_ONCE];
+    char valid[PLACES_AT_ONCE];
+    int ok = 1;
+    for (Leaf *leaf = decoder->leaves; leaf < decoder->leaves + decoder->count; leaf++)
+        while (ok && leaf->skip) {
+            Sink sink = {.values = PyByteArray_FromStringAndSize(NULL, 0)};
+            int64_t rows = least(leaf->skip, PLACES_AT_ONCE);
+            ok = sink.values && (leaf->item_level ? !!(rows = take_lists(decoder, leaf, rows, PLACES_AT_ONCE, 0, &sink, ends, valid))
+                                                  : take_flat(decoder, leaf, rows, &sink));
+            leaf->skip -= rows;
+            Py_XDECREF(sink.values);
+            Py_XDECREF(sink.valid);
+        }
+    return ok;
+}
+
 /* No row of a page may be given out if a later one fails. Loading the page has checked all but its
  * indexes and the lengths of its lists. */
 static int check_rest(Leaf *leaf) {
@@ -186,7 +204,7 @@ static PyObject *records(Decoder *decoder, PyObject *args) {
     Py_ssize_t rows, record;
     if (!PyArg_ParseTuple(args, "nnw*", &rows, &record, &out)) return NULL;
     int ok = !decoder->has_failed && rows > 0 && rows <= decoder->rows && within(0, rows, record, out.len) &&
-             write_tiles(decoder, rows, record, out.buf) && advance(decoder, rows);
+             skip_rows(decoder) && write_tiles(decoder, rows, record, out.buf) && advance(decoder, rows);
     PyBuffer_Release(&out);
     return ok ? Py_NewRef(Py_None) : refuse(decoder);
 }
@@ -197,7 +215,7 @@ static PyObject *arrays(Decoder *decoder, PyObject *args) {
     if (!PyArg_ParseTuple(args, "nw*w*", &enough, &b[0], &b[1])) return NULL;
     Leaf *leaf = decoder->leaves;
     int64_t rows = least(least(b[0].len / 8, b[1].len), decoder->rows);
-    int ok = !decoder->has_failed && decoder->count == 1 && rows > 0 && enough > 0;
+    int ok = !decoder->has_failed && decoder->count == 1 && rows > 0 && enough > 0 && skip_rows(decoder);
     /* Spans point into their page. */
     if (ok && leaf->conversion == TO_SPANS && (ok = leaf->done < leaf->places || next_page(decoder, leaf)))
         rows = least(rows, leaf->places - leaf->done);
@@ -221,10 +239,11 @@ static PyObject *arrays(Decoder *decoder, PyObject *args) {
 
 static int start_leaf(Leaf *leaf, PyObject *decoding, const Chunk *chunk) {
     const char *fill;
-    Py_ssize_t fill_size;
+    const uint8_t *page_rows;
+    Py_ssize_t fill_size, skip, page_rows_size;
     PyObject *convert;
-    if (!PyArg_Parse(decoding, "(iiiiiOy#nn)", &leaf->stored_size, &leaf->defined, &leaf->item_level, &leaf->size,
-                     &leaf->conversion, &convert, &fill, &fill_size, &leaf->offset, &leaf->length))
+    if (!PyArg_Parse(decoding, "(iiiiiOy#nnny#)", &leaf->stored_size, &leaf->defined, &leaf->item_level, &leaf->size,
+                     &leaf->conversion, &convert, &fill, &fill_size, &leaf->offset, &leaf->length, &skip, &page_rows, &page_rows_size))
         return 0;
     const int size = leaf->size, stored = leaf->stored_size;
     const int suits[] = {[AS_STORED] = size == stored, [TO_INT32] = size == 4 && stored == 8, [TO_FLOAT32] = size == 4 && stored == 8,
@@ -232,10 +251,11 @@ static int start_leaf(Leaf *leaf, PyObject *decoding, const Chunk *chunk) {
     if ((size != 1 && size != 2 && size != 4 && size != 8) || (unsigned)leaf->conversion > CALLED || !suits[leaf->conversion] ||
         (unsigned)leaf->defined > (leaf->item_level ? 3 : 1) || (unsigned)leaf->item_level > (unsigned)leaf->defined ||
         leaf->length < 1 || (leaf->length > 1 && !leaf->item_level) || (fill_size && fill_size != size) ||
-        !within(chunk->start, chunk->size, 1, INT64_MAX / 2))
+        skip < 0 || skip > INT64_MAX / 4 || page_rows_size % 8 || !within(chunk->start, chunk->size, 1, INT64_MAX / 2))
         return 0;
     memcpy(leaf->fill, fill, fill_size);
-    leaf->has_fill = !!fill_size, leaf->convert = Py_NewRef(convert), leaf->chunk = *chunk;
+    leaf->has_fill = !!fill_size, leaf->convert = Py_NewRef(convert), leaf->chunk = *chunk, leaf->skip = skip;
+    if (page_rows_size) leaf->page_rows = (Held){Py_NewRef(decoding), page_rows, page_rows, page_rows_size};
     return 1;
 }
 

@@ -197,7 +197,7 @@ static int64_t read_levels(Decoder *decoder, Leaf *leaf, Held repetitions, Held 
     Runs runs = runs_of(definitions, leaf->defined > 1 ? 2 : 1, count);
     leaf->places = count;
     if (leaf->item_level) {
-        int64_t room = least(count, decoder->rows);
+        int64_t room = least(count, decoder->rows + leaf->skip);
         if (!(leaf->starts = zeros(4 * room + 4))) return -1;
         if ((leaf->rows = find_zeros(runs_of(repetitions, 1, count), leaf->starts, room)) < 0) return -1;
     }
@@ -253,6 +253,14 @@ static int read_data(Decoder *decoder, Leaf *leaf, const Header *header, Held st
     int64_t defined = read_levels(decoder, leaf, repetitions, definitions, count);
     if (defined < 0 || (is_v2 && details[2] != count - defined) || !start_values(leaf, details[is_v2 ? 4 : 2], defined)) return 0;
     leaf->chunk.values -= count;
+    if (leaf->page_rows.view) {
+        int64_t rows;
+        memcpy(&rows, cut_off(&leaf->page_rows, 8).at, 8);
+        if (!count || rows != (leaf->item_level ? leaf->rows : count)) return 0;
+        if (!leaf->page_rows.size) leaf->chunk.values = 0;
+    }
+    /* The next header would keep all this page's stored bytes alive, while the reader is idle. */
+    if (decoder->read_bytes <= HEADER_BYTES && leaf->stored.size <= HEADER_BYTES) release(&leaf->stored);
     /* pyarrow writes empty pages. One that has values has lost their count. */
     return count || leaf->page.size == !leaf->plain.view;
 }
@@ -279,6 +287,6 @@ int next_page(Decoder *decoder, Leaf *leaf) {
 
 void clear_leaf(Leaf *leaf) {
     clear_page(leaf);
-    release(&leaf->stored), release(&leaf->dictionary), release(&leaf->dictionary_source);
+    release(&leaf->stored), release(&leaf->dictionary), release(&leaf->dictionary_source), release(&leaf->page_rows);
     Py_CLEAR(leaf->convert);
 }

@@ -81,6 +81,8 @@ typedef struct {
     int stored_size, size, conversion, defined, item_level, has_fill;
     char fill[8];
     PyObject *convert;
+    int64_t skip;
+    Held page_rows; /* `view` is set only if there are any; it is the tuple that holds them */
 
     /* What is left of the chunk. `stored` is the file's bytes from `chunk.start` on. */
     Chunk chunk;

@@ -128,8 +128,25 @@ class RowGroupReader:
         self._streams = streams = shard.open(handle, request)
         self._pending: list[Columns] = [{} for _ in streams.each]
         self.position, self.stop = streams.start, streams.stop
+        self._extends = [streams.extend] if streams.extend else []
         #: The columns that `place` writes, and `read` leaves out.
         self.placed = {each.name for each in streams.placer.targets} if streams.placer else set()
+
+    def can_serve(self, row_range: RowRange) -> bool:
+        """One that seeks would have to fetch the rows between, so it must stand right there."""
+        behind = row_range.start - self.position
+        return row_range.stop <= self.stop and (not behind if self._request.seeks else behind >= 0)
+
+    def extend(self, stop: int) -> None:
+        """Say where the next range ends, which starts the requests for its bytes."""
+        self._request = self._request._replace(stop=stop)
+        for extend in self._extends:
+            extend(stop)
+
+    def rest(self) -> None:
+        if self._extends:
+            self.handle.fetch([])  # What lies beyond the range is fetched with the next.
+        self.handle.rest()
 
     def ready(self, most: int) -> int:
         """How many rows the next `read` would give."""
@@ -149,7 +166,11 @@ class RowGroupReader:
         if self._streams.placer.place(records):
             return True
         request = self._request._replace(paths=[(n,) for n in sorted(self.placed)], targets={})
+        if self._extends:
+            request = request._replace(start=self.position)
         others = self.shard.open(self.handle, request)
+        self._extends += [others.extend] if others.extend else []
+        self.stop = min(self.stop, others.stop)
         added = [within(stream, self.position - others.start) for stream in others.each]
         self._streams = self._streams._replace(each=self._streams.each + added, placer=None)
         self._pending += [{} for _ in added]
@@ -203,37 +224,41 @@ class ReaderCache:
     and for one more each time that a reader is missed which was evicted for lack of room.
     """
 
-    def __init__(self) -> None:
-        self._room = _FIRST_ROOM
+    def __init__(self, *, seeks: bool) -> None:
+        self._seeks, self._room = seeks, _FIRST_ROOM + (_MOST_OPENING if seeks else 0)
         self._by_age: dict[RowGroupReader, None] = {}
         self._by_group: dict[_Group, list[RowGroupReader]] = {}
-        self._evicted: dict[_Group, int] = {}
+        self._evicted: dict[tuple[_Group, int], int] = {}
 
     def open_ahead(
         self, ranges: Sequence[RowRange], open: Callable[[RowRange], RowGroupReader]
     ) -> None:
         """Open readers in threads. That starts their requests, after any wait for a footer."""
         _keep_the_opened()
-        for row_range in ranges[: _MOST_OPENING - len(_openings)]:
-            _openings[_threads().submit(open, row_range)] = (self, row_range)
+        ends = set[tuple[_Group, int]]()
+        for row_range in ranges:
+            group = (row_range.file, row_range.group)
+            if (reader := self._nearest(row_range)) is not None:
+                reader.extend(row_range.stop)
+            elif (group, row_range.start) not in ends and len(_openings) < _MOST_OPENING:
+                _openings[_threads().submit(open, row_range)] = (self, row_range)
+            ends.add((group, row_range.stop))
 
     def take(self, row_range: RowRange) -> RowGroupReader | None:
         """The reader that is nearest before the range, which the caller then owns."""
-        group = (row_range.file, row_range.group)
-        for future, (cache, opened) in _openings.items():
+        key = self._key((row_range.file, row_range.group), row_range.start)
+        for future, (cache, other) in _openings.items():
+            is_it = cache is self and self._key((other.file, other.group), other.start) == key
             # One that has not started may be behind those of a client that has gone.
-            if cache is self and (opened.file, opened.group) == group and not future.cancel():
+            if is_it and not future.cancel():
                 with stage("read"):
                     wait([future])
         _keep_the_opened()
-        readers = self._by_group.get(group, ())
-        if behind := [
-            r for r in readers if r.position <= row_range.start and row_range.stop <= r.stop
-        ]:
-            return self._remove(max(behind, key=lambda reader: reader.position))
-        if 0 < self._evicted.pop(group, 0) <= row_range.start:
+        if (reader := self._nearest(row_range)) is not None:
+            self._remove(reader).extend(row_range.stop)
+        elif 0 < self._evicted.pop(key, 0) <= row_range.start:
             self._room += 1
-        return None
+        return reader
 
     def keep(self, row_range: RowRange, reader: RowGroupReader) -> None:
         global _idle_bytes
@@ -243,7 +268,7 @@ class ReaderCache:
         self._by_group.setdefault(idle.group, []).append(reader)
         if len(self._by_age) > self._room:
             oldest = next(iter(self._by_age))
-            self._evicted[_idle[oldest].group] = oldest.position
+            self._evicted[self._key(_idle[oldest].group, oldest.position)] = oldest.position
             if len(self._evicted) > _EVICTED_REMEMBERED:
                 del self._evicted[next(iter(self._evicted))]
             self._remove(oldest).close()
@@ -261,6 +286,14 @@ class ReaderCache:
             future.add_done_callback(_close_opened)
         for reader in list(self._by_age):
             self._remove(reader).close()
+
+    def _key(self, group: _Group, row: int) -> tuple[_Group, int]:
+        return group, row if self._seeks else 0
+
+    def _nearest(self, row_range: RowRange) -> RowGroupReader | None:
+        readers = self._by_group.get((row_range.file, row_range.group), ())
+        able = (reader for reader in readers if reader.can_serve(row_range))
+        return max(able, key=lambda reader: reader.position, default=None)
 
     def _remove(self, reader: RowGroupReader) -> RowGroupReader:
         global _idle_bytes

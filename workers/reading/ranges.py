@@ -104,7 +104,7 @@ class RangeReader:
         targets: Sequence[Target | TextTarget] = (),
         record_bytes: int = 0,
     ) -> None:
-        self._storage = recipe.storage
+        self._storage, self._seeks = recipe.storage, recipe.seeks
         self._wanted = list(dict.fromkeys(paths))
         self._paths = list(dict.fromkeys([*paths, *recipe.filter_sources]))
         cast = [each.path for each in recipe.casts]
@@ -114,12 +114,17 @@ class RangeReader:
         self._filtered = {path[0] for path in recipe.filter_sources}
         self._pandas_ranges = set(recipe.pandas_ranges)
         self._casts = LaterCasts(recipe.casts) if recipe.casts else None
-        self._cache, self.filter = ReaderCache(), _filter_of(recipe)
+        self._cache, self.filter = ReaderCache(seeks=recipe.seeks), _filter_of(recipe)
 
     def prepare(self, ranges: Sequence[RowRange]) -> None:
         """Start to open remote row groups, so that their waits overlap."""
         ranges = [part for row_range in ranges for part in row_range.parts or (row_range,)]
-        remote = [p for p in ranges if not p.start and is_url(p.file.path.decode(errors="replace"))]
+        remote = [
+            each
+            for each in ranges
+            if (self._seeks or not each.start) and not each.file.entry
+            if is_url(each.file.path.decode(errors="replace"))
+        ]
         if len(remote) > 1:
             self._cache.open_ahead(remote, self._open)
 
@@ -169,7 +174,7 @@ class RangeReader:
             stays = reader.position < reader.stop
         finally:
             if stays:
-                handle.rest()
+                reader.rest()
                 self._cache.keep(row_range, reader)
             else:
                 reader.close()
@@ -283,7 +288,9 @@ class RangeReader:
             raise
 
     def _request(self, row_range: RowRange, paths: list[FieldPath]) -> ReadRequest:
-        return ReadRequest(row_range.group, paths, row_range.start, row_range.stop)
+        return ReadRequest(
+            row_range.group, paths, row_range.start, row_range.stop, seeks=self._seeks
+        )
 
     def _locate(self, row_range: RowRange, failed: RowGroupReader) -> str:
         """Where reading failed. pyarrow does not name the column, so it is found by halving."""

@@ -9,11 +9,9 @@ Only what is proved wrong is `Corruption` here. A page that this code cannot tak
 pyarrow, which refuses a malformed one before its first row.
 """
 
-import contextlib
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,11 +27,12 @@ from ..shard import Columns, is_damage
 from . import pages
 from .footer import (
     BINARY,
-    COLUMNS,
     I32,
     I64,
     LIST,
     MAGIC,
+    encode_chunk,
+    encode_group,
     encode_list,
     encode_struct,
     field,
@@ -51,7 +50,6 @@ from .pages import (
 
 _READ_BYTES = 256 << 10
 _PREFIXES = 7
-_INDEXES = (2, 8)
 #: Each physical type's number in `parquet.thrift`, and a plain value's bits if fixed.
 _TYPES = {
     "BOOLEAN": (0, 1),
@@ -69,7 +67,6 @@ _STEP_BYTES = 16 << 20
 _VAST_BYTES = 32 << 20
 _VAST_RATIO = 64
 _REMOTE_READ_BYTES = 512 << 10
-_CHUNKS_AT_ONCE = 16
 #: Old versions of parquet-mr left the dictionary page's header out of a chunk's size.
 _SLACK_BYTES = 100
 
@@ -109,20 +106,26 @@ def item_levels(
     ]
 
 
-def sound_rows(handle: Handle, chunk: Any, leaf: Any, nesting: Nesting) -> Iterator[int]:
+def sound_rows(
+    handle: Handle, chunk: Any, leaf: Any, nesting: Nesting, read_bytes: int = _READ_BYTES
+) -> Iterator[int]:
     """After each page of a column chunk, how many rows lie wholly in checked pages.
 
-    `leaf` is the column in the Parquet schema. The last count is unbounded.
+    `leaf` is the column in the Parquet schema; `chunk` may be an `Entry`.
+    The last count is unbounded.
     """
     rows, values, entries, list_size = 0, 0, 0, nesting.list_size
-    for header, parts in _pages(handle, chunk, leaf):
+    indexed = iter(np.frombuffer(getattr(chunk, "page_rows", b""), np.int64).cumsum().tolist())
+    for header, parts in _pages(handle, chunk, leaf, read_bytes):
         count = header.details[0]
         if parts is None:
             entries = count
             continue
         defined = _count_level(parts.definitions, leaf.max_definition_level, count, is_top=True)
         _check_values(parts, leaf, defined, entries)
-        rows += _count_level(parts.repetitions, leaf.max_repetition_level, count, is_top=False)
+        rows += count_rows(parts.repetitions, leaf, count)
+        if next(indexed, rows) != rows:
+            raise Corruption("a page does not hold the rows that its offset index says")
         if leaf.max_repetition_level and defined < count <= pages.MOST_PAGE_BYTES:
             nesting.spurious(*levels_of(parts, leaf, count))
         # A null list has fewer levels than its size, so the count tells nothing after a null.
@@ -135,30 +138,26 @@ def sound_rows(handle: Handle, chunk: Any, leaf: Any, nesting: Nesting) -> Itera
     yield sys.maxsize
 
 
-def count_lists(handle: Handle, chunk: Any, leaf: Any) -> int | None:
+def _count_lists(handle: Handle, chunk: Any, leaf: Any) -> int | None:
     """The rows that start in the pages of a column of lists, or None if not all can be read."""
     rows = values = 0
     for header, parts in _pages(handle, chunk, leaf):
         if parts is not None:
             count = header.details[0]
-            rows += _count_level(parts.repetitions, leaf.max_repetition_level, count, is_top=False)
+            rows += count_rows(parts.repetitions, leaf, count)
             values += count
     return rows if values == chunk.num_values else None
 
 
-def skim_lists(handle: Handle, chunk: Any, leaf: Any, read_bytes: int) -> int | None:
-    """As `count_lists`, from the start of each page alone, and so with no checksums."""
-    rows = values = 0
-    with contextlib.suppress(Corruption, *pages.DECLINED):
-        codec, top = pages.CODECS[chunk.compression], leaf.max_repetition_level
-        stored = pages.stored_pages(handle, byte_range(chunk), read_bytes, bodies=False)
-        for header, first_bytes in stored:
-            if header.kind != pages.DICTIONARY:
-                levels = pages.repetitions_of(header, first_bytes, codec)
-                rows += _count_level(levels, top, header.details[0], is_top=False)
-                if (values := values + header.details[0]) >= chunk.num_values:
-                    break
-    return rows if values == chunk.num_values else None
+def count_rows(repetitions: Any, leaf: Any, count: int) -> int:
+    """How many rows start among a page's `count` values."""
+    return _count_level(repetitions, leaf.max_repetition_level, count, is_top=False)
+
+
+def plain_bits(leaf: Any) -> int:
+    """Those of a plain value, or 0 if that varies."""
+    is_sized = leaf.physical_type == "FIXED_LEN_BYTE_ARRAY"
+    return int(8 * leaf.length if is_sized else _TYPES[leaf.physical_type][1])
 
 
 def levels_of(parts: pages.Parts, leaf: Any, count: int) -> tuple[Levels, Levels]:
@@ -169,7 +168,7 @@ def levels_of(parts: pages.Parts, leaf: Any, count: int) -> tuple[Levels, Levels
 
 
 def _pages(
-    handle: Handle, chunk: Any, leaf: Any
+    handle: Handle, chunk: Any, leaf: Any, read_bytes: int = _READ_BYTES
 ) -> Iterator[tuple[pages.PageHeader, pages.Parts | None]]:
     """Each page up to the first that is declined. A dictionary has no parts."""
     left = chunk.num_values
@@ -178,16 +177,23 @@ def _pages(
         "is_optional": leaf.max_definition_level > 0,
     }
     try:
-        codec = pages.CODECS[chunk.compression]
-        for header, page in pages.stored_pages(handle, byte_range(chunk), _READ_BYTES):
-            if header.kind == pages.DICTIONARY:
+        for header, page in stored_pages(handle, byte_range(chunk), read_bytes):
+            if header.kind == DICTIONARY:
                 yield header, None
                 continue
-            yield header, pages.parts_of(header, page, codec, **levels)
+            try:
+                yield (
+                    header,
+                    pages.parts_of(header, page, pages.CODECS[chunk.compression], **levels),
+                )
+            except pages.DECLINED:
+                return
             if (left := left - header.details[0]) <= 0:
                 return
-    except pages.DECLINED:
-        return
+    except Declined:
+        # pyarrow may pass over such a page, and with an offset index no hop has ruled that out.
+        if getattr(chunk, "page_rows", b""):
+            raise Corruption("a page does not match its header or its checksum") from None
 
 
 def _count_level(runs: Any, top: int, count: int, *, is_top: bool) -> int:
@@ -201,12 +207,10 @@ def _count_level(runs: Any, top: int, count: int, *, is_top: bool) -> int:
 
 
 def _check_values(parts: pages.Parts, leaf: Any, count: int, entries: int) -> None:
-    body, bits = parts.body, _TYPES[leaf.physical_type][1]
-    if leaf.physical_type == "FIXED_LEN_BYTE_ARRAY":
-        bits = 8 * leaf.length
+    body, bits = parts.body, plain_bits(leaf)
     if not count:
         return
-    if parts.encoding in _INDEXES:
+    if parts.encoding in pages.INDEXES:
         if not len(body) or body[0] > 32:
             raise Corruption("a page has no valid width for its dictionary indexes")
         if (largest := scan_runs(body[1:], body[0], count, 0)[0]) >= entries:
@@ -230,14 +234,13 @@ def _read_values(parts: pages.Parts, leaf: Any, count: int) -> None:
     kind, name = _TYPES[leaf.physical_type][0], {field(4, BINARY): b"\1v"}
     root = name | {field(5, I32): 1}
     column = name | {field(1, I32): kind, field(2, I32): leaf.length, field(3, I32): 0}
-    chunk = pages.encode_chunk(kind, count, len(MAGIC), len(page))
-    group = {COLUMNS: encode_list([chunk]), field(2, I64): 0, field(3, I64): count}
+    chunk = encode_chunk(kind, 0, len(MAGIC), len(page), count)
     footer = encode_struct(
         {
             field(1, I32): 1,
             field(2, LIST): encode_list([encode_struct(root), encode_struct(column)]),
             field(3, I64): count,
-            field(4, LIST): encode_list([encode_struct(group)]),
+            field(4, LIST): encode_list([encode_group([chunk], count)]),
         }
     )
     file = b"".join([MAGIC, page, footer, len(footer).to_bytes(4, "little"), MAGIC])
@@ -249,46 +252,22 @@ def _read_values(parts: pages.Parts, leaf: Any, count: int) -> None:
 
 
 def check_counts(
-    handle: Handle,
-    chunks: dict[int, Any],
-    lists: dict[int, Any],
-    rows: int,
-    read: Callable[[int], Iterator[Columns]],
+    handle: Handle, chunk: Any, lists: Any, rows: int, read: Callable[[], Iterator[Columns]]
 ) -> None:
-    """A page that miscounts its values shifts all later rows, which shows only at the end. So does
-    a damaged level that joins two lists, or splits one.
+    """Raise if a chunk whose pages did not add up at a glance would give shifted rows.
 
-    `chunks` are by leaf, as are the schema's columns of `lists` that vary in length. `read` gives
-    a stream of one leaf alone.
+    `lists` is its leaf in the Parquet schema if it holds lists that vary in length, since a damaged
+    level joins two of those, or splits one. `read` gives a stream of that leaf alone.
     """
-
-    def in_pages(leaf: int) -> tuple[int, int, bool]:
-        return _in_pages(handle, byte_range(chunks[leaf]), chunks[leaf].num_values)
-
-    def skimmed(leaf: int) -> tuple[int, int, bool] | None:
-        """None for lists whose counts are all right. Others are fetched whole, to be sure."""
-        chunk = chunks[leaf]
-        if leaf in lists and skim_lists(handle, chunk, lists[leaf], _REMOTE_READ_BYTES) == rows:
-            return None
-        return in_pages(leaf)
-
-    if handle.reads_are_cheap:
-        counts: list[Any] = list(map(in_pages, chunks))
-    else:
-        with handle.without_read_ahead(), ThreadPoolExecutor(_CHUNKS_AT_ONCE) as threads:
-            counts = list(threads.map(skimmed, chunks))
-    for (leaf, chunk), counted in zip(chunks.items(), counts, strict=True):
-        if counted is None:
-            continue
-        found, _, is_complete = counted
-        if is_complete and found != chunk.num_values:
-            raise Corruption(f"its pages hold {found} values, and not {chunk.num_values}")
-        # At an odd header pyarrow may stop, which leaves the rows before it in place. But it may
-        # also pass over that page without a word.
-        if not is_complete and found < _readable_values(read(leaf)) != chunk.num_values:
-            raise Corruption(f"the header of the page after its first {found} values is damaged")
-        if leaf in lists and (found := count_lists(handle, chunk, lists[leaf])) not in (None, rows):
-            raise Corruption(f"its pages hold {found} lists, and not {rows}")
+    found, _, is_complete = _in_pages(handle, byte_range(chunk), chunk.num_values)
+    if is_complete and found != chunk.num_values:
+        raise Corruption(f"its pages hold {found} values, and not {chunk.num_values}")
+    # At an odd header pyarrow may stop, which leaves the rows before it in place. But it may also
+    # pass over that page without a word.
+    if not is_complete and found < _readable_values(read()) != chunk.num_values:
+        raise Corruption(f"the header of the page after its first {found} values is damaged")
+    if lists is not None and (counted := _count_lists(handle, chunk, lists)) not in (None, rows):
+        raise Corruption(f"its pages hold {counted} lists, and not {rows}")
 
 
 def count_levels(array: Any) -> int:

@@ -54,6 +54,7 @@ class Decoding(NamedTuple):
     `item_level` the least of an item of a list, or 0 for a flat column. `convert` makes the bytes
     of so many values of `size` from the stored ones. In a record they lie at `offset`, and a null
     is declined unless there is a `fill`. So is a list of another `length`, if that is over 1.
+    `skip` and `page_rows` are those of an `Entry`.
     """
 
     stored_size: int
@@ -65,6 +66,8 @@ class Decoding(NamedTuple):
     fill: bytes = b""
     offset: int = 0
     length: int = 1
+    skip: int = 0
+    page_rows: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -269,15 +272,20 @@ def stream(
     column: Decodable,
     rows: int,
     step_rows: int,
+    limit: Callable[[], int],
     fallback: Iterator[Columns],
     *,
     as_spans: bool,
 ) -> Iterator[Columns]:
-    """The arrays of a decoder of one column. `fallback` is pyarrow's, from the first row."""
+    """The arrays of a decoder of one column. `fallback` is pyarrow's, from the first row.
+
+    No step goes past the row that `limit` gives, which may grow.
+    """
     done = 0
     try:
         while done < rows:
-            for array in _arrays(decoder, column, min(step_rows, rows - done), as_spans):
+            left = (limit() if done < limit() else rows) - done
+            for array in _arrays(decoder, column, min(step_rows, left), as_spans):
                 done += len(array)
                 yield {column.name: array}
         return

@@ -7,6 +7,7 @@ and everything if there is no C extension.
 import contextlib
 import functools
 import io
+import itertools
 import math
 import os
 import sys
@@ -17,6 +18,8 @@ import cramjam
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+
+from shmloader.order.indices import starts_of
 
 from ...schema.arrays import bytes_before, from_numpy, list_parts, null_mask, numbers
 from ...storage.handle import Corruption, Handle
@@ -31,16 +34,8 @@ from ..shard import (
 from . import pages
 from .checks import Nesting, count_levels, levels_of
 from .footer import (
-    CHUNK_METADATA,
-    COLUMNS,
-    I32,
-    I64,
     RawFooter,
-    encode_list,
-    encode_struct,
-    field,
     open_reader,
-    parse_struct,
     schema_of,
 )
 from .pages import DICTIONARY, Declined, byte_range, encode_levels, stored_pages
@@ -62,7 +57,8 @@ class Selection(NamedTuple):
     """Leaves of one row group, whose columns are `names`, and a way to open a reader for them.
 
     `levels` has, for each column whose first leaf is in a list, that leaf's count of values.
-    `checks` starts `checks.sound_rows` for each leaf.
+    `checks` starts `checks.sound_rows` for each leaf. With a `limit`, no step goes past the row
+    that it gives, which may grow.
     """
 
     open: Callable[..., Any]
@@ -72,6 +68,7 @@ class Selection(NamedTuple):
     names: list[str]
     levels: dict[str, int]
     checks: Callable[[], list[Iterator[int]]]
+    limit: Callable[[], int] | None = None
 
     def stream(self, step_rows: int, **options: Any) -> Iterator[Columns]:
         """pyarrow fails a whole step for one bad value, so such a step is taken again in smaller
@@ -79,7 +76,7 @@ class Selection(NamedTuple):
         done = 0
         try:
             # One step reads every page to its end, so it needs no other check.
-            checked = _CheckedRows(self.checks() if step_rows < self.rows else [])
+            checked = _CheckedRows(self.checks() if step_rows < self.rows or self.limit else [])
             for columns in self._read(checked, step_rows, 0, step_rows, options):
                 done += length(columns)
                 yield columns
@@ -116,6 +113,8 @@ class Selection(NamedTuple):
 
         def next_rows() -> int:
             most = min(skip_step, skip - position) if position < skip else step
+            if self.limit and position < self.limit():
+                most = min(most, self.limit() - position)
             return checked.available(position, most)
 
         for batch in reader.iter_batches(next_rows(), [self.group], self.leaves, use_threads=False):
@@ -128,6 +127,8 @@ class Selection(NamedTuple):
                 raise Corruption("it does not hold as many values as its metadata says")
             if position > skip:
                 yield columns
+            if position == self.rows:
+                return
             reader.set_batch_size(next_rows())
 
 
@@ -153,10 +154,10 @@ class _CheckedRows:
         return min(most, self._sound_end - position)
 
 
-def joined(stream: Iterator[Columns]) -> Iterator[Columns]:
+def joined(stream: Iterator[Columns], limit: Callable[[], int] | None) -> Iterator[Columns]:
     """Small steps, put together up to a chunk's size, since each has a cost further on."""
     parts: list[Columns] = []
-    size = rows = 0
+    size = rows = done = 0
 
     def whole() -> Columns:
         if len(parts) == 1:
@@ -168,7 +169,8 @@ def joined(stream: Iterator[Columns]) -> Iterator[Columns]:
             parts.append(columns)
             size += sum(array.get_total_buffer_size() for array in columns.values())
             rows += length(columns)
-            if 2 * size >= CHUNK_BYTES or rows >= CHUNK_ROWS:
+            done += length(columns)
+            if 2 * size >= CHUNK_BYTES or rows >= CHUNK_ROWS or (limit and done >= limit()):
                 ready, parts, size, rows = whole(), [], 0, 0
                 yield ready
     except Exception:
@@ -179,13 +181,50 @@ def joined(stream: Iterator[Columns]) -> Iterator[Columns]:
         yield whole()
 
 
+def zipped(name: str, streams: list[Iterator[Columns]]) -> Iterator[Columns]:
+    """One column, from streams that each hold one of its leaves, in their order."""
+    pending = [pa.nulls(0)] * len(streams)
+    while True:
+        for index, stream in enumerate(streams):
+            while not len(pending[index]):
+                if (columns := next(stream, None)) is None:
+                    return
+                pending[index] = columns[name]
+        rows = min(map(len, pending))
+        yield {name: _with_all_leaves([array[:rows] for array in pending])}
+        pending = [array[rows:] for array in pending]
+
+
+def _with_all_leaves(arrays: list[Any]) -> Any:
+    """Of structs and lists that differ only in the one leaf that each leads to."""
+    first = arrays[0]
+    if len(arrays) == 1:
+        return first
+    nulls = null_mask(first)
+    buffers = [None if nulls is None else pa.py_buffer(np.packbits(~nulls, bitorder="little"))]
+    if pa.types.is_struct(first.type):
+        fields, children = [], []
+        for _, members in itertools.groupby(arrays, lambda array: array.type.field(0).name):
+            same = list(members)
+            children.append(_with_all_leaves([array.field(0) for array in same]))
+            fields.append(same[0].type.field(0).with_type(children[-1].type))
+        return pa.Array.from_buffers(pa.struct(fields), len(first), buffers, children=children)
+    lengths, items = zip(*map(list_parts, arrays), strict=True)
+    if not all(np.array_equal(lengths[0], other) for other in lengths[1:]):
+        raise Corruption("the fields of a list do not agree on its length")
+    values, is_large = _with_all_leaves(list(items)), pa.types.is_large_list(first.type)
+    kind = (pa.large_list if is_large else pa.list_)(first.type.value_field.with_type(values.type))
+    buffers.append(pa.py_buffer(starts_of(lengths[0]).astype(np.int64 if is_large else np.int32)))
+    return pa.Array.from_buffers(kind, len(first), buffers, children=[values])
+
+
 # Text whose stored size does not tell its decoded size: a dictionary, or a prefix that values
 # share, lets a few bytes stand for a long value in every row.
 
 
-def may_grow(chunk: Any) -> bool:
+def may_grow(chunk: Any, has_dictionary: bool) -> bool:
     return chunk.physical_type == "BYTE_ARRAY" and any(
-        "DICTIONARY" in name or name == _PREFIXES for name in chunk.encodings
+        (has_dictionary and "DICTIONARY" in name) or name == _PREFIXES for name in chunk.encodings
     )
 
 
@@ -329,18 +368,12 @@ def _open_mended(
     nestings: dict[int, Nesting],
 ) -> Any:
     row_group = metadata.row_group(column.group)
-    described = footer.chunks(column.group, range(metadata.num_columns))
-    sources = []
+    sources, moved = [], dict[int, tuple[int, ...]]()
     for leaf in column.leaves:
-        chunk = row_group.column(leaf)
-        sources.append(
-            _mended_pages(handle, chunk, schema_of(metadata).column(leaf), nestings[leaf])
-        )
-        kind = parse_struct(described[leaf])[0][CHUNK_METADATA][field(1, I32)]
-        offset = len(sources) * _RANGE_BYTES
-        described[leaf] = pages.encode_chunk(kind, chunk.num_values, offset, _RANGE_BYTES)
-    group = {COLUMNS: encode_list(described), field(2, I64): 0, field(3, I64): column.rows}
-    mended = open_reader(pa.BufferReader(footer.with_only(encode_struct(group)))).metadata
+        chunk, own = row_group.column(leaf), schema_of(metadata).column(leaf)
+        sources.append(_mended_pages(handle, chunk, own, nestings[leaf]))
+        moved[leaf] = (len(sources) * _RANGE_BYTES, _RANGE_BYTES, chunk.num_values)
+    mended = footer.with_chunks(column.group, column.rows, moved, is_compressed=False)
     file = pa.PythonFile(_MadeUpFile(sources), mode="r")
     return open_reader(file, metadata=mended, buffer_size=_MENDING_READ_BYTES)
 

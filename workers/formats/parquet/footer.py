@@ -12,7 +12,7 @@ installs with no compiler, whose pages must be checked just the same.
 import functools
 from array import array
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from pyarrow._parquet import (  # `pyarrow.parquet` would load every file system.
@@ -42,6 +42,7 @@ MAGIC = b"PAR1"
 _ROW_GROUPS, COLUMNS = field(4, LIST), field(1, LIST)
 CHUNK_METADATA, _SIZES = field(3, STRUCT), field(16, STRUCT)
 _TEXT_BYTES = field(1, I64)
+_INDEX_OFFSET, _INDEX_BYTES, _PAGE_COUNTS = field(4, I64), field(5, I32), field(13, LIST)
 
 
 def open_reader(source: Any, **options: Any) -> Any:
@@ -66,6 +67,15 @@ def parse_metadata(footer: bytes) -> Any:
 def schema_of(metadata: Any) -> Any:
     """`metadata.schema` makes a cycle, which keeps the whole parsed footer until a collection."""
     return ParquetSchema(metadata)
+
+
+class ChunkPages(NamedTuple):
+    """What a footer says of a chunk's data pages: the span of their offset index, their count or
+    0, and how many of them hold indexes into a dictionary."""
+
+    offset_index: tuple[int, int] | None
+    data_pages: int
+    dictionary_pages: int
 
 
 class RawFooter:
@@ -102,13 +112,46 @@ class RawFooter:
             return {}
         return {leaf: sizes.get(_TEXT_BYTES) for leaf, sizes in zip(leaves, found, strict=True)}
 
-    def with_only(self, row_group: bytes) -> bytes:
-        """The end of a file of this schema that has that one row group."""
-        return _ending(self.data[: self.places[0]], row_group, self.data[self.places[-1] :])
+    def chunk_pages(self, group: int, leaves: Sequence[int]) -> dict[int, ChunkPages]:
+        """By leaf; none if the footer cannot be followed."""
+        found = {}
+        try:
+            for leaf, data in zip(
+                leaves, self.chunks(group, leaves) if leaves else [], strict=True
+            ):
+                outer, count, dictionary_pages = parse_struct(data)[0], 0, 0
+                for at in outer[CHUNK_METADATA].get(_PAGE_COUNTS, [])[1:-1]:
+                    own = parse_struct(data[at:])[0]
+                    kind, encoding, pages = (own[field(number, I32)] for number in (1, 2, 3))
+                    if kind != 2 and pages > 0:  # The dictionary page.
+                        count += pages
+                        dictionary_pages += pages if encoding in (2, 8) else 0
+                span = outer.get(_INDEX_OFFSET, 0), outer.get(_INDEX_BYTES, 0)
+                found[leaf] = ChunkPages(span if min(span) > 0 else None, count, dictionary_pages)
+        except (ValueError, LookupError):
+            return {}
+        return found
+
+    def with_chunks(
+        self, group: int, rows: int, moved: dict[int, tuple[int, ...]], *, is_compressed: bool
+    ) -> Any:
+        """Parsed metadata with that one row group, in which the chunks of some leaves have `moved`:
+        each has its offset, its size and its count of values."""
+        described = self.chunks(
+            group, range(len(parse_struct(self.row_group(group))[0][COLUMNS]) - 2)
+        )
+        for leaf, numbers in moved.items():
+            own = parse_struct(described[leaf])[0][CHUNK_METADATA]
+            codec = own[field(4, I32)] if is_compressed else 0
+            described[leaf] = encode_chunk(own[field(1, I32)], codec, *numbers)
+        ending = _ending(
+            self.data[: self.places[0]], encode_group(described, rows), self.data[self.places[-1] :]
+        )
+        return parse_metadata(ending[:-8])
 
 
 def read_ending(handle: Handle, size: int, places: Sequence[int], group: int) -> bytes:
-    """`RawFooter.with_only` for one of the file's own row groups, which reads no other's bytes."""
+    """The end of a file that has only that row group. It reads no other's part of the footer."""
     start = handle.size - 8 - size
     spans = [(0, places[0]), (places[group + 1], places[group + 2]), (places[-1], size)]
     ranges = [(start + first, last - first) for first, last in spans]
@@ -119,6 +162,18 @@ def read_ending(handle: Handle, size: int, places: Sequence[int], group: int) ->
 def _ending(head: Any, row_group: Any, rest: Any) -> bytes:
     footer = b"".join([head, encode_list([row_group]), rest])
     return footer + len(footer).to_bytes(4, "little") + MAGIC
+
+
+def encode_group(chunks: list[Any], rows: int) -> bytes:
+    return encode_struct({COLUMNS: encode_list(chunks), field(2, I64): 0, field(3, I64): rows})
+
+
+def encode_chunk(physical_type: int, codec: int, offset: int, size: int, values: int) -> bytes:
+    """A footer's entry for a column chunk. It lists no encodings and no path."""
+    fields = {field(1, I32): physical_type, field(2, LIST): b"\5", field(3, LIST): b"\x08"}
+    numbers = {5: values, 6: 0, 7: size, 9: offset}
+    fields |= {field(4, I32): codec} | {field(n, I64): value for n, value in numbers.items()}
+    return encode_struct({field(2, I64): 0, CHUNK_METADATA: encode_struct(fields)})
 
 
 def parse_struct(data: Any) -> tuple[Fields, int]:

@@ -21,10 +21,7 @@ from ...schema.casts import BadValue
 from ...storage.handle import Corruption, Handle
 from .footer import (
     BOOL,
-    CHUNK_METADATA,
     I32,
-    I64,
-    LIST,
     STRUCT,
     Fields,
     encode_struct,
@@ -36,6 +33,8 @@ from .footer import (
 
 DATA, DICTIONARY, DATA_V2 = 0, 2, 3
 PLAIN, RLE = 0, 3
+#: The encodings whose values are indexes into the dictionary.
+INDEXES = (2, 8)
 MOST_PAGE_BYTES = 256 << 20
 #: A local page of this size is read by itself, with no bytes beyond the next header.
 LARGE_PAGE_BYTES = 64 << 10
@@ -68,6 +67,8 @@ DECLINED = (
 
 #: How much of a page is tried for its levels: what comes with its header, and a block of zstd.
 _START_BYTES = (12 << 10, 132 << 10)
+#: Python takes longer over more levels than a library does over a whole page of Snappy.
+_FEW_LEVELS_BYTES = 4 << 10
 
 _cramjam: Any = cramjam
 #: cramjam takes two thirds of pyarrow's time for Snappy, and reports a short result from LZ4.
@@ -88,7 +89,10 @@ class Declined(ValueError):
 
 
 class PageHeader(NamedTuple):
-    """`details` are the required numbers of its kind, of which the first counts its values."""
+    """`details` are the required numbers of its kind, of which the first counts its values.
+
+    `end` is the offset in the file at which the page ends.
+    """
 
     kind: int
     size: int
@@ -96,6 +100,11 @@ class PageHeader(NamedTuple):
     checksum: int | None
     details: list[int]
     is_compressed: bool
+    end: int
+
+    @property
+    def encoding(self) -> int:
+        return self.details[3 if self.kind == DATA_V2 else 1]
 
 
 def byte_range(chunk: Any) -> tuple[int, int]:
@@ -142,7 +151,7 @@ def stored_pages(
                 if len(held) >= min(_MOST_HEADER_BYTES, end - offset):
                     raise Declined from None
                 held = hold(8 * len(held))
-        header = _header(fields)
+        header = _header(fields, offset + start)
         stop = start + header.stored_size
         if bodies and stop > min(end - offset, MOST_PAGE_BYTES):
             raise Declined
@@ -160,22 +169,17 @@ def stored_pages(
         offset, held = offset + stop, held[stop:]
 
 
-def encode_page(kind: int, details: list[int], body: list[Any]) -> bytes:
-    """An uncompressed page, with its header."""
+def encode_page(
+    kind: int, details: list[int], body: list[Any], stored: bytes | None = None
+) -> bytes:
+    """A page with its header. If it is compressed, `stored` takes the place of `body`."""
     key, names = DETAILS[kind]
-    size, own = sum(map(len, body)), encode_struct(dict(zip(names, details, strict=True)))
-    return b"".join([encode_struct({KIND: kind, SIZE: size, STORED_SIZE: size, key: own}), *body])
+    own, parts = encode_struct(dict(zip(names, details, strict=True))), [stored] if stored else body
+    sizes = {SIZE: sum(map(len, body)), STORED_SIZE: sum(map(len, parts))}
+    return b"".join([encode_struct({KIND: kind, **sizes, key: own}), *parts])
 
 
-def encode_chunk(physical_type: int, values: int, offset: int, size: int) -> bytes:
-    """A footer's entry for a column chunk of such pages. It lists no encodings and no path."""
-    fields = {field(1, I32): physical_type, field(2, LIST): b"\5", field(3, LIST): b"\x08"}
-    numbers = {5: values, 6: 0, 7: size, 9: offset}
-    fields |= {field(4, I32): 0} | {field(n, I64): value for n, value in numbers.items()}
-    return encode_struct({field(2, I64): 0, CHUNK_METADATA: encode_struct(fields)})
-
-
-def _header(fields: Fields) -> PageHeader:
+def _header(fields: Fields, body: int) -> PageHeader:
     try:
         kind, size, stored_size = fields[KIND], fields[SIZE], fields[STORED_SIZE]
         key, required = DETAILS[kind]
@@ -187,7 +191,7 @@ def _header(fields: Fields) -> PageHeader:
     if min(size, stored_size, *details) < 0 or len(fields) != 4 + (checksum is not None):
         raise Declined
     is_compressed = kind != DATA_V2 or bool(own.get(_IS_COMPRESSED, True))
-    return PageHeader(kind, size, stored_size, checksum, details, is_compressed)
+    return PageHeader(kind, size, stored_size, checksum, details, is_compressed, body + stored_size)
 
 
 class Parts(NamedTuple):
@@ -216,7 +220,9 @@ def parts_of(
     return Parts(encoding, repetitions, definitions, body)
 
 
-def repetitions_of(header: PageHeader, first_bytes: Callable[[int], Any], codec: str) -> Any:
+def repetitions_of(
+    header: PageHeader, first_bytes: Callable[[int], Any], codec: str, *, is_local: bool
+) -> Any:
     """As in `parts_of`, from as little of a page's start as holds them."""
     if header.kind == DATA_V2:
         return first_bytes(header.details[5])
@@ -224,6 +230,8 @@ def repetitions_of(header: PageHeader, first_bytes: Callable[[int], Any], codec:
         data = first_bytes(count)
         with contextlib.suppress(*DECLINED):
             size = 4 + int.from_bytes(_inflate_start(codec, data, 4), "little")
+            if is_local and codec == "snappy" and size > _FEW_LEVELS_BYTES:
+                break
             if size <= min(header.size, MOST_PAGE_BYTES):
                 return _levels(_inflate_start(codec, data, size), header.details[3])[0]
     page = first_bytes(header.stored_size)

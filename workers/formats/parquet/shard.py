@@ -5,15 +5,17 @@ Each leaf goes to the page decoder (`decoder.py`) where that is faster, and othe
 """
 
 import functools
+import itertools
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from shmloader.errors import DataError
+from shmloader.order.manifest import RangeLimits
 from shmloader.protocol.recipe import FieldPath
 
 from ...monitor import stage
@@ -34,12 +36,12 @@ from ..shard import (
     Streams,
     chunk_bytes,
     digest,
+    within,
 )
-from . import decoder, fallback
+from . import decoder, fallback, seeking
 from .checks import (
     ChunkChecker,
     Nesting,
-    check_counts,
     check_total,
     item_levels,
     sound_rows,
@@ -54,6 +56,7 @@ from .fallback import (
 )
 from .footer import MAGIC, RawFooter, open_reader, parse_metadata, read_ending, schema_of
 from .pages import byte_range
+from .seeking import RangeFile
 
 ENCRYPTED_MAGIC = b"PARE"
 
@@ -62,6 +65,7 @@ _SIGNATURE_BYTES = 28
 _SMALL_FILE_BYTES = 128 << 10
 _STREAM_ABOVE_BYTES = 4 << 20
 _BUFFER_BYTES = 1 << 20
+_CHECKING_BUFFER_BYTES = 256 << 10
 _BUFFERS_BYTES = 32 << 20
 #: About what a reader holds of a column: its dictionary and one page.
 _PAGES_BYTES = 1 << 20
@@ -73,6 +77,10 @@ _FAST_COLUMNS = 256
 _FAST_TEXT_BYTES = 256 << 10
 #: Opening a reader takes time for every leaf of the file, which a column's values must outweigh.
 _VALUES_A_LEAF = 64
+#: In a short range, readers look no further ahead than the next page's header.
+_SEEKING_BUFFER_BYTES = 1 << 10
+#: A reader is not worth keeping if its range is so many times what entering has cost.
+_KEPT_BELOW = 4
 
 
 class Leaves(NamedTuple):
@@ -84,6 +92,8 @@ class Leaves(NamedTuple):
     decodable: list[Decodable | None]
     bound_sizes: NDArray[np.int64]
     item_levels: list[tuple[int, ...]]
+    entering: list[seeking.Leaf]
+    can_enter: list[bool]
 
     @classmethod
     def of(cls, key: bytes, flat_schema: FlatSchema, schema: Any) -> "Leaves":
@@ -94,7 +104,13 @@ class Leaves(NamedTuple):
         repeated = [column.max_repetition_level > 0 for column in columns]
         sizes = np.array([each.bound_size if each else -1 for each in found], np.int64)
         levels = [each for column in flat_schema.schema for each in item_levels(column)]
-        return cls(key, flat_schema, repeated, found, sizes, levels)
+        entering = seeking.leaves_of(flat_schema, schema)
+        # pyarrow reads the leaves of an extension type only together.
+        fields = zip(flat_schema.names, flat_schema.schema.types, strict=True)
+        tied = {name for name, kind in fields if _ties_leaves(kind)}
+        pairs = zip(entering, flat_schema.leaves, strict=True)
+        can_enter = [own.can_enter and node.path[0] not in tied for own, node in pairs]
+        return cls(key, flat_schema, repeated, found, sizes, levels, entering, can_enter)
 
 
 _schemas = SchemaCache[Leaves]()
@@ -145,8 +161,6 @@ class ParquetShard(Shard):
         super().__init__(leaves.flat_schema, rows, digest)
         self._first = only or 0
         self.cost_bytes = 11 * len(footer.data)
-        #: The row group and leaf of each column chunk whose counts are known to be right.
-        self._counted: set[tuple[int, int]] = set()
 
     def measures(self, handle: Handle) -> list[int]:
         measures: list[int] = []
@@ -166,36 +180,44 @@ class ParquetShard(Shard):
         checker.finish()
         return measures
 
+    def range_limits(self, group: int) -> RangeLimits:
+        row_group = self._metadata.row_group(group)
+        chunks = list(map(row_group.column, range(row_group.num_columns)))
+        return seeking.range_limits(
+            self.rows[group], chunks, self._leaves.entering, self._footer, group
+        )
+
     def open(self, handle: Handle, request: ReadRequest) -> Streams:
-        def streams(wanted: list[int], targets: Targets) -> Streams:
-            group = request.group - self._first
+        group, rows = request.group - self._first, self.rows[request.group]
+
+        def builder(wanted: list[int]) -> StreamBuilder:
             parts = (self._metadata, self._footer, self._leaves, group, wanted)
-            return StreamBuilder(handle, *parts, request.microseconds).streams(targets)
+            return StreamBuilder(handle, *parts, request.microseconds)
 
         wanted = self.flat_schema.leaves_of(request.paths)
-        opened = streams(wanted, request.targets)
-        if request.stop - request.start < self.rows[request.group]:
-            self._check_counts(handle, request.group, wanted, lambda n: streams([n], {}).each[0])
-        return opened
-
-    def _check_counts(
-        self,
-        handle: Handle,
-        group: int,
-        wanted: list[int],
-        read: Callable[[int], Iterator[Columns]],
-    ) -> None:
-        row_group = self._metadata.row_group(group - self._first)
-        leaves = [n for n in wanted if (group, n) not in self._counted]
-        chunks = {leaf: row_group.column(leaf) for leaf in leaves}
-        # Lists of a fixed size need no count, as one of another size fails at its own row.
-        lists = {
-            leaf: schema_of(self._metadata).column(leaf)
-            for leaf in leaves
-            if self._leaves.is_repeated[leaf] and not self.flat_schema.leaves[leaf].repeats
-        }
-        check_counts(handle, chunks, lists, row_group.num_rows, read)
-        self._counted.update((group, leaf) for leaf in leaves)
+        if request.stop - request.start == rows:
+            return builder(wanted).streams(request.targets)
+        opened = None if request.seeks else builder(wanted).streams(request.targets)
+        row_group, leaves = self._metadata.row_group(group), self._leaves.entering
+        chunks = {leaf: row_group.column(leaf) for leaf in wanted}
+        tables = seeking.page_tables(
+            handle,
+            (handle.name, handle.identity, self.digest, request.group),
+            rows,
+            chunks,
+            leaves,
+            lambda leaf: builder([leaf]).streams({}).each[0],
+            functools.partial(self._footer.chunk_pages, group) if request.seeks else None,
+        )
+        if opened is not None:
+            return opened
+        if (self._metadata.created_by or "").startswith("DuckDB"):
+            tables = {}  # Its null arrays are mended from a chunk's first page on.
+        tables = {leaf: table for leaf, table in tables.items() if self._leaves.can_enter[leaf]}
+        file = RangeFile(handle, chunks, leaves, tables, request.start)
+        is_cheap = file.extend(request.stop) >= (_KEPT_BELOW + 1) * file.wasted_bytes
+        streams = builder(wanted).streams(request.targets, file)
+        return streams._replace(stop=request.stop) if is_cheap else streams
 
     def bounds(self, group: int, path: FieldPath) -> Bounds | None:
         leaves = self.flat_schema.leaves_of([path])
@@ -236,6 +258,15 @@ class ParquetShard(Shard):
         return GroupIndex(load, 1000 + 12 * len(places))
 
 
+def _ties_leaves(kind: Any, is_in_extension: bool = False) -> bool:
+    if isinstance(kind, pa.BaseExtensionType):
+        return _ties_leaves(kind.storage_type, True)
+    below = [kind.field(index).type for index in range(kind.num_fields)]
+    return (is_in_extension and len(below) > 1) or any(
+        _ties_leaves(k, is_in_extension) for k in below
+    )
+
+
 def _leaves_of(reader: Any) -> Leaves:
     metadata = reader.metadata
     # `equals` compares the leaves alone; the text shows the groups above them too.
@@ -255,6 +286,8 @@ def _leaves_of(reader: Any) -> Leaves:
 
 class StreamBuilder:
     """`group` counts the row groups of `metadata`, which `footer` is the bytes of."""
+
+    _file: RangeFile | None = None
 
     def __init__(
         self,
@@ -281,7 +314,11 @@ class StreamBuilder:
             suits = decoder.can_decode(self._table, leaves.bound_sizes).tolist()
             self._decodable = {n: c for n in wanted if suits[n] and (c := leaves.decodable[n])}
 
-    def streams(self, targets: Targets) -> Streams:
+    def streams(self, targets: Targets, file: RangeFile | None = None) -> Streams:
+        """From the row group's first row, or from that of a `file`."""
+        self._file, self._entries = file, file.entries if file else {}
+        for leaf, entry in self._entries.items() if self._decodable else ():
+            self._table[["start", "size", "values"]][leaf] = entry[:3]
         placed = {
             leaf: (target, decoding)
             for leaf, column in self._decodable.items()
@@ -291,9 +328,12 @@ class StreamBuilder:
         table = self._table[list(placed)]
         self._chunks = {n: self._row_group.column(n) for n in self._wanted if n not in placed}
         ranges = [*table[["start", "size"]].tolist(), *map(byte_range, self._chunks.values())]
-        self._handle.fetch(ranges)
+        if file is None:
+            self._handle.fetch(ranges)
         stored_bytes, self._buffer_bytes = sum(size for _, size in ranges), 0
-        if stored_bytes > _STREAM_ABOVE_BYTES:
+        if file is not None:
+            self._buffer_bytes = _SEEKING_BUFFER_BYTES
+        elif stored_bytes > _STREAM_ABOVE_BYTES:
             self._buffer_bytes = max(4096, min(_BUFFER_BYTES, _BUFFERS_BYTES // len(ranges)))
         leaves = self._leaves.flat_schema.leaves
         sizes = [
@@ -309,9 +349,14 @@ class StreamBuilder:
             held += sum(min(c.total_compressed_size, page_bytes) for c in self._chunks.values())
         placer = None
         if placed:
-            opened = self._decoder([decoding for _, decoding in placed.values()], table)
+            opened = self._decoder({leaf: decoding for leaf, (_, decoding) in placed.items()})
             placer = decoder.PagePlacer(opened, [target for target, _ in placed.values()])
-        return Streams(self._arrays(targets), 0, self._rows, held, is_validated=True, placer=placer)
+        streams = Streams(
+            self._arrays(targets), 0, self._rows, held, is_validated=True, placer=placer
+        )
+        if file is None:
+            return streams
+        return streams._replace(start=file.start, held_bytes=file.held_bytes, extend=file.extend)
 
     def _arrays(self, targets: Targets) -> list[Iterator[Columns]]:
         columns: dict[str, list[int]] = {}
@@ -332,12 +377,16 @@ class StreamBuilder:
             streams.append(self._mended(mended))
         dates = [leaf for leaf, c in self._chunks.items() if c.physical_type == "INT96"]
         if dates and not self._options:
-            streams.append(overflow_flags(self._select(dates), self._step_rows))
+            streams.append(
+                self._from_start(dates, overflow_flags(self._select(dates), self._step_rows))
+            )
         return streams
 
     def _pays(self, leaf: int, column: Decodable) -> bool:
         """Whether a stream of its own is faster than a share in pyarrow's."""
         is_narrow = len(self._leaves.decodable) <= _FAST_COLUMNS
+        if self._file is not None:  # There pyarrow needs a footer made for it, and pages checked.
+            return column.as_arrays is not None
         if column.is_text:
             return is_narrow and self._chunks[leaf].total_uncompressed_size >= _FAST_TEXT_BYTES
         is_long = column.is_list or (is_narrow and self._rows >= _FAST_ROWS)
@@ -347,61 +396,88 @@ class StreamBuilder:
         self, leaf: int, column: Decodable, targets: Targets, by_pyarrow: Iterator[Columns]
     ) -> Iterator[Columns]:
         assert column.as_arrays is not None
-        opened = self._decoder([column.as_arrays], self._table[leaf : leaf + 1])
+        opened = self._decoder({leaf: column.as_arrays})
         step_rows = min(CHUNK_ROWS, self._step_rows * (1 if column.is_list else 4))
         target = targets.get(column.name)
         as_spans = isinstance(target, TextTarget) and target.is_text == is_text(column.element)
-        return decoder.stream(opened, column, self._rows, step_rows, by_pyarrow, as_spans=as_spans)
+        file, start = self._file, self._file.start if self._file else 0
+        rows = self._rows - start
 
-    def _decoder(self, decodings: list[Decoding], chunks: decoder.Chunks) -> Any:
-        read_bytes = self._buffer_bytes or _BUFFER_BYTES
-        return decoder.open_decoder(self._handle, decodings, chunks, self._rows, read_bytes)
+        def limit() -> int:
+            return file.stop - start if file else rows
+
+        return decoder.stream(opened, column, rows, step_rows, limit, by_pyarrow, as_spans=as_spans)
+
+    def _decoder(self, decodings: dict[int, Decoding]) -> Any:
+        rows, read_bytes = self._rows, self._buffer_bytes or _BUFFER_BYTES
+        if self._file is not None:
+            rows -= self._file.start
+            for leaf, decoding in decodings.items():
+                entry = self._entries[leaf]
+                decodings[leaf] = decoding._replace(skip=entry.skip, page_rows=entry.page_rows)
+        chunks = self._table[list(decodings)]
+        return decoder.open_decoder(
+            self._source, list(decodings.values()), chunks, rows, read_bytes
+        )
+
+    @property
+    def _source(self) -> Handle:
+        return cast(Handle, self._file or self._handle)
+
+    def _skip(self, leaf: int) -> int:
+        return self._entries[leaf].skip if self._file else 0
+
+    def _from_start(self, leaves: list[int], stream: Iterator[Columns]) -> Iterator[Columns]:
+        return within(stream, self._skip(leaves[0])) if self._file else stream
 
     def _alone(self, leaves: list[int]) -> Iterator[Columns]:
         """One column's stream, for which nothing is read until its first rows are asked for."""
         (stream,) = self._shared(leaves)
         yield from stream
 
-    def _plain(self, leaves: list[int]) -> Iterator[Columns]:
-        return self._select(leaves).stream(self._step_rows)
-
     def _mended(self, leaves: list[int]) -> Iterator[Columns]:
-        def read(step_rows: int) -> Iterator[Columns]:
-            column = self._select(leaves)
-            return mending(
-                self._handle,
-                self._footer,
-                self._metadata,
-                column,
-                self._nestings(leaves),
-                step_rows,
-            )
-
-        return self._cautious(read, sum(self._growth(leaves).values()))
+        file = (self._handle, self._footer, self._metadata)
+        read = functools.partial(mending, *file, self._select(leaves), self._nestings(leaves))
+        return self._in_steps(leaves, read, sum(self._growth(leaves).values()))
 
     def _shared(self, leaves: list[int]) -> list[Iterator[Columns]]:
-        """One stream for the columns that need small steps, and one for all the rest."""
-        growth = self._growth(leaves)
-        growing = [leaf for leaf in leaves if self._name(leaf) in growth]
-        rest = [leaf for leaf in leaves if self._name(leaf) not in growth]
-        streams = [self._plain(rest)] if rest else []
-        if growing:
-            streams.append(self._cautious(self._select(growing).stream, sum(growth.values())))
-        return streams
+        """Columns share a stream if they start at one row, and all or none need small steps."""
+        growth, streams = self._growth(leaves), []
+        shared: dict[tuple[bool, int], list[int]] = {}
 
-    def _cautious(
-        self, read: Callable[[int], Iterator[Columns]], row_bytes: int
+        def stream(leaves: list[int]) -> Iterator[Columns]:
+            row_bytes = sum(growth.get(name, 0) for name in set(map(self._name, leaves)))
+            return self._in_steps(leaves, self._select(leaves).stream, row_bytes)
+
+        for name, members in itertools.groupby(leaves, self._name):
+            own = list(members)
+            if len(set(map(self._skip, own))) > 1:
+                streams.append(fallback.zipped(name, [stream([leaf]) for leaf in own]))
+            else:
+                shared.setdefault((name in growth, self._skip(own[0])), []).extend(own)
+        return [*streams, *(stream(shared[key]) for key in sorted(shared))]
+
+    def _in_steps(
+        self, leaves: list[int], read: Callable[[int], Iterator[Columns]], row_bytes: int
     ) -> Iterator[Columns]:
         if not row_bytes:
-            return read(self._step_rows)
-        return joined(read(fallback.safe_rows(row_bytes, self._step_rows)))
+            return self._from_start(leaves, read(self._step_rows))
+        steps = read(fallback.safe_rows(row_bytes, self._step_rows))
+        return self._from_start(leaves, joined(steps, self._limit(leaves[0])))
+
+    def _limit(self, leaf: int) -> Callable[[], int] | None:
+        """Gives the row of the leaf's own chunk at which the current range ends."""
+        if (file := self._file) is None:
+            return None
+        shift = self._skip(leaf) - file.start
+        return lambda: file.stop + shift
 
     def _growth(self, leaves: list[int]) -> dict[str, int]:
         """The most bytes that a row may take, for each column whose size could be hidden."""
         chunks = {leaf: self._chunks[leaf] for leaf in leaves if self._may_grow(leaf)}
         share = min(1, self._step_rows / max(self._rows, 1))
         sizes = functools.partial(self._footer.text_bytes, self._group)
-        found = fallback.longest_values(self._handle, chunks, share, sizes, self._select)
+        found = fallback.longest_values(self._handle, chunks, share, sizes, self._select_whole)
         growth: dict[str, int] = {}
         for leaf, longest in found.items():
             size = -(-longest * self._chunks[leaf].num_values // self._rows)
@@ -417,7 +493,10 @@ class StreamBuilder:
         node = self._leaves.flat_schema.leaves[leaf]
         # A column that stays a dictionary is decoded further on, where its size is known.
         stays = pa.types.is_dictionary(node.type)
-        return not node.width and not stays and fallback.may_grow(self._chunks[leaf])
+        has_dictionary = not self._file or self._entries[leaf].needs_dictionary
+        return (
+            not node.width and not stays and fallback.may_grow(self._chunks[leaf], has_dictionary)
+        )
 
     def _name(self, leaf: int) -> str:
         return self._leaves.flat_schema.leaves[leaf].path[0]
@@ -430,26 +509,43 @@ class StreamBuilder:
             found[leaf] = Nesting(levels, self._is_duckdb, size)
         return found
 
+    def _select_whole(self, leaves: list[int]) -> Selection:
+        chunks = {leaf: self._chunks[leaf] for leaf in leaves}
+        return self._selection(chunks, self._handle, self._metadata, self._group, self._rows)
+
     def _select(self, leaves: list[int]) -> Selection:
+        """They must all start at the same row."""
+        if self._file is None:
+            return self._select_whole(leaves)
+        entries = {leaf: self._entries[leaf] for leaf in leaves}
+        metadata, group = self._metadata, self._group
+        rows = self._rows - self._file.start + self._skip(leaves[0])
+        if moved := {leaf: entry[:3] for leaf, entry in entries.items() if entry.is_shortened}:
+            metadata, group = self._footer.with_chunks(group, rows, moved, is_compressed=True), 0
+        selection = self._selection(entries, self._source, metadata, group, rows)
+        return selection._replace(limit=self._limit(leaves[0]))
+
+    def _selection(
+        self, chunks: dict[int, Any], source: Handle, metadata: Any, group: int, rows: int
+    ) -> Selection:
+        leaves = list(chunks)
         firsts = {self._name(leaf): leaf for leaf in reversed(leaves)}
         levels = {
-            name: self._chunks[leaf].num_values
+            name: chunks[leaf].num_values
             for name, leaf in firsts.items()
-            if self._leaves.is_repeated[leaf]
+            if self._leaves.is_repeated[leaf] and not getattr(chunks[leaf], "page_rows", b"")
         }
-        opener = functools.partial(
-            _open, self._handle, self._metadata, self._buffer_bytes, **self._options
-        )
-        checks = functools.partial(self._checks, leaves)
-        names = list(firsts)[::-1]
-        return Selection(opener, self._group, self._rows, leaves, names, levels, checks)
 
-    def _checks(self, leaves: list[int]) -> list[Iterator[int]]:
-        schema = schema_of(self._metadata)
-        return [
-            sound_rows(self._handle, self._chunks[leaf], schema.column(leaf), nesting)
-            for leaf, nesting in self._nestings(leaves).items()
-        ]
+        def checks() -> list[Iterator[int]]:
+            schema, is_short = schema_of(self._metadata), self._file is not None
+            read_bytes = _SEEKING_BUFFER_BYTES if is_short else _CHECKING_BUFFER_BYTES
+            return [
+                sound_rows(source, chunks[leaf], schema.column(leaf), nesting, read_bytes)
+                for leaf, nesting in self._nestings(leaves).items()
+            ]
+
+        opener = functools.partial(_open, source, metadata, self._buffer_bytes, **self._options)
+        return Selection(opener, group, rows, leaves, list(firsts)[::-1], levels, checks)
 
 
 def _open(handle: Handle, metadata: Any, buffer_bytes: int, **options: Any) -> Any:

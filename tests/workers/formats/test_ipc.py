@@ -5,7 +5,7 @@ import random
 import pyarrow as pa
 import pytest
 
-from shmloader.workers.formats import arrow
+from shmloader.workers.formats import ipc
 from shmloader.workers.storage.handle import Corruption
 
 BATCH = pa.record_batch(
@@ -45,7 +45,7 @@ def mutations(data):
 
 
 def test_headers_say_what_was_written():
-    headers = [arrow.parse_message(message.metadata.to_pybytes()) for message in MESSAGES]
+    headers = [ipc.parse_message(message.metadata.to_pybytes()) for message in MESSAGES]
     assert [header.kind for header in headers] == [1, 2, 3, 3]
     assert [header.body_bytes for header in headers[1:]] == [m.body.size for m in MESSAGES[1:]]
     last = headers[-1]
@@ -53,7 +53,7 @@ def test_headers_say_what_was_written():
 
 
 def test_a_footer_points_at_the_record_batches():
-    _, blocks, _ = arrow.parse_footer(FOOTER)
+    _, blocks, _ = ipc.parse_footer(FOOTER)
     assert [pa.ipc.read_message(FILE[b.offset :]).type for b in blocks] == ["record batch"] * 2
 
 
@@ -62,7 +62,7 @@ def test_a_damaged_header_is_refused_or_stays_within_its_body(message):
     refused = 0
     for data in mutations(message.metadata.to_pybytes()):
         try:
-            header = arrow.parse_message(data)
+            header = ipc.parse_message(data)
         except Corruption:
             refused += 1
             continue
@@ -75,7 +75,7 @@ def test_a_damaged_footer_is_refused_or_gives_no_more_than_it_holds():
     refused = 0
     for data in mutations(FOOTER):
         try:
-            assert 24 * max(map(len, arrow.parse_footer(data)[:2])) <= len(data)
+            assert 24 * max(map(len, ipc.parse_footer(data)[:2])) <= len(data)
         except Corruption:
             refused += 1
     assert refused
