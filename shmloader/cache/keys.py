@@ -21,7 +21,7 @@ from shmloader.protocol.tables import Deletes
 VERSIONS = {
     "footers": 2,
     "describe": 1,
-    "resolve": 1,
+    "resolve": 2,
     "count": 1,
     "probe": 1,
     "convert": 2,

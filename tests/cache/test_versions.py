@@ -23,12 +23,12 @@ pytestmark = pytest.mark.in_process
 
 #: Each step's version, and the digest of what it makes of the files below.
 RECORDED = {
-    "footers": (1, "f85e9955a7135bb1"),
+    "footers": (2, "3c824469c2fa7523"),
     "describe": (1, "586ffcbaad1b5d91"),
-    "resolve": (1, "3df82bd05654649f"),
+    "resolve": (2, "4621d6f518117bd5"),
     "count": (1, "1c709acb1e812dd7"),
     "probe": (1, "26c0aeea969c38b2"),
-    "convert": (1, "51dbcfe45a15b3d4"),
+    "convert": (2, "74e73c72e0b78c04"),
     "block": (1, "19a16c5f0fdb2543"),
     "permutation": (1, "53933a7e089ae873"),
 }
