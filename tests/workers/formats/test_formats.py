@@ -228,6 +228,7 @@ def test_damage_anywhere_gives_every_row_or_a_data_error(tmp_path, kind):
             assert {len(values) for values in found.values()} == {300}, trial
 
 
+@pytest.mark.real_pool
 def test_a_footer_over_which_pyarrow_aborts_is_a_corrupt_file(tmp_path, caplog):
     paths = [write(tmp_path / f"{n}.parquet", {"id": [n]}) for n in range(9)]
     content, optional = paths[4].read_bytes(), b"\x25\x02\x18\x02id"
