@@ -38,7 +38,7 @@ IN_PROCESS = (
     "client/test_position.py",
     "order",
     "workers/collate",
-    "workers/listing/test_listing.py",
+    "workers/listing",
     "workers/schema",
 )
 
