@@ -14,6 +14,7 @@ import pytest
 from shmloader import Client, Spec, WorkerError
 from shmloader.supervisor.loop import LINGER_SECONDS
 from support.data import assert_whole, ids
+from support.errors import raises_code
 from support.processes import (
     is_alive,
     run_script,
@@ -152,7 +153,7 @@ def test_idle_workers_that_are_lost_are_replaced(shards, wanted, caplog, fault):
 def test_a_file_that_kills_three_workers_is_named_with_the_signal(shards, saboteur):
     with saboteur.client(Spec(shards / "part-1.parquet", 3)) as client:
         saboteur.plan("decode", signal.SIGSEGV, times=12)
-        with pytest.raises(WorkerError, match=r"SIGSEGV.*part-1\.parquet"):
+        with raises_code("worker_died", r"SIGSEGV.*part-1\.parquet"):
             next(iter(client))
         saboteur.clear()
         assert ids(client) == [100, 101, 102]
@@ -180,7 +181,7 @@ def test_a_step_that_kills_three_workers_is_named_and_can_be_skipped(shards, tmp
 def test_workers_that_cannot_start_are_an_error_and_no_loop(shards, saboteur):
     saboteur.plan("start", signal.SIGKILL, times=20)
     before = set(psutil.Process().children())
-    with pytest.raises(WorkerError, match=r"cannot start.*SIGKILL"):
+    with raises_code("worker_start", "SIGKILL"):
         Client(Spec(shards, 50), output="numpy", workers=1, memory="124MiB")
     assert saboteur.left() == 17
     assert set(psutil.Process().children()) <= before
