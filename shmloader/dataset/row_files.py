@@ -21,12 +21,8 @@ from shmloader.protocol.steps import Likelihood, SampleGroup, are_halves
 from shmloader.spec.formats import FORMATS, Kind, format_named, formats_of
 from shmloader.text import quoted, redact, shown
 
-CONVERTED = {name: each.title for name, each in FORMATS.items() if each.is_converted}
 #: Stands for ORC, zip archives and all other formats that are not read.
 _UNREAD = "other"
-_IN_PLACE = [format.name for format in formats_of(Kind.IN_PLACE)]
-_TITLES = {name: each.title for name, each in FORMATS.items()}
-_TITLES[_UNREAD] = "a format that is not read"
 
 #: A sidecar even beside files of its own format.
 _METADATA = re.compile(r"metadata|manifest|index|stats", re.IGNORECASE)
@@ -92,7 +88,7 @@ class _Files:
             return response.format
         if not isinstance(response, NotData) or response.is_named_columnar:
             name = self.paths[place].rpartition("/")[2]
-            return (format_named(name, Kind.IN_PLACE) or FORMATS[_IN_PLACE[0]]).name
+            return (format_named(name, Kind.IN_PLACE) or formats_of(Kind.IN_PLACE)[0]).name
         if place in self.named:
             return response.format or _UNREAD
         if response.format:
@@ -117,13 +113,21 @@ def row_files(
         return format, _to_convert(label, format, files)
     if format == _UNREAD:
         return None, by_format[format]
-    if by_format.keys().isdisjoint(_IN_PLACE):
+    if by_format.keys().isdisjoint(_in_place()):
         return None, list(range(len(responses)))
     # Content decides between Parquet and Arrow, so either name serves if there is only the other.
-    kept = {format} if format in _IN_PLACE and format in by_format else set(_IN_PLACE)
+    kept = {format} if format in _in_place() and format in by_format else _in_place()
     others = {place for each in by_format.keys() - kept for place in by_format[each]}
     skipped = (others | _metadata_tables(files)) - files.named
     return None, [place for place in range(len(responses)) if place not in skipped]
+
+
+def _in_place() -> set[str]:
+    return {format.name for format in formats_of(Kind.IN_PLACE)}
+
+
+def _title(format: str) -> str:
+    return "a format that is not read" if format == _UNREAD else FORMATS[format].title
 
 
 def _only_format(label: str, files: _Files, by_format: dict[str, list[int]]) -> str | None:
@@ -148,15 +152,15 @@ def _only_format(label: str, files: _Files, by_format: dict[str, list[int]]) -> 
     rows = {name: own for name, places in by_format.items() if (own := [*filter(has_rows, places)])}
     rows = rows or by_format
     is_listed = sum(not files.named.issuperset(places) for places in rows.values()) < 2
-    if len(rows) > 1 and rows.keys() <= set(_IN_PLACE) and is_listed:
+    if len(rows) > 1 and rows.keys() <= _in_place() and is_listed:
         return None  # They can be read side by side, and were listed to be.
     if len(rows) < 2:
         return next(iter(rows), None)
     if files.named.intersection(rows.get(_UNREAD, ())):
         return None  # Its own message says what it is.
-    formats = [name for name in _TITLES if name in rows]
+    formats = [name for name in (*FORMATS, _UNREAD) if name in rows]
     found = [
-        f"{_TITLES[name]} ({shown(files.paths[rows[name][0]])}"
+        f"{_title(name)} ({shown(files.paths[rows[name][0]])}"
         + (f" and {len(rows[name]) - 1:,} more)" if len(rows[name]) > 1 else ")")
         for name in formats
     ]
@@ -220,7 +224,7 @@ def _to_convert(label: str, format: str, files: _Files) -> list[int]:
         )
     ]
     if not (places := sorted({*files.named, *sure, *(unknown if sure else ())})):
-        raise SpecError(f"{label} has no {_TITLES[format]}; check the path, or list the files")
+        raise SpecError(f"{label} has no {_title(format)}; check the path, or list the files")
     return places
 
 

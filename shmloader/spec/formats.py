@@ -1,7 +1,7 @@
 """The table of formats. Nothing else knows a format by its name.
 
-To add one, write its file in `workers/formats/` and give it a line here; docs/formats.md shows how.
-The table imports nothing of the workers', so that a `Source` is checked without pyarrow.
+To add one, write its file in `workers/formats/` and give it a line here; docs/new-format.md shows
+how. The table imports nothing of the workers', so that a `Source` is checked without pyarrow.
 """
 
 import enum

@@ -13,14 +13,21 @@ import io
 import lzma
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
 from shmloader.protocol.recipe import File
-from shmloader.protocol.steps import Convert, Fault, InputRange, Likelihood, SampleGroup
+from shmloader.protocol.steps import (
+    SHARD_BYTES,
+    Convert,
+    Fault,
+    InputRange,
+    Likelihood,
+    SampleGroup,
+)
 from shmloader.text import printable
 
 from .. import monitor
@@ -40,6 +47,83 @@ _ZSTD_WINDOW_BITS = 31
 
 #: Of a tar's member, of a sample's members together, and of a loose file.
 MOST_ROW_BYTES = 256 << 20
+
+
+@dataclass
+class Part:
+    """One shard's rows, if any, and what was passed over on the way.
+
+    A `digest` follows from the bytes that were read; without one, the values are hashed.
+    """
+
+    table: Any = None
+    faults: list[Fault] = field(default_factory=list)
+    lines: int = 0
+    digest: bytes = b""
+    samples: tuple[SampleGroup, ...] = ()
+
+
+#: A part, or the work that gives it, which any thread may do.
+Parts = Iterator[Part | Callable[[], Part]]
+
+
+class Likeness(NamedTuple):
+    """A file that `is_divisible` can be converted from any byte on."""
+
+    likelihood: Likelihood = Likelihood.ROWS
+    is_divisible: bool = False
+
+
+class Converter(NamedTuple):
+    """A format that is converted.
+
+    Attributes:
+        parts: Gives the rows of an input range, in order.
+        recognise: Takes a file's name and content, and gives None for a file of another format.
+            By default, the extensions in the table of formats tell.
+    """
+
+    parts: Callable[[InputRange, Convert], Parts]
+    recognise: Callable[[str, "Unpacked"], Likeness | None] | None = None
+
+
+def too_large(size: int) -> str:
+    return f"has {size:,} bytes, over the limit of {MOST_ROW_BYTES >> 20} MiB for a row"
+
+
+def from_tables(read: Callable[[IO[bytes]], Iterable[Any]]) -> Converter:
+    """The converter of a format that is told by its extension, and read from start to end.
+
+    `read` gets the decompressed file, and yields `pyarrow.Table`s of any size. It raises
+    `ValueError` for bytes that make no sense.
+    """
+
+    def parts(input_range: InputRange, request: Convert) -> Parts:
+        with unpacked(input_range.file, request.storage) as content:
+            file = io.BufferedReader(_Stream(content.some))
+            try:
+                yield from map(Part, in_shards(read(file)))
+            except (Cut, ValueError) as error:
+                cause = "it is cut short" if isinstance(error, Cut) else printable(str(error))
+                raise Corruption(f"{content.name} is corrupt: {cause}") from None
+
+    return Converter(parts)
+
+
+def in_shards(tables: Iterable[Any]) -> Iterator[Any]:
+    """The same rows, in tables of about a shard's size. Tables whose types differ stay apart."""
+    held, size = list[Any](), 0
+    for table in tables:
+        step = max(1, table.num_rows * SHARD_BYTES // max(table.nbytes, 1))
+        for start in range(0, table.num_rows, step):
+            rows = table.slice(start, step)
+            if held and (size + rows.nbytes > SHARD_BYTES or rows.schema != held[0].schema):
+                yield pa.concat_tables(held)
+                held, size = [], 0
+            held.append(rows)
+            size += rows.nbytes
+    if held:
+        yield pa.concat_tables(held)
 
 
 class Cut(Exception):
@@ -149,7 +233,9 @@ class Unpacked:
         self._fault: Exception | None = None
         self._raw = raw = _Raw(handle, start)
         packing = next((each for mark, each in _PACKINGS.items() if head.startswith(mark)), None)
-        self._read = packing(io.BufferedReader(raw, _STEP_BYTES)) if packing else raw.take
+        self._read = (
+            packing(io.BufferedReader(_Stream(raw.take), _STEP_BYTES)) if packing else raw.take
+        )
 
     def some(self, size: int) -> bytes:
         """Up to `size` bytes, and none only at the end."""
@@ -214,20 +300,27 @@ class Unpacked:
             ) from None
 
 
-class _Raw(io.RawIOBase):
+class _Raw:
     def __init__(self, handle: Handle, start: int) -> None:
         self._handle, self.position = handle, start
-
-    def readable(self) -> bool:
-        return True
 
     def take(self, size: int) -> bytes:
         size = min(size, self._handle.size - self.position)
         self.position += size
         return bytes(self._handle.read(self.position - size, size))
 
+
+class _Stream(io.RawIOBase):
+    """A file object over a function that gives up to so many more bytes."""
+
+    def __init__(self, take: Callable[[int], bytes]) -> None:
+        self._take = take
+
+    def readable(self) -> bool:
+        return True
+
     def readinto(self, buffer: Any) -> int:
-        data = self.take(len(buffer))
+        data = self._take(len(buffer))
         buffer[: len(data)] = data
         return len(data)
 
@@ -243,45 +336,3 @@ def unpacked(file: File, storage: bytes, part: range | None = None) -> Iterator[
         finally:
             # Also after a fault, which a writer may have caused.
             handle.verify()
-
-
-@dataclass
-class Part:
-    """One shard's rows, if any, and what was passed over on the way.
-
-    A `digest` follows from the bytes that were read; without one, the values are hashed.
-    """
-
-    table: Any = None
-    faults: list[Fault] = field(default_factory=list)
-    lines: int = 0
-    digest: bytes = b""
-    samples: tuple[SampleGroup, ...] = ()
-
-
-#: A part, or the work that gives it, which any thread may do.
-Parts = Iterator[Part | Callable[[], Part]]
-
-
-class Likeness(NamedTuple):
-    """A file that `is_divisible` can be converted from any byte on."""
-
-    likelihood: Likelihood = Likelihood.ROWS
-    is_divisible: bool = False
-
-
-class Converter(NamedTuple):
-    """A format that is converted.
-
-    Attributes:
-        parts: Gives the rows of an input range, in order.
-        recognise: Takes a file's name and content, and gives None for a file of another format.
-            By default, the extensions in the table of formats tell.
-    """
-
-    parts: Callable[[InputRange, Convert], Parts]
-    recognise: Callable[[str, Unpacked], Likeness | None] | None = None
-
-
-def too_large(size: int) -> str:
-    return f"has {size:,} bytes, over the limit of {MOST_ROW_BYTES >> 20} MiB for a row"

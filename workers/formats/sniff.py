@@ -96,7 +96,9 @@ def first_keys(text: bytes) -> tuple[bytes, ...]:
     return tuple(key for key, end in _JSON_STRING.findall(line) if end.endswith(b":"))[:2]
 
 
-def describe(shown_name: str, path: str, head: bytes, wanted: str = "Parquet or Arrow") -> NotData:
+def describe(
+    shown_name: str, path: str, head: bytes, wanted: str = "Parquet or Arrow", own_remedy: str = ""
+) -> NotData:
     name = redact(path).rpartition("/")[2]
     suffix = os.path.splitext(name)[1].lower()
     text = _as_utf8(head).lstrip()
@@ -141,7 +143,7 @@ def describe(shown_name: str, path: str, head: bytes, wanted: str = "Parquet or 
         kind = "in another format"
     else:
         kind, remedy = "of no known format", "replace it, or remove it"
-    message = f"{shown_name} is {kind}, not {wanted}; {remedy}"
+    message = f"{shown_name} is {kind}, not {wanted}; {own_remedy or remedy}"
     is_columnar = format_named(name, Kind.IN_PLACE) is not None
     return NotData(message, is_columnar or bool(_DATA_NAME.fullmatch(name)), stray, is_columnar)
 

@@ -274,7 +274,8 @@ def refuse_empty_paths(matches: Sequence[Match], search: Search) -> None:
         if not marked([folder.rstrip("/")], ["_SUCCESS"], search):
             raise DataError(
                 f'{match.label} adds no file to the source (names that start with "_" or "." are '
-                "left out); check that it has been written, or take it off the list"
+                "left out); check that it has been written, or take it off the list",
+                code="no_files",
             )
 
 

@@ -293,7 +293,7 @@ def _match(given: str, patterns: list[str], search: Search) -> Match:
     is_folder = files[0].root == whole if files else _exists(given, search)
     if not files and not is_folder:
         hint = "" if is_url(given) else " and the working folder"
-        raise SpecError(f"No file matches {shown(whole)}; check the pattern{hint}")
+        raise SpecError(f"No file matches {shown(whole)}; check the pattern{hint}", code="no_files")
     pattern = "" if is_folder else given[len(fixed_part(given)) :].strip("/")
     return Match(given, files, is_named=False, pattern=pattern, format=search.format)
 

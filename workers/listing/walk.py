@@ -162,7 +162,7 @@ class _Disk:
                 raise SpecError(f"{shown(path)} is a pipe, socket or device; name a regular file")
             return self.files([_OnDisk("", path)], os.path.dirname(path))[0]
         if not _has_wildcard(pattern := os.path.expanduser(given)):
-            raise SpecError(f"{shown(path)} does not exist; {_nearby_names(path)}")
+            raise SpecError(f"{shown(path)} does not exist; {_nearby_names(path)}", code="no_files")
         fixed = fixed_part(pattern)
         self._root = os.path.normpath(os.path.join(self._search.folder, fixed))
         parts = [part for part in pattern[len(fixed) :].split("/") if part not in ("", ".")]
@@ -226,7 +226,8 @@ def _fails(link: os.DirEntry[str]) -> bool:
 def _unlisted(path: str, error: OSError) -> DataError:
     return DataError(
         f"{shown(path)} cannot be listed ({error.strerror}); check its permissions, and that it is "
-        "no broken link, or give a path that leaves it out"
+        "no broken link, or give a path that leaves it out",
+        code="unreadable_file",
     )
 
 
@@ -317,7 +318,9 @@ class _Remote:
 
 
 def _missing(url: str) -> SpecError:
-    return SpecError(f"{shown(url)} does not exist; check the URL and storage_options")
+    return SpecError(
+        f"{shown(url)} does not exist; check the URL and storage_options", code="no_files"
+    )
 
 
 def _is_remote_glob(url: str) -> bool:
