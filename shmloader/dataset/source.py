@@ -1,4 +1,10 @@
-"""A source's files, and what their footers say."""
+"""A source, as the rest of the client sees it: files whose row ranges can be opened as Arrow.
+
+`list_source` asks a worker which files a `Source` means; `workers/listing/` decides that from names
+and logs. `metadata` then has their footers read, settles their format, and has them converted
+if that format cannot be read in place. From its `FileMetadata` on, nothing knows of formats: a
+worker opens any range of those files through their `Shard`.
+"""
 
 import contextlib
 import os
@@ -103,7 +109,7 @@ class FileMetadata:
         return found
 
 
-#: Surveys a source that must be converted, by its label, format, listing and footers.
+#: Converts a source's files, by its label, format, listing and footers.
 _Convert = Callable[[str, str, requests.Listing, list[requests.FooterResponse]], FileMetadata]
 
 
@@ -211,7 +217,7 @@ def metadata(
     masks: bool,
 ) -> FileMetadata:
     label = label_of(source.paths)
-    if source.is_loose:
+    if source.format and source.is_loose:
         if not listing.files:
             raise SpecError(f"{label} has no file; check the path", code="no_files")
         return convert(label, source.format, listing, [])
@@ -246,7 +252,10 @@ def metadata(
     strays = [other for other in others if other.stray]
     if not files:
         if reasons := left_out or [other.message for other in strays]:
-            raise DataError(f"{label} has no readable Parquet or Arrow file: {reasons[0]}")
+            raise DataError(
+                f"{label} has no readable Parquet or Arrow file: {reasons[0]}",
+                code="corrupt_file" if left_out else "unknown_format",
+            )
         such = f" ({others[0].message})" if others else ""
         raise SpecError(
             f"{label} has no Parquet or Arrow file{such}; check the path", code="no_files"

@@ -68,7 +68,7 @@ def _as_listed(shard: Shard, file: File) -> Shard:
 
 
 def _not_in_place(handle: Handle, path: str, head: bytes) -> NotData:
-    found, name = describe(handle.name, path, head), redact(path).rpartition("/")[2]
+    name = redact(path).rpartition("/")[2]
     if not (content := Unpacked(handle, head)).is_packed:
         # For most sidecars the head settles it, without another request to remote storage.
         content = Unpacked(handle, b"", len(head))
@@ -80,12 +80,13 @@ def _not_in_place(handle: Handle, path: str, head: bytes) -> NotData:
             likeness = Likeness() if format_named(name, Kind.CONVERTED) is format else None
         if likeness is None:
             continue
+        remedy = ""
         if likeness.likelihood >= Likelihood.LISTING:
             remedy = f"to read it, give it a source of its own, or set format={format.name!r}"
-            found = replace(found, message=f"{found.message.rpartition('; ')[0]}; {remedy}")
+        found = describe(handle.name, path, head, own_remedy=remedy)
         keys = first_keys(content.peek(_FIRST_KEYS_BYTES)) if format.has_json_values else ()
         return replace(found, format=format.name, first_keys=keys, **likeness._asdict())
-    return found
+    return describe(handle.name, path, head)
 
 
 def read_footers(files: list[File], storage: bytes) -> list[FooterResponse]:
@@ -131,6 +132,3 @@ def sample_digest(file: File, storage: bytes) -> bytes:
     starts = range(0, file.size, max(_SAMPLE_BYTES, file.size // _SAMPLES))
     with contextlib.closing(open_file(file, storage)) as handle:
         return digest(*(handle.read(at, min(_SAMPLE_BYTES, file.size - at)) for at in starts))
-
-
-CONVERTERS = {name: converter_of(name) for name, each in FORMATS.items() if each.is_converted}
