@@ -115,7 +115,7 @@ def need_bytes(dataset: Dataset, order: BatchSampler, costs: list[Integers], lan
 def most_batches(order: BatchSampler) -> int:
     """A limit on a run. Each pass over a source costs a window, however few its rows are."""
     passes = order.settings.lanes * max(
-        sum(items / max(each.items, 1) for each, items in draw if not each.needs_all_blocks)
+        sum(items / each.items for each, items in draw if each.items and not each.needs_all_blocks)
         for draw in order.draws()
     )
     return max(1, int(_RUN_PASSES / passes)) if passes else _RUN_BATCHES
@@ -216,6 +216,11 @@ class Job:
         )
         self.need_bytes = need_bytes(dataset, order, self._costs, self.lanes_read)
         self._most_batches = most_batches(order)
+        self._missing = [
+            (source.missing, _end_of_weight(order, number))
+            for number, source in enumerate(dataset.sources)
+            if source.missing is not None
+        ]
         self._cache, self._code_name = cache, code[1] if code else ""
         self.is_stored = False
         self.stored_windows: StoredWindows | None = None
@@ -308,6 +313,12 @@ class Job:
 
     def run(self, start: int, count: int) -> tuple[Run, list[WindowId]]:
         order = self.order
+        for error, end in self._missing:
+            if start < end:
+                raise error.with_message(
+                    f"{error}. Only a client that starts at batch {end} or later can do without "
+                    f"this source, and this one is at batch {start}"
+                )
         epoch, step = divmod(start, order.steps)
         number = order.size_number(start)
         windows: dict[WindowId, int] = {}
@@ -374,6 +385,12 @@ class Job:
             sum(sizes[each.source] * items / max(each.items, 1) for each, items in draw)
             for draw in self.order.draws()
         )
+
+
+def _end_of_weight(order: BatchSampler, source: int) -> int:
+    """The batch from which a source has no weight any more."""
+    stages = itertools.pairwise(order.settings.quota_schedule)
+    return max(end for (_, quotas), (end, _) in stages if any(quotas[source : source + 1]))
 
 
 def _share(order: BatchSampler, number: int, rows: Integers, recipe: Recipe) -> Share:

@@ -6,14 +6,16 @@ This is a stored format. A change to it, or to the order that it implies, needs 
 a migration from each earlier one.
 """
 
+import base64
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shmloader import checks
-from shmloader.dataset.dataset import Dataset
+from shmloader.dataset.dataset import Dataset, SourceRanges
 from shmloader.errors import SpecError, StateError
 from shmloader.order.batches import BatchSampler
 from shmloader.order.groups import Groups
+from shmloader.order.sampler import Sampler
 from shmloader.protocol import messages
 from shmloader.protocol.digests import short_digest
 from shmloader.spec import Spec, mix_of
@@ -42,6 +44,11 @@ _OPTIONAL_KEYS = (*_LATER_KEYS, *_SCHEDULED)
 _OF_SOURCES = ("filter", "balance", "buckets", "data", "items")
 #: The outputs that are JSON. It decides no order, but old states without it had structs.
 _JSON = "json"
+#: A digest for each source of a mix, of equal width. They are compared only if a source is gone, in
+#: place of the digests of all sources together.
+_EACH_SOURCE, _GONE = "sources", "-"
+_SOURCES_CHARACTERS = 160
+_UNCOMPARED = (PINS, _JSON, _EACH_SOURCE)
 _LAST_EPOCH = 2**62
 _EXPLANATIONS = {
     "weights": "the weights of the mix differ",
@@ -51,6 +58,8 @@ _EXPLANATIONS = {
     "data": "the data differs (a file was added, removed, reordered or rewritten, or prepare "
     "gave other rows)",
     "windows": "shuffle windows end at other rows (in a state of 0.2, they depend on the columns)",
+    _EACH_SOURCE: "a source of the mix is gone, and the others have other files or rows, or the "
+    "state is from a release that cannot show that they do not",
     _ORDER: "the order is that of another release",
 }
 
@@ -71,6 +80,11 @@ def identity(spec: Spec, dataset: Dataset, order: BatchSampler) -> dict[str, Any
         later["buckets"] = _groups_digest(dataset, spec.buckets.batch_sizes(settings.batch_size))
     if dataset.json_outputs and settings.is_released:
         later[_JSON] = ", ".join(map(quoted, dataset.json_outputs))
+    is_any_gone = any(source.missing for source in dataset.sources)
+    if is_any_gone or (len(samplers) > 1 and not settings.is_released):
+        width = max(2, min(8, _SOURCES_CHARACTERS // len(samplers)))
+        pairs = zip(dataset.sources, samplers, strict=True)
+        later[_EACH_SOURCE] = "".join(_source_digest(*pair)[:width] for pair in pairs)
     return {
         "batch_size": settings.batch_size,
         "shuffle": spec.shuffle,
@@ -87,6 +101,21 @@ def identity(spec: Spec, dataset: Dataset, order: BatchSampler) -> dict[str, Any
         **later,
         **table_versions(spec, dataset),
     }
+
+
+def _source_digest(source: SourceRanges, sampler: Sampler) -> str:
+    if source.missing is not None:
+        return _GONE * 8
+    groups = source.grouping and _described(source.grouping)
+    own = messages.encode((source.data_digest, source.filter_digest, sampler.items, groups))
+    return base64.b64encode(bytes.fromhex(short_digest([own, *sampler.fingerprint()]))).decode()
+
+
+def _have_same_sources(theirs: str, own: str) -> bool:
+    """As far as both have them. One side need not list its sources if the other has none left."""
+    if len(theirs) != len(own):
+        return not (theirs + own).strip(_GONE)
+    return all(_GONE in pair or pair[0] == pair[1] for pair in zip(theirs, own, strict=True))
 
 
 def _groups_digest(dataset: Dataset, batch_sizes: Sequence[int] = ()) -> str:
@@ -144,7 +173,7 @@ def check(
     state: Mapping[str, Any], own: dict[str, Any], steps: int, index: int, data_advice: str = ""
 ) -> None:
     """Raise unless a state at batch `index`, in epochs of `steps`, has the identity `own`."""
-    if missing := [key for key in own if key not in (*state, PINS, _JSON, *_OPTIONAL_KEYS)]:
+    if missing := [key for key in own if key not in (*state, *_UNCOMPARED, *_OPTIONAL_KEYS)]:
         raise _malformed(f"it lacks {', '.join(missing)}")
     if found := differences(state, own, "in the state", "here"):
         keys = _differing(state, own)
@@ -193,9 +222,13 @@ def differences(theirs: Mapping[str, Any], own: dict[str, Any], there: str, here
 
 def _differing(theirs: Mapping[str, Any], own: dict[str, Any]) -> list[str]:
     compared = [
-        key for key in dict.fromkeys([*own, *_OPTIONAL_KEYS, _ORDER]) if key not in (PINS, _JSON)
+        key for key in dict.fromkeys([*own, *_OPTIONAL_KEYS, _ORDER]) if key not in _UNCOMPARED
     ]
     keys = [key for key in compared if not _equal(theirs.get(key), own.get(key))]
+    sources = [str(each.get(_EACH_SOURCE, "")) for each in (theirs, own)]
+    if _GONE in "".join(sources):
+        keys = [key for key in keys if key not in (*_OF_SOURCES, "windows")]
+        keys += [] if _have_same_sources(*sources) else [_EACH_SOURCE]
     if keys != ["windows"] and "windows" in keys:
         keys.remove("windows")  # It follows from any of the others.
     return [key for key in keys if key not in _OF_SOURCES or "later_weights" not in keys]

@@ -5,8 +5,9 @@ the split, and `prepare`. The columns of all sources are then resolved into one 
 source is cut into row ranges, which are counted.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 
 from shmloader.cache.store import Store, with_repair
 from shmloader.capture.shipping import Shipped, ship
+from shmloader.errors import SpecError
 from shmloader.order import manifest
 from shmloader.order.indices import Integers
 from shmloader.protocol import messages, requests
@@ -27,6 +29,7 @@ from shmloader.system.credentials import pickled_storage
 from .classes import decodes_files, with_labels
 from .columns import (
     Columns,
+    OtherTables,
     adds_source_names,
     delivered_renames,
     keys_read,
@@ -40,7 +43,7 @@ from .count import CountStep, cut_ranges, first_readable
 from .dataset import Dataset, Origin, SourceRanges
 from .prepare import PrepareStep
 from .select import FilterStep, SplitStep, check_rows_stay_put
-from .source import FileMetadata, list_source, metadata
+from .source import FileMetadata, label_of, list_source, metadata
 from .step import CachingWorkers, Context, Step, StoredStep
 
 
@@ -131,6 +134,34 @@ class _Pipeline:
         return files
 
 
+class _Gone:
+    """Stands for the pipeline of a source whose files no longer exist."""
+
+    stored_step, is_split = None, False
+
+    def __init__(self, source: Source) -> None:
+        self.files = FileMetadata(label_of(source.paths), [], [], {}, [])
+        self.other_tables = OtherTables(self.files.label, [], [])
+
+    def split(self) -> FileMetadata:
+        return self.files
+
+
+@contextlib.contextmanager
+def _noting_if_gone(spec: Spec, number: int, missing: dict[int, SpecError]) -> Iterator[None]:
+    """A source that has no weight in a mix's last stage is needed only by earlier batches."""
+    try:
+        yield
+    except SpecError as error:
+        mix, source = mix_of(spec), read_sources(spec)[number]
+        is_finished = not [*mix.schedule.values()][-1][[*mix.beginnings][number]]
+        # Buckets' turns and the labels of class folders follow from all the sources.
+        decides_for_others = spec.buckets is not None or (source.is_loose and not source.classes)
+        if error.code != "no_files" or not is_finished or decides_for_others:
+            raise
+        missing[number] = error.with_traceback(None)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Builder:
     context: Context
@@ -151,42 +182,51 @@ class _Builder:
         context = self.context
         spec, workers, storage = context.spec, context.workers, context.storage
         sources, filter = read_sources(spec), pickled_filter(spec)
-        listings = list(map(self._list, sources, self.prepares))
+        missing: dict[int, SpecError] = {}
+        listings = [requests.Listing([], [], {})] * len(sources)
+        for number, source in enumerate(sources):
+            with _noting_if_gone(spec, number, missing):
+                listings[number] = self._list(source, self.prepares[number])
         labelled = with_labels(spec, sources, listings)
         columns = Columns(workers, storage, wanted_names(spec), is_alone=len(sources) == 1)
-        pipelines = [
-            _Pipeline(context, *each, columns)
-            for each in zip(sources, labelled.listings, self.prepares, strict=True)
-        ]
+        pipelines: list[_Pipeline | _Gone] = list(map(_Gone, sources))
+        for number, each in enumerate(zip(sources, labelled.listings, self.prepares, strict=True)):
+            if number not in missing:
+                with _noting_if_gone(spec, number, missing):
+                    pipelines[number] = _Pipeline(context, *each, columns)
 
         whole = [each.files for each in pipelines]
         resolution = resolve(workers, spec, with_source_names(spec, whole), filter, storage)
         seeks = spec.shuffle is True and not self.is_released
         recipe = replace(resolution.recipe, filter=filter, storage=storage, seeks=seeks)
-        for each in pipelines:
-            if not (filter or each.files.drops_rows):
-                each.other_tables.check()
+        for pipeline in pipelines:
+            if not (filter or pipeline.files.drops_rows):
+                pipeline.other_tables.check()
 
         # The split comes after resolving, since what a column is like must not depend on the part.
         parts = with_source_names(spec, [each.split() for each in pipelines])
         ranges = self._cut(parts, resolution.sizings, recipe)
         ranges = list(map(CountStep(context, recipe).apply, ranges))
-        for each in pipelines:
-            if each.other_tables.paths:  # A filter may have dropped all their rows.
+        for pipeline in pipelines:
+            if pipeline.other_tables.paths:  # A filter may have dropped all their rows.
                 kept = (one.file.path for source in ranges for one in source.ranges(slice(None)))
-                each.other_tables.check(set(kept))
+                pipeline.other_tables.check(set(kept))
         if spec.on_error == "mask" and not layout_of(recipe).has_own_items and not self.tolerant:
             recipe = replace(recipe, placeholder=first_readable(workers, ranges, recipe))
 
         is_split = any(each.is_split for each in pipelines)
         steps = [each.stored_step for each in pipelines if each.stored_step is not None]
+        has_names = adds_source_names(spec, whole)
+        contents = [_encoded_content(source.metadata, recipe, has_names) for source in ranges]
+        mix = mix_of(spec)
         return Dataset(
             recipe,
             resolution.host_types,
-            ranges,
-            _data_digests(
-                spec, [source.metadata for source in ranges], recipe, adds_source_names(spec, whole)
-            ),
+            [
+                dataclasses.replace(one, data_digest=short_digest([own]), missing=missing.get(n))
+                for n, (one, own) in enumerate(zip(ranges, contents, strict=True))
+            ],
+            {n: short_digest(contents[:n]) for n in ([1] if mix.is_joined else mix.begun_counts)},
             context.store,
             steps,
             Origin(context, listings, is_split, labelled.state_advice, self.rebuild),
@@ -231,11 +271,9 @@ class _Builder:
         ]
 
 
-def _data_digests(
-    spec: Spec, all_metadata: list[FileMetadata], recipe: Recipe, has_source_names: bool
-) -> dict[int, str]:
-    """A stored format: states hold these. Asking for "_source" must not change them."""
-    files = (
+def _encoded_content(found: FileMetadata, recipe: Recipe, has_source_names: bool) -> bytes:
+    """A stored format: states hold digests of these. Asking for "_source" must not change them."""
+    return messages.encode(
         [
             (*_content(file, footer), file.partition[:-1] if has_source_names else file.partition)
             + (file.table_metadata.content if file.table_metadata else ())
@@ -243,12 +281,7 @@ def _data_digests(
             for file, footer in zip(found.files, found.footers, strict=True)
             if any(footer.rows)
         ]
-        for found in all_metadata
     )
-    encoded = list(map(messages.encode, files))
-    mix = mix_of(spec)
-    counts = [1] if mix.is_joined else mix.begun_counts
-    return {count: short_digest(encoded[:count]) for count in counts}
 
 
 def _content(file: File, footer: requests.Footer) -> tuple[int, bytes | str]:

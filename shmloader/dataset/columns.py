@@ -5,6 +5,7 @@ of another table; and `keys_read` says which keys of JSON are worth storing.
 """
 
 import dataclasses
+import itertools
 import os
 import pickle
 from collections.abc import Collection
@@ -60,7 +61,10 @@ def resolve(
     *,
     subset: SubsetRule | None = None,
 ) -> requests.Resolution:
-    """If a `subset` is given, its column is looked up too."""
+    """If a `subset` is given, its column is looked up too. A source that is gone has no say."""
+    is_there = [bool(found.files) for found in all_metadata]
+    begun = (sum(is_there[:count]) for count in mix_of(spec).begun_counts)
+    all_metadata = list(itertools.compress(all_metadata, is_there))
     for image in named_images(spec).values():
         for found in all_metadata:
             _check_members(image.source, found, spec)
@@ -73,7 +77,7 @@ def resolve(
         masks=spec.on_error == "mask",
         has_transform=spec.transform is not None,
         storage=storage,
-        first_sources=mix_of(spec).begun_counts[0],
+        first_sources=next(count for count in begun if count),
         subset=subset,
         balance=spec.balance.column if spec.balance else None,
         buckets=_bucket_rule(spec.buckets, is_ordered=not spec.shuffle) if spec.buckets else None,
@@ -87,7 +91,8 @@ def resolve(
     resolution: requests.Resolution = workers.ask(
         request, [(label, [schemas])], requests.Resolution
     )[0]
-    return resolution
+    sizings = iter(resolution.sizings)
+    return replace(resolution, sizings=[next(sizings) if there else [] for there in is_there])
 
 
 def describe(workers: Workers, found: FileMetadata, storage: bytes) -> list[requests.Description]:

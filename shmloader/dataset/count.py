@@ -93,7 +93,7 @@ class CountStep:
     def apply(self, source: SourceRanges) -> SourceRanges:
         recipe = self.recipe
         has_own_counts = recipe.selects or recipe.grouping or layout_of(recipe).has_own_items
-        if not (has_own_counts or source.metadata.drops_rows):
+        if not source.metadata.files or not (has_own_counts or source.metadata.drops_rows):
             return source
         responses = self._ask(source)
         if recipe.fitting:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmloader.cache.store import Store
+from shmloader.errors import SpecError
 from shmloader.order.groups import Groups
 from shmloader.order.indices import Integers
 from shmloader.order.manifest import Manifest
@@ -48,6 +49,8 @@ class SourceRanges:
         manifest: Each range's row group, rows and counts.
         loose_bytes: For each row group, the estimated size of its variable-length data.
         filter_digest: Tells which rows a filter or a split keeps, for states.
+        data_digest: Tells its files from any others, for states.
+        missing: Set if it is a mix's source whose files are gone. It then has no ranges.
     """
 
     metadata: FileMetadata
@@ -58,6 +61,8 @@ class SourceRanges:
     parts: Parts | None = None
     #: If it is several sources that were joined: each one's own files.
     joined: tuple[FileMetadata, ...] = ()
+    data_digest: str = ""
+    missing: SpecError | None = None
 
     @cached_property
     def table(self) -> RangeTable:
