@@ -311,11 +311,24 @@ class Tokens(Record, frozen=True):
         )
 
 
+class BucketSettings(Record, frozen=True):
+    """A store in object storage. `storage` is its pickled options, and `label` names the dataset.
+
+    If it `is_required`, an outage is an error. Otherwise the work goes on without the bucket.
+    """
+
+    url: str
+    storage: bytes
+    label: str
+    is_required: bool = False
+
+
 class StoreSettings(Record, frozen=True):
-    """Without `size_bytes`, a store may take what its disk allows."""
+    """An empty `folder` is the default one of whichever host runs the task."""
 
     folder: bytes
     size_bytes: int | None
+    bucket: BucketSettings | None = None
 
 
 class GroupRule(Record, frozen=True):
