@@ -12,7 +12,7 @@ import pytest
 import shmloader
 from shmloader import Client, Column, Pack, Spec, errors
 from shmloader.protocol import messages
-from shmloader.workers.tasks.failures import failure_of
+from shmloader.workers.tasks import failure_of
 from support.errors import raises_code
 from support.processes import ROOT
 

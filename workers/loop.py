@@ -25,10 +25,9 @@ from .native.kernels import Bytes
 from .steps import prepare, usercode
 from .storage.entries import traffic
 from .storage.service import scrubbed
-from .tasks import requests
+from .tasks import failure_of, requests
 from .tasks.assemble import Assembler
 from .tasks.decode import Decoder
-from .tasks.failures import failure_of
 
 _HOT_BYTES = 96 << 20
 _LARGEST_HEAP_BLOCK_BYTES = 32 << 20

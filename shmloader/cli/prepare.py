@@ -34,7 +34,7 @@ from shmloader.text import counted, shown, size_text
 from shmloader.workers import monitor
 from shmloader.workers.steps.inputs import ignore_present_threads
 from shmloader.workers.storage.service import scrubbed
-from shmloader.workers.tasks.failures import failure_of
+from shmloader.workers.tasks import failure_of
 from shmloader.workers.tasks.requests import response
 
 # MERGED:

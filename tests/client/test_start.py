@@ -45,7 +45,7 @@ def test_batches_lie_in_a_memfd_though_python_has_no_name_for_that(tmp_path, sha
 @pytest.mark.parametrize(
     ("fault", "said"),
     [
-        ("sys.modules['msgspec'] = None", ["Traceback", "import msgspec", "ModuleNotFoundError"]),
+        ("sys.modules['msgspec'] = None", ["Traceback", "from msgspec", "ModuleNotFoundError"]),
         ("del os.ftruncate", ["Traceback", "memory.py", "AttributeError"]),
         ("os._exit(3)", ["exit status 3"]),
     ],

@@ -42,7 +42,7 @@ from ..monitor import stage
 from ..native.kernels import Bytes
 from ..schema.arrays import conform, is_plain_bytes
 from ..steps.transform import Transform, copy_of
-from .failures import failure_of
+from . import failure_of
 
 _run = msgspec.msgpack.Decoder(Run)
 _ROLE_NAMES: dict[type, str] = {kind: role for role, kind in ROLES.items()}
