@@ -16,9 +16,9 @@ from shmloader.names import ROW
 from shmloader.protocol.recipe import File, Recipe, RowRange, StoreSettings
 from shmloader.protocol.requests import Listing, Variant
 from shmloader.protocol.steps import Convert, Keys
+from shmloader.workers.collate.resolve import schema_files
 from shmloader.workers.formats.identify import read_footers
 from shmloader.workers.reading.ranges import RangeReader
-from shmloader.workers.schema.catalog import SchemaFiles
 from shmloader.workers.schema.jsontypes import AS_JSON
 from shmloader.workers.steps.convert import convert
 from shmloader.workers.storage.handle import stamp_of
@@ -69,7 +69,7 @@ def shards(path, content, *, masks=False, threads=1, names=None):
 def table_of(file, names=None):
     """A shard's columns, as `prepare` gets them."""
     (footer,) = read_footers([file], b"")
-    member = SchemaFiles(0, Variant(file, footer.digest, "", None, []), [], Recipe(()))
+    member = schema_files(Variant(file, footer.digest, "", None, []), b"")
     paths = {".".join(p): p for p in member.types if (".".join(p) in names if names else not p[1:])}
     paths = {name: (*p, AS_JSON) if p in member.changed else p for name, p in paths.items()}
     paths[ROW] = (ROW,)  # Or a table with no columns would have no rows.
