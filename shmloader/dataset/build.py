@@ -14,7 +14,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from shmloader.cache.store import Store, with_repair
-from shmloader.capture.shipping import Shipped, ship
 from shmloader.errors import SpecError
 from shmloader.order import manifest
 from shmloader.order.indices import Integers
@@ -23,7 +22,7 @@ from shmloader.protocol.blocks import layout_of
 from shmloader.protocol.digests import short_digest
 from shmloader.protocol.recipe import File, Recipe
 from shmloader.protocol.requests import Workers
-from shmloader.spec import Prepare, Source, Spec, mix_of, read_sources
+from shmloader.spec import Source, Spec, mix_of, read_sources
 from shmloader.system.credentials import pickled_storage
 
 from .classes import decodes_files, with_labels
@@ -41,7 +40,7 @@ from .columns import (
 from .convert import ConvertStep
 from .count import CountStep, cut_ranges, first_readable
 from .dataset import Dataset, Origin, SourceRanges
-from .prepare import PrepareStep
+from .prepare import CapturedPrepare, PrepareStep, capture_prepares
 from .select import FilterStep, SplitStep, check_rows_stay_put
 from .source import FileMetadata, label_of, list_source, metadata
 from .step import CachingWorkers, Context, Step, StoredStep
@@ -58,19 +57,12 @@ def build_dataset(
     """A `tolerant` dataset goes on past bad files, and serves only to describe the data."""
     sources = read_sources(spec)
     storage = pickled_storage(storage_options, [path for each in sources for path in each.paths])
-    prepares = _shipped([source.prepare or spec.prepare for source in sources])
+    prepares = capture_prepares([source.prepare or spec.prepare for source in sources])
     if any(prepares):
         store.open("prepared rows")
     skips_bad_files = spec.on_error == "mask" or tolerant
     context = Context(spec, CachingWorkers(workers, store), store, storage, skips_bad_files)
     return _Builder(context, prepares, tolerant).build()
-
-
-def _shipped(prepares: list[Any]) -> list[Shipped | None]:
-    """Each source's `prepare`. One that several share is captured once."""
-    distinct = {id(prepare): prepare for prepare in prepares if isinstance(prepare, Prepare)}
-    shipped = {key: ship(prepare) for key, prepare in distinct.items()}
-    return [shipped.get(id(prepare)) for prepare in prepares]
 
 
 class _Pipeline:
@@ -88,7 +80,7 @@ class _Pipeline:
         context: Context,
         source: Source,
         listing: requests.Listing,
-        prepare: Shipped | None,
+        prepare: CapturedPrepare | None,
         columns: Columns,
     ) -> None:
         self._context, self._source, self._listing = context, source, listing
@@ -165,7 +157,7 @@ def _noting_if_gone(spec: Spec, number: int, missing: dict[int, SpecError]) -> I
 @dataclasses.dataclass(frozen=True)
 class _Builder:
     context: Context
-    prepares: list[Shipped | None]
+    prepares: list[CapturedPrepare | None]
     tolerant: bool
     #: Lists stray files among loose ones, as 0.2.0 did.
     keeps_strays: bool = False
@@ -236,7 +228,7 @@ class _Builder:
             classes=labelled.classes,
         )
 
-    def _list(self, source: Source, prepare: Shipped | None) -> requests.Listing:
+    def _list(self, source: Source, prepare: CapturedPrepare | None) -> requests.Listing:
         spec = self.context.spec
         filter = pickled_filter(spec)
         return list_source(

@@ -16,13 +16,14 @@ from msgspec.structs import replace
 from shmloader.cache.folder import address_of
 from shmloader.cache.keys import digest_key, key_of, rows_key, version_of
 from shmloader.cache.store import estimating_disk_need, with_repair
-from shmloader.capture.shipping import Shipped
 from shmloader.errors import DataError, LostEntryError, SpecError, TransformError
 from shmloader.names import FILE, ROW
 from shmloader.order import manifest
 from shmloader.protocol import requests
+from shmloader.protocol.batches import Code
 from shmloader.protocol.recipe import File, RowRange, SubsetRule
 from shmloader.protocol.storing import InputLost, Prepared, PrepareInput, PrepareRows
+from shmloader.spec import Prepare
 from shmloader.text import quoted, suggest
 
 from .columns import describe
@@ -33,6 +34,34 @@ from .step import Context, StoredStep
 
 #: How often all inputs are run, in the hope that the files that the function reads hold still.
 _MOST_ATTEMPTS = 4
+
+
+class CapturedPrepare(NamedTuple):
+    """A `Prepare` as workers get it. `key` names its result, and `code_name` its workers.
+
+    If it `is_traced`, the files and variables that it reads name its result too.
+    """
+
+    code: Code
+    code_name: str
+    key: str
+    columns: list[str] | None
+    is_traced: bool
+
+
+def capture_prepares(prepares: list[Any]) -> list[CapturedPrepare | None]:
+    """Each source's `prepare`. One that several share is captured once."""
+    captured = {}
+    for prepare in prepares:
+        if isinstance(prepare, Prepare) and id(prepare) not in captured:
+            # Only clients that have such a function pay for this import.
+            from shmloader.capture.pickling import capture_prepare
+
+            columns = list(prepare.columns or ()) or None
+            captured[id(prepare)] = CapturedPrepare(
+                *capture_prepare(prepare), columns, is_traced=prepare.key is None
+            )
+    return [captured.get(id(prepare)) for prepare in prepares]
 
 
 class _Planned(NamedTuple):
@@ -55,9 +84,9 @@ class PrepareStep(StoredStep[PrepareInput, Prepared]):
     response_type = Prepared | InputLost
     request: PrepareRows
 
-    def __init__(self, context: Context, shipped: Shipped, convert: ConvertStep) -> None:
+    def __init__(self, context: Context, captured: CapturedPrepare, convert: ConvertStep) -> None:
         super().__init__(context)
-        self._shipped, self._convert = shipped, convert
+        self._captured, self._convert = captured, convert
         self.reads_json = False
 
     def label(self, input: PrepareInput) -> str:
@@ -116,22 +145,22 @@ class PrepareStep(StoredStep[PrepareInput, Prepared]):
 
     def _prepare(self, metadata: FileMetadata, limit: int | None = None) -> FileMetadata:
         """`limit` is the most inputs to run."""
-        context, shipped, label = self.context, self._shipped, metadata.label
+        context, captured, label = self.context, self._captured, metadata.label
         descriptions = self._convert.reading_schemas(
             metadata, lambda: describe(context.workers, metadata, context.storage)
         )
-        columns = _columns_in_keys(metadata, descriptions, shipped.columns)
-        planned = list(_plan(metadata, descriptions, shipped.key, columns))[:limit]
-        if shipped.columns is None:
+        columns = _columns_in_keys(metadata, descriptions, captured.columns)
+        planned = list(_plan(metadata, descriptions, captured.key, columns))[:limit]
+        if captured.columns is None:
             columns = _without_missing_fields(metadata, descriptions, columns)
         self.reads_json = any(_reads_json(footer, columns) for footer in metadata.footers)
         self.request = PrepareRows(
             context.store.settings,
             context.storage,
-            shipped.code,
-            shipped.code_name,
+            captured.code,
+            captured.code_name,
             columns,
-            shipped.is_traced,
+            captured.is_traced,
         )
         self.made, file_numbers, left_out = [], [], metadata.left_out.copy()
         responses = self._run_held(planned, label)
