@@ -178,7 +178,7 @@ def test_heavy_libraries_are_not_imported(statement, absent):
 
 
 SIGNATURES = {
-    "Spec": "source, batch_size, *, columns=None, shuffle=False, seed=0, shuffle_window='256MiB', "
+    "Spec": "source, batch_size, *, columns=None, shuffle=False, seed=0, shuffle_window=None, "
     "remainder='keep', fill=None, filter=None, transform=None, pack=None, steps_per_epoch=None, "
     "lanes=None, on_error='raise', prepare=None, subset=None, balance=None, buckets=None",
     "Buckets": "column, lengths, *, budget=None, multiple=8, overlong='raise'",

@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from shmloader import checks
 from shmloader.cache.store import Store
 from shmloader.client import job as sizing
 from shmloader.client.connection import Link, PoolWorkers
 from shmloader.client.job import Job
 from shmloader.client.outputs import open_shape
-from shmloader.client.stream import make_sampler, mixing_of
+from shmloader.client.stream import make_sampler
 from shmloader.dataset.build import build_dataset
 from shmloader.dataset.dataset import Dataset, SourceRanges
 from shmloader.dataset.source import label_in_store, label_of
 from shmloader.dtypes import narrowed
 from shmloader.order.batches import all_rows
 from shmloader.protocol import messages
+from shmloader.protocol.recipe import Recipe
 from shmloader.spec import (
     Pack,
     Spec,
@@ -36,7 +36,14 @@ from shmloader.system import limits
 from shmloader.text import counted, printable, shown, size_text
 
 from .output import table, warn_unless_compiled
-from .problems import Problem, find_problems, sorted_columns, sorting_problems, transform_problems
+from .problems import (
+    Problem,
+    find_problems,
+    sorted_columns,
+    sorting_problems,
+    transform_problems,
+    windows_of,
+)
 
 _BATCH_SIZE = 256
 _TIMEOUT_SECONDS = 300.0
@@ -118,7 +125,10 @@ def _report(
             columns[name]["made_by"] = repr(column)
     for name, kind in dataset.host_types.items():
         columns[name] = {"dense": False, "dtype": kind, "shape": [batch_sizes(spec)[0]]}
-    sources = [_source(s, spec, g) for s, g in zip(estimated.sources, growths, strict=True)]
+    sources = [
+        _source(s, spec, estimated.recipe, g)
+        for s, g in zip(estimated.sources, growths, strict=True)
+    ]
     # Joined sources are one entry, which shows what the first of them chose.
     for entry, given in zip(sources, read_sources(spec), strict=False):
         entry["chosen"] = {n: getattr(given, n) for n in ("format", "split") if getattr(given, n)}
@@ -138,8 +148,8 @@ def _report(
     }
 
 
-def _source(source: SourceRanges, spec: Spec, growth: float) -> dict[str, Any]:
-    metadata, mixing = source.metadata, mixing_of(source, spec)
+def _source(source: SourceRanges, spec: Spec, recipe: Recipe, growth: float) -> dict[str, Any]:
+    metadata, windows = source.metadata, windows_of(source, spec)
     excess_bytes = int((growth - 1) * sizing.loose_bytes(source).sum())
     return {
         "source": metadata.label,
@@ -149,14 +159,14 @@ def _source(source: SourceRanges, spec: Spec, growth: float) -> dict[str, Any]:
         "row_groups": len(metadata.group_rows),
         "rows": source.rows,
         "stored_rows": int(metadata.group_rows.sum()),
-        "decoded_bytes": mixing.decoded_bytes + excess_bytes,
+        "decoded_bytes": int(sizing.block_bytes(source, recipe).sum()) + excess_bytes,
         "partitions": list(metadata.partitions),
         "versions": list(metadata.pins),
         "own_filter": any(
             file.table_metadata and file.table_metadata.filter for file in metadata.files
         ),
-        "row_groups_per_window": mixing.row_groups_per_window,
-        "exact_shuffle": mixing.exact,
+        "ranges_per_window": round(len(source.manifest) / windows, 2),
+        "exact_shuffle": windows == 1,
         "balanced_values": len(set(source.grouping.values))
         if source.grouping and spec.balance
         else 0,
@@ -171,15 +181,13 @@ def _setting_problems(spec: Spec, report: dict[str, Any]) -> list[Problem]:
         fix = 'remainder="keep"' if report["rows"] and spec.remainder == "drop" else ""
         message = f"An epoch has no batch, since it has {counted(report['rows'], 'row')}"
         problems.append(Problem("warning", "empty", message, fix))
-    if memory["needed_bytes"] > memory["default_bytes"] and spec.shuffle != "global":
+    if memory["needed_bytes"] > memory["default_bytes"] and not spec.shuffle:
         message = (
             f"It needs {size_text(memory['needed_bytes'])} of shared memory, over this machine's "
             f"default of {size_text(memory['default_bytes'])}; raise Client(memory=...), "
             "or give it a store"
         )
         fix = f"batch_size={max(1, batch_sizes(spec)[0] // 4)}"
-        if spec.shuffle and 4 * memory["batch_bytes"] < memory["default_bytes"]:
-            fix = f'shuffle_window="{max(1, memory["default_bytes"] >> 22)}MiB"'
         problems.append(Problem("warning", "memory", message, fix))
     return problems
 
@@ -251,10 +259,9 @@ def _source_text(source: dict[str, Any], spec: Spec) -> str:
     rows = counted(source["rows"], "row")
     if source["rows"] != source["stored_rows"]:
         rows += f" (of {source['stored_rows']:,} stored)"
-    window = size_text(checks.size("shuffle_window", spec.shuffle_window))
-    mixing = f"{source['row_groups_per_window']:g} row groups a window of {window}"
+    mixing = f"rows from {source['ranges_per_window']:g} evenly spread places at a time"
     if source["exact_shuffle"]:
-        mixing = f"exact, since all row groups fit one window of {window}"
+        mixing = "all rows at a time"
     if spec.shuffle == "global":
         mixing = "global, so exact; from the store if the data is beyond memory"
     lines = [

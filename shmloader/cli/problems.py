@@ -17,16 +17,15 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from shmloader import checks
 from shmloader.client import job
 from shmloader.client.client import Client
-from shmloader.client.stream import WELL_MIXED_GROUPS, mixing_of, poor_mixing
-from shmloader.dataset.count import tasks_over
+from shmloader.dataset.count import tasks_over, window_bytes
 from shmloader.dataset.dataset import Dataset, SourceRanges, range_label
 from shmloader.errors import ShmloaderError
 from shmloader.log import log
 from shmloader.names import FILE, ROW
 from shmloader.order.indices import Integers
+from shmloader.order.windows import window_count
 from shmloader.protocol import requests
 from shmloader.protocol.recipe import Recipe, RowRange
 from shmloader.protocol.requests import Workers
@@ -44,7 +43,6 @@ _GROUPS_PER_TASK = 256
 #: A column is sorted if a row group's range holds, on average, no more of the others' than this.
 _MOST_OVERLAP = 0.5
 _NOTABLE_SHARE = 0.75
-_TRIALS = 32
 
 _Ends = tuple[int | str, int | str]
 
@@ -74,8 +72,6 @@ def find_problems(
     findings: dict[tuple[str, str], requests.Finding] = {}
     for source in dataset.sources:
         problems += [_corrupt(message, spec) for message in source.metadata.left_out]
-        if spec.shuffle:
-            problems += _poor_mixing(source, spec)
         if not len(source.manifest):
             growths.append(1.0)
             continue
@@ -117,8 +113,7 @@ def _underestimated(source: SourceRanges, spec: Spec, growth: float) -> Problem:
         "metadata suggests, as long values that repeat do, so a window takes more than "
         "shuffle_window says"
     )
-    window = checks.size("shuffle_window", spec.shuffle_window)
-    fix = f'shuffle_window="{math.ceil(window / growth / 1024)}KiB"'
+    fix = f'shuffle_window="{math.ceil(_window_bytes(source, spec) / growth / 1024)}KiB"'
     return Problem("warning", "estimate", message, fix)
 
 
@@ -183,13 +178,16 @@ def _corrupt(message: str, spec: Spec) -> Problem:
     return Problem("error", "corrupt", message, 'on_error="mask"')
 
 
-def _poor_mixing(source: SourceRanges, spec: Spec) -> list[Problem]:
-    if not (message := poor_mixing(source, spec, given_lanes(spec) or 1)):
-        return []
-    size = mixing_of(source, spec).decoded_bytes
-    wanted = min(size, size * 2 * WELL_MIXED_GROUPS / len(source.manifest.group_starts()))
-    fix = f'shuffle_window="{math.ceil(wanted / 2**20)}MiB"'
-    return [Problem("warning", "mixing", message, fix)]
+def windows_of(source: SourceRanges, spec: Spec) -> int:
+    """Those of one lane in a pass; 1 under the global shuffle."""
+    if spec.shuffle == "global":
+        return 1
+    window = window_bytes(spec, is_released=False)
+    return window_count(source.manifest.size, given_lanes(spec) or 1, window)
+
+
+def _window_bytes(source: SourceRanges, spec: Spec) -> int:
+    return int(source.manifest.size.sum()) // windows_of(source, spec) // (given_lanes(spec) or 1)
 
 
 class Sorted(NamedTuple):
@@ -226,20 +224,21 @@ def sorted_columns(
         activity="Reading statistics",
         if_aborted=lambda row_range: [None] * len(paths),
     )
-    drawn = max(1, mixing_of(source, spec).row_groups_per_window if spec.shuffle else 1) * (
-        given_lanes(spec) or 1
+    places = (
+        len(source.manifest) / windows_of(source, spec) if spec.shuffle else given_lanes(spec) or 1
     )
     found = []
     for path, bounds in zip(paths, zip(*responses, strict=True), strict=True):
         known = [ends for ends in bounds if ends is not None]
         if 2 * len(known) > len(bounds) and (
-            figures := _distinct_values(known, drawn, len(firsts), spec)
+            figures := _distinct_values(known, places, len(source.manifest), spec)
         ):
             found.append(Sorted(".".join(path), *figures))
     return found
 
 
 def sorting_problems(source: SourceRanges, columns: list[Sorted], spec: Spec) -> list[Problem]:
+    window_kib = _window_bytes(source, spec) / 1024
     return [
         Problem(
             "warning",
@@ -247,7 +246,7 @@ def sorting_problems(source: SourceRanges, columns: list[Sorted], spec: Spec) ->
             f"{source.metadata.label} is sorted by {quoted(name)}, so a batch of "
             f"{batch_sizes(spec)[0]} holds about {own} of its values, where a uniform shuffle "
             f"gives {uniform}",
-            'shuffle="global"',
+            f'shuffle_window="{math.ceil(window_kib * 4 * uniform / own)}KiB"',
             name,
         )
         for name, own, uniform in columns
@@ -256,11 +255,11 @@ def sorting_problems(source: SourceRanges, columns: list[Sorted], spec: Spec) ->
 
 
 def _distinct_values(
-    bounds: list[_Ends], drawn: float, groups: int, spec: Spec
+    bounds: list[_Ends], places: float, ranges: int, spec: Spec
 ) -> tuple[int | None, int | None] | None:
     """The two figures of `Sorted`, or None if the column is not sorted.
 
-    A batch comes from `drawn` of all the `groups`.
+    A batch comes from so many evenly spread `places` among all the `ranges`.
     """
     values = sorted(
         {end for ends in bounds for end in ends}, key=lambda end: (type(end) is str, end)
@@ -278,10 +277,8 @@ def _distinct_values(
         low, high = numbers[low], numbers[high]
     elif len(values) > len(bounds) + 1:
         return None, None  # Nothing says how many values lie between the ends.
-    total, rng = _covered(low, high), np.random.RandomState(0)
-    count = min(round(drawn), len(bounds))
-    samples = (rng.permutation(len(bounds))[:count] for _ in range(_TRIALS))
-    own = total if drawn >= groups else float(np.mean([_covered(low[s], high[s]) for s in samples]))
+    total = _covered(low, high)
+    own = min(total, places * (1 + (total - 1) / ranges))
     return _in_a_batch(own, batch_sizes(spec)[0]), _in_a_batch(total, batch_sizes(spec)[0])
 
 

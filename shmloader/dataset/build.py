@@ -162,7 +162,7 @@ class _Builder:
     #: Lists stray files among loose ones, as 0.2.0 did.
     keeps_strays: bool = False
     #: Cuts row ranges for the order of releases up to 0.2.
-    is_released: bool = True
+    is_released: bool = False
 
     def build(self) -> Dataset:
         return with_repair(self._attempt, lambda: self.context.store.renew(now=True))

@@ -9,7 +9,6 @@ from typing import Any
 from shmloader import checks
 from shmloader.errors import SpecError
 from shmloader.names import Number
-from shmloader.text import quoted
 
 from .columns import Column, Image, Output, Pack, check_lists, check_outputs, checked_columns
 from .files import from_fields, load
@@ -27,9 +26,9 @@ class Spec(Value):
         batch_size: Rows in the global batch, over all ranks; or a schedule of them, such as
             `{0: 256, 5000: 512}`, whose keys count batches over all epochs.
         columns: Names to keep, or `{output name: name, list, Column or Image}`. Default: all.
-        shuffle: "global" gives each epoch a uniform order of all rows; True mixes within windows.
+        shuffle: True mixes rows from all over the source; "global" is one exact permutation.
         seed: Keys the shuffle and the transform's random numbers.
-        shuffle_window: Decoded bytes that one lane mixes at a time.
+        shuffle_window: Bounds the bytes of whole rows that one lane mixes at a time.
         remainder: What becomes of the last short batch: "keep", "drop" or "pad".
         fill: The value for nulls in dense columns.
         filter: A `pyarrow.compute.Expression`, or tuples such as `[("day", ">", 3)]`.
@@ -51,7 +50,7 @@ class Spec(Value):
     columns: Sequence[str] | Mapping[str, str | Sequence[str | Column] | Output] | None = None
     shuffle: bool | str = False
     seed: int = 0
-    shuffle_window: int | str = "256MiB"
+    shuffle_window: int | str | None = None
     remainder: str = "keep"
     fill: Number | None = None
     filter: Any = None
@@ -80,7 +79,8 @@ class Spec(Value):
         for name, kind in (("subset", Subset), ("balance", Balance), ("buckets", Buckets)):
             if not isinstance(value := getattr(self, name), kind | None):
                 raise SpecError(f"{name} must be a {kind.__name__}(...), not {value!r}")
-        checks.size("shuffle_window", self.shuffle_window)
+        if self.shuffle_window is not None:
+            checks.size("shuffle_window", self.shuffle_window)
         checks.choice("remainder", self.remainder, ("keep", "drop", "pad"))
         checks.choice("on_error", self.on_error, ("raise", "mask"))
         if self.fill is not None:
@@ -143,17 +143,10 @@ class Spec(Value):
         )
 
     def _check_together(self) -> None:
-        if self.buckets is not None:
-            self._check_buckets(self.buckets)
+        if self.buckets is not None and self.pack is not None:
+            raise SpecError("Packed rows have one length already; leave pack out, or else buckets")
         if self.shuffle == "global" and self.lanes is not None:
             raise SpecError('shuffle="global" has the same rows on any ranks; leave lanes out')
-        if self.balance is not None and self.shuffle != "global":
-            raise SpecError(f'{self.balance!r} draws from all rows at once; give shuffle="global"')
-        if self.balance is not None and self.pack is not None:
-            raise SpecError(
-                f"A packed row has many values of {quoted(self.balance.column)}; leave balance "
-                "out, and Mix sources that each have a filter for one value"
-            )
         lanes = given_lanes(self) or 1
         for size in batch_sizes(self).values():
             if size % lanes:
@@ -161,14 +154,21 @@ class Spec(Value):
                     f"lanes={self.lanes} does not divide batch_size={size}; "
                     f"use {sizes_that_split(size, lanes)}, or other lanes"
                 )
+            for rows in self.buckets.batch_sizes(size) if self.buckets else ():
+                if rows % lanes:
+                    raise SpecError(
+                        f"lanes={self.lanes} does not divide a bucket's batches of {rows} rows; "
+                        f"give Buckets multiple={lanes}, or other lanes"
+                    )
         if isinstance(self.batch_size, Mapping) and self.steps_per_epoch is None:
             raise SpecError(
                 "A schedule of batch_size cuts one endless stream; give steps_per_epoch to say "
                 "how long an epoch is"
             )
-        if is_weighted(self) and self.steps_per_epoch is None:
+        if len(mix_of(self).schedule) > 1 and self.steps_per_epoch is None:
             raise SpecError(
-                f"{self.source!r} never ends; give steps_per_epoch to say how long an epoch is"
+                "A schedule of weights cuts one endless stream; give steps_per_epoch to say how "
+                "long an epoch is"
             )
         outputs = named_columns(self)
         keys = self.buckets.columns if self.buckets else ()
@@ -177,25 +177,6 @@ class Spec(Value):
         if self.pack is not None and self.columns is not None:
             given = {n: c for n, c in (named_outputs(self) or {}).items() if n in self.columns}
             check_outputs(self.pack, given)
-
-    def _check_buckets(self, buckets: Buckets) -> None:
-        if self.shuffle is True:
-            raise SpecError(f'{buckets!r} draws from all rows at once; give shuffle="global"')
-        if is_weighted(self):
-            raise SpecError(
-                "Buckets cut each epoch of one source into batches, and a Mix never ends; give "
-                "the sources as one list, or leave buckets out"
-            )
-        if isinstance(self.batch_size, Mapping):
-            raise SpecError("Buckets size their own batches; give one batch_size, not a schedule")
-        for name, reason in (
-            ("lanes", "Bucketed batches are the same on any ranks"),
-            ("pack", "Packed rows have one length already"),
-            ("balance", "A bucketed epoch has each row once"),
-        ):
-            if getattr(self, name) is not None:
-                raise SpecError(f"{reason}; leave {name} out, or else buckets")
-        buckets.batch_sizes(batch_sizes(self)[0])
 
     @classmethod
     def load(cls, path: Path) -> "Spec":
@@ -252,11 +233,6 @@ def given_lanes(spec: Spec) -> int | None:
 def mix_of(spec: Spec) -> Mix:
     """A plain source is a mix of one."""
     return spec.source if isinstance(spec.source, Mix) else Mix([spec.source], [1])
-
-
-def is_weighted(spec: Spec) -> bool:
-    """Whether rows are drawn from the sources of a mix by weight."""
-    return isinstance(spec.source, Mix) and not spec.source.is_joined
 
 
 def listed_sources(spec: Spec) -> list[Source]:

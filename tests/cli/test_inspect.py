@@ -144,13 +144,12 @@ def test_a_ragged_list_gets_the_length_that_makes_it_dense(inspect, tmp_path):
     assert batches(tmp_path, **arguments(problem))[0]["t"].tolist() == [[1, 0, 0], [1, 2, 3]]
 
 
-def test_poor_mixing_gets_the_window_that_mends_it(inspect, tmp_path):
+def test_a_small_window_keeps_its_places(inspect, tmp_path):
     write_shards(tmp_path / "data", (4000,), row_group_size=100)
-    fields = {"source": "data", "shuffle": True}
-    report = inspect(spec_file(tmp_path, **fields, shuffle_window=4800), "--json")
-    assert report["sources"][0]["row_groups_per_window"] == 2
-    (problem,) = report["problems"]
-    assert inspect(spec_file(tmp_path, **fields, **arguments(problem)), "--json")["problems"] == []
+    report = inspect(
+        spec_file(tmp_path, source="data", shuffle=True, shuffle_window=9600), "--json"
+    )
+    assert report["sources"][0]["ranges_per_window"] >= 128 and not report["problems"]
 
 
 def test_verify_finds_every_corrupt_row_group_and_file(inspect, tmp_path):

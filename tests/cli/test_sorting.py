@@ -11,9 +11,9 @@ from support.reading import read, write
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    labels, rng = np.repeat(np.arange(100), 400), np.random.default_rng(0)
+    labels, rng = np.repeat(np.arange(2000), 20), np.random.default_rng(0)
     columns = {"id": np.arange(len(labels)), "label": labels, "mixed": rng.permutation(labels)}
-    columns |= {"name": [f"class {n:03}" for n in labels], "constant": np.ones_like(labels)}
+    columns |= {"name": [f"class {n:04}" for n in labels], "constant": np.ones_like(labels)}
     return write(tmp_path_factory.mktemp("sorted") / "a.parquet", columns, row_group_size=100)
 
 
@@ -30,9 +30,9 @@ def test_sorted_classes_get_a_warning_whose_figures_are_near_the_truth(path, tmp
     fields = {"shuffle": True, "shuffle_window": 80_000}
     columns, problems = inspected(path, tmp_path, capsys, **fields)
     assert list(columns) == ["id", "label", "name"]
-    assert [(p["column"], p["fix"]) for p in problems] == [
-        (n, 'shuffle="global"') for n in ("label", "name")
-    ]
+    (problem,) = problems
+    mended = fields | {"shuffle_window": problem["fix"].split('"')[1]}
+    assert problem["column"] == "label" and not inspected(path, tmp_path, capsys, **mended)[1]
     for shuffle, figure in ((True, "values_a_batch"), ("global", "values_if_uniform")):
         labels = read(path, 256, **fields | {"shuffle": shuffle})["label"]
         true = np.mean([len(set(labels[n : n + 256])) for n in range(0, len(labels) - 256, 256)])

@@ -9,7 +9,7 @@ import pytest
 from order import global_reference as reference
 from order.reference import read_ranks
 
-from shmloader import Balance, Client, Mix, Pack, Spec, SpecError, StateError
+from shmloader import Balance, Client, Mix, Spec, SpecError, StateError
 from support.reading import read, write
 
 LABELS = np.random.default_rng(0).choice([-3, 0, 2, 7, 40], 900, p=[0.7, 0.2, 0.07, 0.02, 0.01])
@@ -32,13 +32,12 @@ def folder(tmp_path_factory):
     return folder
 
 
-def expected(values, shares, count, rows=range(900), source=0):
+def expected(values, shares, count, rows=range(900)):
     streams = [
-        reference.passes([n for n in rows if values[n] == value], 0, source, stratum)
-        for stratum, value in enumerate(sorted(shares))
+        reference.passes([n for n in rows if values[n] == value], 0, 0, group)
+        for group, value in enumerate(sorted(shares))
     ]
-    stream = reference.by_quota(streams, [shares[value] for value in sorted(shares)])
-    return list(itertools.islice(stream, count))
+    return reference.in_batches(streams, [shares[n] for n in sorted(shares)], 60, count // 60)
 
 
 def balanced(source, balance, **fields):
@@ -91,7 +90,16 @@ def test_each_source_of_a_mix_is_balanced(folder):
     rows = flat(
         read_ranks(balanced(mix, Balance("label", only({0: 1, 2: 1})), steps_per_epoch=5), 1, 5)[0]
     )
-    assert rows[1::2] == expected(LABELS, {0: 1, 2: 1}, 150, range(450, 900), source=1)
+    for group, value in enumerate([0, 2]):
+        own = [n for n in range(450, 900) if LABELS[n] == value]
+        passes = reference.passes(own, 0, 1, group)
+        assert [n for n in rows if n in own] == list(itertools.islice(passes, 75))
+
+
+def test_every_rank_sees_every_value(folder):
+    batches = read_ranks(balanced(folder, Balance("label")), 1, 60)[0]
+    labels = LABELS[[batch["id"] for batch in batches]]
+    assert all(set(of_one_row) == set(NAMES) for of_one_row in labels.T)
 
 
 def test_a_spec_file_gives_shares_with_keys_of_text(folder, tmp_path):
@@ -123,8 +131,6 @@ def test_a_state_of_other_shares_is_refused(folder):
         (("label", [1, 2]), {}, "must be a dict"),
         (("score",), {}, "integers or text"),
         (("lable",), {}, 'did you mean "label"'),
-        (("label",), {"shuffle": True}, 'shuffle="global"'),
-        (("label",), {"columns": None, "pack": Pack("id", 4)}, "leave balance out"),
         (("label",), {"filter": [("id", "<", 9)]}, "steps_per_epoch"),
     ],
 )

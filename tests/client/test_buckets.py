@@ -1,5 +1,6 @@
 """`Buckets` against a plain reference."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -8,17 +9,16 @@ from order import global_reference as reference
 from order.reference import read_ranks
 
 from shmloader import (
-    Balance,
     Buckets,
     Client,
     Column,
     DataError,
-    Mix,
     Pack,
     Spec,
     SpecError,
     StateError,
 )
+from shmloader.order.mixing import Pattern
 from support.errors import raises_code
 from support.reading import batches, spoil, write
 
@@ -45,9 +45,9 @@ def epoch(rows, sizes, shuffle, remainder, overlong, turn, seed):
         if fitting or overlong == "truncate":
             by_length[(fitting or [max(sizes)])[0]].append(n)
     found = []
-    for stratum, length in enumerate(length for length in sizes if by_length[length]):
+    for group, length in enumerate(length for length in sizes if by_length[length]):
         own, size = by_length[length], sizes[length]
-        own = reference.one_pass(own, seed, turn, 0, stratum) if shuffle else own
+        own = reference.one_pass(own, seed, turn, 0, group) if shuffle else own
         for part in (own[n : n + size] for n in range(0, len(own), size)):
             copies = (size - len(part)) * (remainder == "pad")
             if len(part) == size or remainder != "drop":
@@ -56,8 +56,15 @@ def epoch(rows, sizes, shuffle, remainder, overlong, turn, seed):
                 )
     if not shuffle:
         return sorted(found, key=lambda batch: batch[1][0])
-    key = reference.derive(reference.key_of(14, seed, turn), 0)
-    return [found[reference.permuted(step, len(found), key)] for step in range(len(found))]
+    # Buckets take turns by their counts of batches, and each 64 turns are permuted.
+    queues = [list(own) for _, own in itertools.groupby(found, lambda batch: batch[0])]
+    pattern = Pattern([len(own) for own in queues]).locate(np.arange(len(found)))[0]
+    turns = []
+    for number, start in enumerate(range(0, len(found), 64)):
+        key = reference.derive(reference.derive(reference.key_of(14, seed, turn), number), 0)
+        block = pattern[start : start + 64]
+        turns += [block[reference.permuted(step, len(block), key)] for step in range(len(block))]
+    return [queues[bucket].pop(0) for bucket in turns]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -94,7 +101,8 @@ def test_the_data_is_decoded_once_and_the_store_changes_nothing(folder, tmp_path
         before = client.stats()["decoded_bytes"]
         expected = [batch["name"].to_pylist() for batch in client]
         once = client.stats()["decoded_bytes"] - before
-    with Client(spec, output="numpy", workers=1, memory="16KiB", store=tmp_path) as client:
+    options = {"workers": 1, "memory": "16KiB", "store": tmp_path, "cache": "disk"}
+    with Client(spec, output="numpy", **options) as client:
         assert [batch["name"].to_pylist() for batch in client] == expected
     blocks = [path.stat().st_size for path in tmp_path.rglob("entries/*/*")]
     assert 0 < once <= sum(size for size in blocks if size > 4096)
@@ -220,12 +228,8 @@ def test_a_spec_file_gives_buckets(tmp_path):
         ({"overlong": "split"}, {}, "truncate"),
         ({"column": "name"}, {}, "lists or numbers"),
         ({"column": ["tokens", "id"]}, {}, "column of lists"),
-        ({}, {"shuffle": True}, 'shuffle="global"'),
-        ({}, {"lanes": 2}, "leave lanes out"),
-        ({}, {"batch_size": {0: 32, 5: 64}, "steps_per_epoch": 5}, "not a schedule"),
         ({}, {"pack": Pack("tokens", 8)}, "leave pack out"),
-        ({}, {"balance": Balance("id"), "shuffle": "global"}, "leave balance out"),
-        ({}, {"source": Mix(["a", "b"], [1, 1]), "steps_per_epoch": 5}, "Mix"),
+        ({"budget": 630}, {"lanes": 16}, "multiple=16"),
     ],
 )
 def test_what_does_not_combine_is_refused_with_the_remedy(folder, buckets, fields, remedy):

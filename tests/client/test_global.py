@@ -1,6 +1,5 @@
 """`shuffle="global"` against a plain reference, from shared memory and from the store."""
 
-import dataclasses
 import itertools
 import json
 
@@ -49,7 +48,7 @@ def test_any_ranks_batch_size_columns_and_resume_point_give_the_references_rows(
     for batch, wanted in zip(before + after, expected, strict=False):
         assert list(zip(batch["id"], batch.get("_mask", [True] * size), strict=True)) == wanted
     assert all(batch["x"] == [n / 2 for n in batch["id"]] for batch in after)
-    assert state["version"] == 2 and len(json.dumps(state)) < 1024
+    assert state["version"] == 3 and len(json.dumps(state)) < 1024
 
 
 def test_files_and_row_groups_have_no_say(tmp_path):
@@ -62,7 +61,7 @@ def test_a_mix_draws_each_sources_passes_by_quota_and_seeks_at_once(shards):
         Mix([shards, shards / "part-1.parquet"], [5, 2]), 28, shuffle="global", steps_per_epoch=9
     )
     streams = [reference.passes(ROWS, 0), reference.passes([100, 101, 102], 0, source=1)]
-    expected = list(itertools.islice(reference.by_quota(streams, [5, 2]), 28 * 60))
+    expected = reference.in_batches(streams, [5, 2], 28, 60)
     assert flat(read_ranks(spec, 4, 60)[0]) == expected
     with Client(spec, output="numpy") as client:
         client.reset(0, 50 * 10**12)
@@ -160,18 +159,3 @@ def test_lanes_and_other_words_are_refused(shards):
         Spec(shards, 8, shuffle="global", lanes=2)
     with pytest.raises(SpecError, match='"global"'):
         Spec(shards, 8, shuffle="Global")
-
-
-def test_windows_of_few_row_groups_are_warned_of_once(shards, caplog):
-    spec = Spec(shards, 40, shuffle=True, shuffle_window=4096)
-    for changes in (
-        {"lanes": 8},
-        {"shuffle": "global"},
-        {"shuffle": False},
-        {"shuffle_window": "1MiB"},
-    ):
-        read_ranks(dataclasses.replace(spec, **changes), 1, 1)
-    assert not caplog.records
-    read_ranks(spec, 1, 60)
-    (record,) = caplog.records
-    assert 'shuffle="global"' in record.message and "lanes" in record.message

@@ -63,11 +63,11 @@ def lane_streams(sources, spec, lane, to_items):
     return [stream(number, rows) for number, rows in enumerate(sources)]
 
 
-def assert_follows(picks, weights):
-    """Over every stretch, each source is within a row a split of its weight."""
+def assert_follows(picks, weights, width):
+    """Over any run of batches, each source is within a row a split of its weight."""
     for source, weight in enumerate(weights):
         lead = np.cumsum([0, *((pick == source) - weight / sum(weights) for pick in picks)])
-        assert np.ptp(lead) <= math.ceil(math.log2(len(weights)))
+        assert np.ptp(lead[::width]) <= math.ceil(math.log2(len(weights)))
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -84,7 +84,7 @@ def test_a_mix_equals_the_reference_from_any_step_on_any_ranks(tmp_path, seed):
         picks = [value // SPAN - 1 for value in found]
         streams = lane_streams(sources, spec, lane, lambda rows, turn: rows)
         assert found == [next(streams[pick]) for pick in picks]
-        assert_follows(picks, weights)
+        assert_follows(picks, weights, 12 // spec.lanes)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -111,7 +111,7 @@ def test_a_packed_mix_equals_the_reference_from_any_step_on_any_ranks(tmp_path, 
         streams = lane_streams(sources, spec, lane, lambda d, turn: reference.join(d, eos, turn))
         rows = [list(itertools.islice(streams[pick], 16)) for pick in picks]
         assert found == [reference.packed_row(row, 16) for row in rows]
-        assert_follows(picks, weights)
+        assert_follows(picks, weights, 12 // spec.lanes)
 
 
 def test_each_pass_over_many_windows_is_whole_and_shuffled_anew(tmp_path):
@@ -198,9 +198,25 @@ def test_bad_weights_are_refused(weights, message):
         Mix(["web", "code"], weights)
 
 
-def test_a_mix_without_steps_per_epoch_is_refused():
-    with pytest.raises(SpecError, match=r"web.*give steps_per_epoch"):
-        Spec(Mix(["web", "code"], [1, 1]), 8)
+@pytest.mark.parametrize("shuffle", [False, True, "global"])
+def test_without_steps_per_epoch_an_epoch_ends_when_its_first_source_is_used_up(tmp_path, shuffle):
+    spec = mixed(tmp_path, [200, 31], [3, 1], shuffle=shuffle, steps_per_epoch=None)
+    with Client(spec, output="numpy") as client:
+        assert len(client) == 10
+        first, second = ids(client), ids(client)
+    assert len(set(first)) == 120 and sum(n > 2 * SPAN - 1 for n in first) == 30
+    assert len(set(first + second)) == 180 + 31
+    with pytest.raises(SpecError, match=r"2 rows of .*source1.*steps_per_epoch"):
+        read_ranks(mixed(tmp_path, [200, 2], [3, 1], steps_per_epoch=None), 1, 1)
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "global"])
+def test_every_rank_sees_every_source_at_its_weight(tmp_path, shuffle):
+    lanes = None if shuffle == "global" else 1
+    spec = mixed(tmp_path, [50, 50], [3, 1], 8, shuffle=shuffle, lanes=lanes)
+    is_second = np.array([batch["id"] for batch in read_ranks(spec, 1, 400)[0]]) >= 2 * SPAN
+    assert (is_second.sum(axis=1) == 2).all()
+    assert is_second.mean(axis=0) == pytest.approx([0.25] * 8, abs=0.08)
 
 
 def test_an_empty_source_is_refused_by_name(tmp_path):

@@ -71,7 +71,7 @@ def test_whole_documents_equal_the_reference_from_any_step_on_any_ranks(tmp_path
     before, state = read_ranks(spec, 1, stop)
     after, state = read_ranks(spec, 1 if remainder == "keep" else 2, len(expected) - stop, state)
     assert before + after == expected
-    assert (state["version"], state["epoch"], state["step"]) == (2, 2, 0)
+    assert (state["version"], state["epoch"], state["step"]) == (3, 2, 0)
 
 
 def test_many_windows_give_each_packed_row_once_also_from_the_store(tmp_path):
@@ -93,7 +93,7 @@ def test_a_mix_beyond_memory_draws_each_sources_packed_rows_from_the_store(tmp_p
     ]
     spec = Spec(Mix(paths, [2, 1]), 6, pack=pack, shuffle="global", steps_per_epoch=9)
     passes = [global_reference.passes(file_rows(f, pack), 0, n) for n, f in enumerate(files)]
-    expected = list(itertools.islice(global_reference.by_quota(passes, [2, 1]), 54))
+    expected = global_reference.in_batches(passes, [2, 1], 6, 9)
     assert rows_of(spec, memory="4MiB", store=tmp_path / "store") == expected
 
 

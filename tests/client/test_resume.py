@@ -60,7 +60,7 @@ def test_a_state_is_small_and_counts_delivered_batches_not_prefetched_ones(shard
     with numpy_client(spec, prefetch=32) as client:
         take(client, 3)
         state = client.state_dict()
-        assert (state["version"], state["epoch"], state["step"]) == (1, 0, 3)
+        assert (state["version"], state["epoch"], state["step"]) == (3, 0, 3)
         client.reset(2**40, 1)
         assert len(json.dumps(client.state_dict())) < 1024
 
@@ -106,12 +106,18 @@ def assert_refused(spec, state, message, error=StateError, **options):
         ({"remainder": "drop"}, "remainder is 'drop' in the state"),
         ({"steps_per_epoch": 9, "batch_size": 40}, "batch_size is 40 in the state"),
         ({"filter": [("id", ">=", 100)]}, "the filter keeps other rows"),
-        ({"columns": {"id": Column("id", dtype="int64")}}, "windows end at other rows"),
     ],
 )
 def test_a_state_from_other_settings_is_refused_with_what_differs(shards, change, message):
     spec = Spec(shards, 50, shuffle=True, shuffle_window=4096, filter=[("id", "<", 900)])
     assert_refused(spec, read_ranks(replace(spec, **change), 2, 2)[1], message)
+
+
+def test_the_order_does_not_depend_on_the_columns(shards):
+    spec = Spec(shards, 50, shuffle=True, shuffle_window=4096, lanes=2)
+    whole, state = read_ranks(spec, 1, 8)[0], read_ranks(spec, 1, 3)[1]
+    for columns in (["id"], {"id": Column("id", dtype="int64"), "row": "_row"}):
+        assert ids(read_ranks(replace(spec, columns=columns), 2, 5, state)[0]) == ids(whole[3:])
 
 
 def test_a_state_from_other_data_is_refused(shards, tmp_path):
@@ -123,7 +129,7 @@ def test_a_state_from_other_data_is_refused(shards, tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda state: {**state, "version": 3}, "version 3.*upgrade"),
+        (lambda state: {**state, "version": 4}, "version 4.*upgrade"),
         (json.dumps, "not a str"),
         (lambda state: None, "not a NoneType"),
         (lambda state: {}, "malformed: version"),

@@ -63,7 +63,7 @@ def test_a_schedule_equals_the_reference_from_any_step_on_any_ranks(tmp_path, se
             lanes,
         )
 
-    expected = staged_reference.batches(weights, sizes, lanes or 1, stream_of)
+    expected = staged_reference.batches(weights, sizes, lanes or 1, stream_of, seed)
     found = [batch["id"] for batch in read_with_a_stop(spec, rng, END + 3)]
     assert found == list(itertools.islice(expected, END + 3))
 
@@ -104,7 +104,9 @@ def test_a_released_state_goes_on_with_new_weights_and_a_new_source(tmp_path):
     fixed, state = golden.SPECS["mix"], golden.saved("states", "mix")
     old, stop = list(fixed.source.sources), golden.BEFORE
     with Client(fixed, output="numpy") as client:
-        client.reset(0, stop)
+        client.load_state_dict(state)
+        client.reset(0, 0)
+        take(client, stop)
         assert json.dumps(client.state_dict()) == json.dumps(state)
     new = tmp_path / "new.parquet"
     pq.write_table(pa.table({"id": np.arange(30) + SPAN, "other": np.arange(30.0)}), new)
@@ -134,7 +136,7 @@ def test_a_state_holds_only_the_past_and_stays_small(tmp_path):
     with Client(spec, output="numpy") as client:
         client.reset(2**62, 0)
         state = client.state_dict()
-        assert state["version"] == 2
+        assert state["version"] == 3
         assert len(json.dumps(state)) < 700
         expected = take(client, 2)
     assert read_ranks(spec, 1, 2, state)[0] == expected
@@ -215,7 +217,8 @@ def test_a_balanced_stream_has_the_same_rows_in_batches_of_any_sizes(tmp_path):
     pq.write_table(pa.table({"id": np.arange(90), "label": np.arange(90) // 80}), path)
     spec = Spec(path, {0: 4, 3: 8}, shuffle="global", balance=Balance("label"), steps_per_epoch=2)
     rows = [row for batch in read_ranks(spec, 2, 6)[0] for row in batch["id"]]
-    assert rows == read_ranks(replace(spec, batch_size=36), 1, 1)[0][0]["id"]
+    in_one = read_ranks(replace(spec, batch_size=36), 1, 1)[0][0]["id"]
+    assert sorted(rows, key=lambda n: n // 80) == sorted(in_one, key=lambda n: n // 80)
 
 
 def test_whole_documents_go_on_where_they_were(tmp_path):

@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 
 import pytest
-from order.reference import read_ranks
+from order.reference import from_the_start, read_ranks
 
 from shmloader import Balance, Buckets, Mix, Pack, Spec, Subset
 
@@ -80,8 +80,10 @@ def saved(folder, name):
 
 
 @pytest.mark.parametrize("name", SPECS)
-def test_the_order_from_the_start_is_as_recorded(name):
-    assert read_ranks(SPECS[name], 1, BEFORE + AFTER)[0] == saved("batches", name)
+def test_a_committed_state_brings_its_order_from_the_start_and_is_saved_as_it_was(name):
+    batches, state = from_the_start(SPECS[name], saved("states", name), BEFORE)
+    assert batches == saved("batches", name)[:BEFORE]
+    assert state == saved("states", name)
 
 
 @pytest.mark.parametrize("name", SPECS)

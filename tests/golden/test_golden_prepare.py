@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 
 import pytest
-from order.reference import read_ranks
+from order.reference import from_the_start, read_ranks
 
 from shmloader import Pack, Spec
 from shmloader.order.manifest import cut_portions
@@ -71,7 +71,7 @@ def test_a_committed_state_of_prepared_rows_is_followed_by_the_recorded_batches(
     state, batches = (
         json.loads((HERE / folder / f"{name}.json").read_text()) for folder in ("states", "batches")
     )
-    assert read_ranks(SPECS[name], 1, BEFORE)[0] == batches[:BEFORE]
+    assert from_the_start(SPECS[name], state, BEFORE)[0] == batches[:BEFORE]
     assert read_ranks(SPECS[name], 1, AFTER, state)[0] == batches[BEFORE:]
 
 

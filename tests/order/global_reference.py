@@ -62,6 +62,20 @@ def by_quota(streams, shares):
     return split(streams, shares, 0)
 
 
+def rotated(rows, kinds, seed, lane, first_row):
+    """A lane's batch starts its kinds at a keyed place; a kind's rows keep their order."""
+    shift = (derive(key_of(16, seed, lane), first_row) >> 1) % len(rows)
+    queues = {kind: [r for r, k in zip(rows, kinds, strict=True) if k == kind] for kind in kinds}
+    return [queues[kind].pop(0) for kind in kinds[shift:] + kinds[:shift]]
+
+
+def in_batches(streams, shares, size, count, seed=0):
+    """The rows of so many batches of one lane, which draws on these streams by quota."""
+    pairs = by_quota([zip(each, itertools.repeat(n)) for n, each in enumerate(streams)], shares)
+    batches = (zip(*itertools.islice(pairs, size), strict=True) for _ in range(count))
+    return [row for n, batch in enumerate(batches) for row in rotated(*batch, seed, 0, n * size)]
+
+
 def row_fraction(seed, name, number):
     word = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "little")
     return (derive(key_of(12, seed, word), number) >> 11) / 2**53

@@ -37,6 +37,14 @@ def read_ranks(spec, world_size, count, state=None):
     return joined, states[0]
 
 
+def from_the_start(spec, state, count):
+    """The first batches of the stream that a state lies in, whichever release's order that has."""
+    with Client(spec, output="numpy") as client:
+        client.load_state_dict(state)
+        client.reset(0, 0)
+        return take(client, count), client.state_dict()
+
+
 def write_documents(path, documents, kind="int32", row_group_size=7):
     with contextlib.suppress(FileExistsError):
         path.parent.mkdir()

@@ -2,6 +2,8 @@
 
 import itertools
 
+from order.global_reference import rotated
+
 from shmloader.order import mixing
 
 
@@ -34,14 +36,20 @@ def lane_picks(weights, sizes, lane, lanes):
         yield picks
 
 
-def batches(weights, sizes, lanes, stream_of):
+def batches(weights, sizes, lanes, stream_of, seed=0):
     """`stream_of(place, number, lane)` is a source's endless rows in one lane."""
     streams = [
         {place: stream_of(place, number, lane) for number, place in enumerate(numbered(weights))}
         for lane in range(lanes)
     ]
+    first_row = 0
     for picks in zip(*(lane_picks(weights, sizes, n, lanes) for n in range(lanes)), strict=True):
-        yield [next(streams[lane][place]) for lane in range(lanes) for place in picks[lane]]
+        batch = []
+        for lane, places in enumerate(picks):
+            rows = [next(streams[lane][place]) for place in places]
+            batch += rotated(rows, places, seed, lane, first_row)
+        yield batch
+        first_row += len(batch)
 
 
 def random_schedules(rng, sources, multiple, end):

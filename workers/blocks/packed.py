@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from shmloader.order import binpacking
 from shmloader.order.indices import BLOCK_SHIFT, ROW_MASK, Integers, ramps, starts_of
-from shmloader.protocol.batches import BatchLayout
+from shmloader.protocol.batches import BatchLayout, WindowRows
 from shmloader.protocol.blocks import (
     GUIDE_TOKENS,
     WORD_BYTES,
@@ -36,7 +36,16 @@ from ..schema.arrays import conform, from_numpy
 from ..schema.casts import constant
 from .access import ADDRESS_SHIFT, OFFSET_MASK, Blocks
 from .kind import BlockBuffer, BlockKind, variable_data
-from .sampling import Cuts, GlobalView, RowRequest, WindowView, codes_of, select_rows
+from .sampling import (
+    RowRequest,
+    Slices,
+    TableView,
+    WindowView,
+    by_group,
+    chosen_in,
+    codes_of,
+    select_rows,
+)
 from .variable import block_schema, read_column
 
 #: A window's view keeps where one in so many of its documents starts.
@@ -126,7 +135,7 @@ class PackedRows:
         self._length = request.config.row_items
         self._parts: list[_Segments] = []
         self._total = 0
-        self._starts = select_rows(request, self._locate)
+        self._starts = select_rows(request, views, self._locate)
         self._spots, self._lengths = map(np.concatenate, zip(*self._parts, strict=True))
         self._ends = np.cumsum(self._lengths)
 
@@ -189,14 +198,17 @@ class PackedRows:
         moved, lengths = _clip(spots, begins, ends, row, row + self._length)
         return np.where(spots >= 0, moved, -1), lengths, counts
 
-    def _locate(self, cuts: Cuts, wanted: Integers | None) -> Integers:
-        if isinstance(view := self._views[cuts[0][0]], GlobalView):
-            ((_, start, stop),) = cuts
-            numbers = view.numbers(start // self._length, stop // self._length, wanted)
-            self._parts.append(self._numbered(view, numbers))
-            return self._laid(len(numbers), None)
-        self._parts += [self._joined(self._views[v], start, stop) for v, start, stop in cuts]
-        tokens = sum(stop - start for _, start, stop in cuts)
+    def _locate(self, slices: Slices, wanted: Integers | None) -> Integers:
+        if isinstance(self._views[slices[0][0]], TableView):
+            rows = 0
+            for number, start, stop, chosen in chosen_in(slices, wanted, self._length):
+                view = self._views[number]
+                assert isinstance(view, TableView)
+                self._parts.append(self._numbered(view, lows := view.items(start, stop, chosen)))
+                rows += len(lows)
+            return self._laid(rows, None)
+        self._parts += [self._joined(self._views[v], start, stop) for v, start, stop in slices]
+        tokens = sum(stop - start for _, start, stop in slices)
         rows = -(-tokens // self._length)
         if padding := rows * self._length - tokens:
             self._parts.append((np.array([-1]), np.array([padding])))
@@ -209,35 +221,57 @@ class PackedRows:
         return starts
 
     def _joined(self, view: WindowView, start: int, stop: int) -> _Segments:
-        """Tokens `start` to `stop` of a window's documents, joined in the window's order."""
-        count = view.window.count
+        """Tokens `start` to `stop` of a window's documents, joined in the window's order.
+
+        A document that the window shares with the lane before or after it comes first or last.
+        """
+        count, (head, tail) = view.window.count, self._shared(view)
         if view.marks is None:
             step, totals = _MARK_DOCUMENTS * _MARKS_AT_ONCE, []
             for first in range(0, count, step):
-                lengths = self._documents(view.codes(first, min(first + step, count)))[1]
+                lengths = self._whole(view, first, min(first + step, count))[1]
                 totals.append(np.add.reduceat(lengths, np.arange(0, len(lengths), _MARK_DOCUMENTS)))
-            view.marks = starts_of(np.concatenate(totals))
-        first = int(view.marks.searchsorted(start, "right")) - 1
-        last = min(int(view.marks.searchsorted(stop)) * _MARK_DOCUMENTS, count)
-        spots, lengths = self._documents(view.codes(first * _MARK_DOCUMENTS, last))
-        edges = view.marks[first] + starts_of(lengths)
-        spots, lengths = _clip(spots, edges[:-1], edges[1:], start, stop)
+            view.marks = head[1].sum() + starts_of(np.concatenate(totals))
+        first = int(view.marks[1:-1].searchsorted(start, "right"))
+        last = min(max(int(view.marks.searchsorted(stop)), 1) * _MARK_DOCUMENTS, count)
+        whole = self._whole(view, first * _MARK_DOCUMENTS, last)
+        parts = []
+        for (spots, lengths), at in ((head, 0), (whole, view.marks[first]), (tail, view.marks[-1])):
+            edges = at + starts_of(lengths)
+            parts.append(_clip(spots, edges[:-1], edges[1:], start, stop))
+        spots, lengths = map(np.concatenate, zip(*parts, strict=True))
         return spots[lengths > 0], lengths[lengths > 0]
 
-    def _numbered(self, view: GlobalView, numbers: Integers) -> _Segments:
-        """These rows of a source's documents, joined in file order."""
-        starts = view.starts
-        lows = numbers * self._length
-        highs = np.minimum(lows + self._length, starts[-1])
+    def _whole(self, view: WindowView, start: int, stop: int) -> _Segments:
+        """These documents of a window. Those that it has not whole get no length."""
+        spots, lengths = self._documents(view.codes(start, stop))
+        if view.window.tokens is not None:
+            lengths[_within(view.window, spots, lengths)[1] != lengths] = 0
+        return spots, lengths
+
+    def _shared(self, view: WindowView) -> tuple[_Segments, _Segments]:
+        """A window's part of the document that it starts in, and of the one that it ends in."""
+        if (window := view.window).tokens is None:
+            return (none := np.empty(0, np.int64), none), (none, none)
+        blocks = np.unique([window.blocks[0], window.blocks[-1]])
+        spots, lengths = self._documents(ramps(blocks << BLOCK_SHIFT, self._blocks.rows[blocks]))
+        moved, kept = _within(window, spots, lengths)
+        is_cut = (kept > 0) & (kept < lengths)
+        head, tail = is_cut & (moved != spots), is_cut & (moved == spots)
+        return (moved[head], kept[head]), (moved[tail], kept[tail])
+
+    def _numbered(self, view: TableView, lows: Integers) -> _Segments:
+        """The rows that start at these tokens of a table's spans, whose documents are joined."""
+        starts, highs = view.table.rows.starts, view.table.rows.ends(lows)
         # A row's part of each block that it crosses, counted in that block's tokens.
         first = kernels.find_spans(starts, lows)
         counts = kernels.find_spans(starts, highs - 1) - first + 1
-        spans, rows = ramps(first, counts), np.repeat(np.arange(len(numbers)), counts)
-        tokens, blocks = starts[spans + 1] - starts[spans], view.firsts[spans] >> BLOCK_SHIFT
-        low, high = (
-            np.maximum(lows[rows] - starts[spans], 0),
-            np.minimum(highs[rows] - starts[spans], tokens),
-        )
+        spans, rows = ramps(first, counts), np.repeat(np.arange(len(lows)), counts)
+        blocks, shifts = view.table.codes[spans] >> BLOCK_SHIFT, view.table.codes[spans] & ROW_MASK
+        low = np.maximum(lows[rows], starts[spans]) - starts[spans] + shifts
+        high = np.minimum(highs[rows], starts[spans + 1]) - starts[spans] + shifts
+        ends = (blocks << ADDRESS_SHIFT) + self._blocks.rows[blocks] * WORD_BYTES
+        tokens = self._blocks.words(ends)[:, 0]
         codes, part = self._near(blocks, tokens, low, high)
         spots, lengths = self._documents(codes)
         begins = spots & OFFSET_MASK
@@ -270,6 +304,15 @@ class PackedRows:
         return bases + starts, stops - starts
 
 
+def _within(window: WindowRows, spots: Integers, lengths: Integers) -> _Segments:
+    """What a window has of these documents, if it has only some tokens of its outer blocks."""
+    assert window.tokens is not None
+    blocks, begins = spots >> ADDRESS_SHIFT, spots & OFFSET_MASK
+    low = np.where(blocks == window.blocks[0], window.tokens[0], 0)
+    high = np.where(blocks == window.blocks[-1], window.tokens[1], OFFSET_MASK)
+    return _clip(spots, begins, begins + lengths, low, high)
+
+
 def _clip(spots: Integers, begins: Integers, ends: Integers, low: Any, high: Any) -> _Segments:
     """What lies between `low` and `high` of segments that lie from `begins` to `ends`."""
     starts = np.maximum(begins, low)
@@ -279,7 +322,12 @@ def _clip(spots: Integers, begins: Integers, ends: Integers, low: Any, high: Any
 class Documents(BlockKind):
     def __init__(self, recipe: Recipe, layout: DocumentLayout) -> None:
         self._layout, self._others = layout, _OtherColumns(recipe)
-        self.paths = layout.variable + self._others.paths
+        self._rule = recipe.grouping
+        self.paths = [
+            *layout.variable,
+            *self._others.paths,
+            *(self._rule.sources if self._rule else ()),
+        ]
 
     def count(self, chunk: Chunk) -> int:
         return int(lengths_of(chunk, self._layout.tokens).sizes.sum())
@@ -301,7 +349,7 @@ class Documents(BlockKind):
         size = self._others.require(buffer, end, rows)
         offsets = np.zeros(rows + 1, np.int64)
         done = 0
-        for chunk in chunks:
+        for chunk in itertools.chain(*by_group(self._rule, row_range, chunks)):
             with naming(row_range):
                 lengths = lengths_of(chunk, layout.tokens)
             edges = offsets[done] + starts_of(lengths.sizes)
@@ -375,7 +423,12 @@ class _Bundle:
 class Fitted(BlockKind):
     def __init__(self, recipe: Recipe, layout: FittedLayout) -> None:
         self._layout, self._others = layout, _OtherColumns(recipe)
-        self.paths = layout.variable + self._others.paths
+        self._rule = recipe.grouping
+        self.paths = [
+            *layout.variable,
+            *self._others.paths,
+            *(self._rule.sources if self._rule else ()),
+        ]
 
     def count(self, chunk: Chunk) -> int:
         raise AssertionError("packed rows are counted bundle by bundle")
@@ -384,7 +437,7 @@ class Fitted(BlockKind):
         return None
 
     def locate(self, blocks: Blocks, views: list[WindowView], request: RowRequest) -> "FittedRows":
-        codes = select_rows(request, functools.partial(codes_of, views))
+        codes = select_rows(request, views, functools.partial(codes_of, views))
         return FittedRows(self._layout, self._others, blocks, codes)
 
     def write(
@@ -394,7 +447,8 @@ class Fitted(BlockKind):
         *places, end = layout.column_offsets(row_range.rows)
         size, pads = self._others.require(buffer, end, row_range.rows), pads_of(layout)
         buffer.memory[places[-1] : end] = 0
-        for bundle in self._bundles(row_range, chunks):
+        groups = by_group(self._rule, row_range, chunks)
+        for bundle in (each for own in groups for each in self._bundles(row_range, own)):
             own, ends = np.concatenate(bundle.own), np.concatenate(bundle.ends)
             found = fit(own + ends, layout.fitting)
             if done + found.row_count > row_range.rows:

@@ -69,7 +69,7 @@ class Records(BlockKind):
         return None
 
     def locate(self, blocks: Blocks, views: list[WindowView], request: RowRequest) -> "RecordRows":
-        codes = select_rows(request, functools.partial(codes_of, views))
+        codes = select_rows(request, views, functools.partial(codes_of, views))
         if (offset := self._layout.sorted_offset) is not None:
             rows = blocks.words(_addresses(codes.ravel(), self._layout) + offset)
             codes = codes & ~ROW_MASK | rows.reshape(codes.shape)

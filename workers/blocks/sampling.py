@@ -44,17 +44,16 @@ class RowRequest(NamedTuple):
     run: Run
     config: JobConfig
     selection: Selection
-    views: "Sequence[WindowView]" = ()
 
 
-def select_rows(request: RowRequest, locate: Locate) -> Integers:
+def select_rows(request: RowRequest, views: "list[WindowView]", locate: Locate) -> Integers:
     """This rank's rows as `[batch, row]`. The rows of other ranks are never located."""
     run, selection = request.run, request.selection
 
     def lane_rows(lane: LaneRun, wanted: Integers | None) -> Integers:
         if not run.rotates:
             return _mixed_rows(lane, request, wanted, locate)
-        positions = _rotation(lane, request)
+        positions = _rotation(lane, request, views)
         if wanted is None:
             return _mixed_rows(lane, request, None, locate)[positions]
         rows, rising = np.empty_like(wanted), np.argsort(positions := positions[wanted])
@@ -90,9 +89,9 @@ def _mixed_rows(
     return rows
 
 
-def _rotation(lane: LaneRun, request: RowRequest) -> Integers:
+def _rotation(lane: LaneRun, request: RowRequest, views: "list[WindowView]") -> Integers:
     """Rows are of one kind if they have one source, and one balanced value."""
-    run, config, _, views = request
+    run, config, _ = request
     pattern = mixing.Pattern(run.quotas, lane.lane, config.lanes)
     kinds = sources = pattern.locate(lane.phase + np.arange(lane.rows))[0]
     for source, slices in enumerate(lane.slices):
@@ -175,17 +174,6 @@ class TableView(WindowView):
         items = self.items(start, stop, chosen)
         items += self.table.shifts.take(kernels.find_spans(self.table.rows.starts, items))
         return items
-
-    # SHIM
-    def numbers(self, start: int, stop: int, chosen: Integers | None) -> Integers:
-        length = self.table.rows._row_items
-        return self.items(start * length, stop * length, chosen) // length
-
-    starts = property(lambda self: self.table.rows.starts)
-    firsts = property(lambda self: self.table.codes)
-
-
-GlobalView, Cuts = TableView, Slices
 
 
 class WindowViews:

@@ -31,6 +31,7 @@ class Counter:
         if (known := self._without_reading(row_range)) is not None:
             return known
         grouping = recipe.grouping and GroupsOfRange(recipe.grouping, row_range)
+        tokens: list[Integers] = []
         try:
             for chunk in self._reader.chunks(row_range):
                 rows += len(chunk.numbers)
@@ -40,11 +41,12 @@ class Counter:
                     checksum += row_checksum(chunk.numbers)
                 if grouping:
                     grouping.add(chunk)
+                if grouping and recipe.tokens:
+                    tokens.append(lengths_of(chunk, recipe.tokens).sizes)
         except Corruption as error:
             return requests.Corrupt(str(error))
-        return requests.Counted(
-            rows, items, checksum % 2**64, grouping.group_counts() if grouping else None
-        )
+        counts = grouping and grouping.group_counts(np.concatenate(tokens) if tokens else None)
+        return requests.Counted(rows, items, checksum % 2**64, counts)
 
     def close(self) -> None:
         self._reader.close()
@@ -70,7 +72,7 @@ class Counter:
         if not (self._kind.paths or recipe.grouping):
             rows, checksum = _kept(row_range)
             return requests.Counted(rows, rows, checksum)
-        if not self._trusts_footers or not self._reader.keeps_all_of(row_range):
+        if recipe.grouping or not self._trusts_footers or not self._reader.keeps_all_of(row_range):
             return None
         shard = self._shard(row_range)
         is_whole = row_range.stop - row_range.start == shard.rows[row_range.group]
@@ -107,28 +109,39 @@ class _BinPackingCounter(Counter):
         super().__init__(request)
         #: The numbers and sizes of the range's documents so far.
         self._seen: list[Integers] = []
+        self._groups: GroupsOfRange | None = None
 
     def count(self, row_range: RowRange) -> requests.CountResponse:
         tokens, parts = self._recipe.tokens, []
         assert tokens is not None
         assert tokens.fitting is not None
         self._seen = [np.empty((2, 0), np.int64)]
+        self._groups = self._recipe.grouping and GroupsOfRange(self._recipe.grouping, row_range)
         for part in row_range.parts:
             before = len(self._seen)
             parts.append(super().count(part))
             if isinstance(parts[-1], requests.Corrupt):
-                del self._seen[before:]
+                for _, sizes in self._seen[before:]:
+                    sizes[:] = 0
         numbers, sizes = np.concatenate(self._seen, axis=1)
-        rows = placed = 0
-        for bundle in bundle_slices(numbers):
-            found = fit(sizes[bundle], tokens.fitting)
-            rows, placed = rows + found.row_count, placed + int(found.lengths.sum())
-        return requests.Counted(rows, placed, 0, parts=tuple(parts))
+        # Each group is packed by itself. A bundle's packed rows are counted at its first document.
+        groups = self._groups.of_rows() if self._groups else np.zeros_like(sizes)
+        rows, placed = np.zeros_like(sizes), 0
+        for group in np.unique(groups):
+            own = np.flatnonzero(groups == group)
+            for bundle in bundle_slices(numbers[own]):
+                found = fit(sizes[own[bundle]], tokens.fitting)
+                rows[own[bundle.start]] = found.row_count
+                placed += int(found.lengths.sum())
+        counts = self._groups and self._groups.group_counts(rows)
+        return requests.Counted(int(rows.sum()), placed, 0, counts, parts=tuple(parts))
 
     def _items(self, chunk: Chunk) -> int:
         assert self._recipe.tokens is not None
         sizes = lengths_of(chunk, self._recipe.tokens).sizes
         self._seen.append(np.stack([chunk.numbers, sizes]))
+        if self._groups:
+            self._groups.add(chunk)
         return int(sizes.sum())
 
 
