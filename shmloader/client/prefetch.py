@@ -245,7 +245,11 @@ class Prefetcher:
         while len(self._queue) < most and (slot := ring.take_free()) is not None:
             start = self._tail
             count = min(self._run_length(ring), job.longest_run(start))
-            run, windows = job.run(start, count)
+            try:
+                run, windows = job.run(start, count)
+            except BaseException:
+                ring.take_back(slot)
+                raise
             numbers = [self._declare(connection, window) for window in windows]
             if job.stored_windows and (early := job.stored_windows.begin_run(windows, count)):
                 run = replace(run, early=list(itertools.chain(*early.values())))

@@ -79,7 +79,7 @@ def _sizes(spec: Spec, batch_size: int) -> list[int]:
 
 def _check_none_empty(dataset: Dataset) -> None:
     for source in dataset.sources:
-        if not len(source.manifest):
+        if not len(source.manifest) and source.missing is None:
             selects = dataset.recipe.selects or source.metadata.drops_rows
             empty = "empty after the filter" if selects else "empty"
             raise SpecError(
