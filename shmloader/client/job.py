@@ -352,10 +352,12 @@ class Job:
             return messages.Declare(serial, payload, [])
         source, payload = self.index.sources[name.source], messages.encode(window)
         indexes = [block - self.index.first_blocks[name.source] for block in window.blocks]
+        # Unless a given window makes them shorter, a shuffle's ranges are cheap by themselves.
+        reads_on = not self.recipe.seeks or self.order.settings.window_bytes is not None
         block_requests = []
         for index, row_range, size in zip(indexes, ranges, sizes, strict=True):
             groups, after = source.manifest.group, b""
-            if row_range.start and index and groups[index - 1] == groups[index]:
+            if reads_on and row_range.start and index and groups[index - 1] == groups[index]:
                 after = messages.encode(source.ranges(slice(index - 1, index))[0])
             label = f"the decoding of {range_label(row_range)}"
             block_requests.append(

@@ -69,8 +69,9 @@ def cut_groups(rows: Integers, size: Integers, limit_bytes: int | Integers) -> M
 
 #: A little over the 128 that are promised, since ranges are unequal.
 _PLACES = 136
-_SHORT_BYTES = (64 << 10, 1 << 20)
-_RANGES_A_SOURCE = 1024
+#: Each range has a cost of its own, and a window of shorter ones would be made no smaller.
+_SHORT_BYTES = (64 << 10, 3 << 19)
+_RANGES_A_SOURCE = 512
 _LONGEST_BYTES = 256 << 20
 #: A range is cheap if it is so many times the bytes that entering it wastes.
 _CHEAP_RATIO = 6

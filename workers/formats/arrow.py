@@ -8,16 +8,21 @@ import bisect
 import contextlib
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import types
 
 from shmloader.order import manifest
 from shmloader.order.manifest import RangeLimits, limits_of
 
-from ..storage.handle import Corruption, Handle, JoinedRanges
+from ..native import kernels
+from ..schema.arrays import NUMPY, list_parts, numbers
+from ..schema.dense import Target
+from ..storage.handle import Corruption, Handle, JoinedRanges, LocalHandle
 from .ipc import (
     CONTINUATION,
     DICTIONARY,
@@ -125,7 +130,8 @@ class ArrowShard(Shard):
         start, stop = request.start, request.stop
         edges = [0, *itertools.accumulate(self._messages[index].header.rows for index in batches)]
         first, end = bisect.bisect(edges, start) - 1, bisect.bisect_left(edges, stop)
-        if is_compressed or not wanted <= self._sliceable:
+        # A whole batch costs nothing where it is mapped, and then serves the next ranges too.
+        if is_compressed or isinstance(handle, LocalHandle) or not wanted <= self._sliceable:
             fetched = first
 
             def extend(stop: int) -> None:
@@ -134,11 +140,20 @@ class ArrowShard(Shard):
                     self._fetch(handle, batches[fetched:end], wanted)
                     fetched = end
 
+            def stream(names: set[str]) -> Iterator[Columns]:
+                whole = self._whole(handle, batches[first:], names, is_mapped)
+                return within(whole, start - edges[first])
+
             extend(stop)
-            stream = within(
-                self._whole(handle, batches[first:], wanted, is_mapped), start - edges[first]
+            placed = self._as_targets(request, wanted) if is_mapped else {}
+            return Streams(
+                [stream(rest)] if (rest := wanted - placed.keys()) else [],
+                start,
+                rows,
+                is_mapped=is_mapped,
+                placer=_Placer(placed, stream(set(placed))) if placed else None,
+                extend=extend if handle.is_remote else None,
             )
-            return Streams([stream], start, rows, is_mapped=is_mapped, extend=extend)
         # The first and the last batch are cut. pyarrow is quicker over any between them.
         ends = [
             (
@@ -153,6 +168,22 @@ class ArrowShard(Shard):
         self._fetch(handle, between, wanted)
         middle = self._whole(handle, between, wanted, is_mapped) if between else ()
         return Streams([itertools.chain([head], middle, tail)], start, stop)
+
+    def _as_targets(self, request: ReadRequest, wanted: set[str]) -> dict[str, Target]:
+        """The targets of those columns that the file has just as records do, but for any nulls."""
+        found = {}
+        for name in wanted:
+            if isinstance(target := request.targets.get(name), Target) and target.is_plain_cast:
+                kind, length = (
+                    self.flat_schema.schema.field(self.flat_schema.places[name]).type,
+                    None,
+                )
+                if types.is_fixed_size_list(kind):
+                    kind, length = kind.value_type, kind.list_size
+                is_number = types.is_integer(kind) or types.is_floating(kind)
+                if is_number and (NUMPY[kind.id], length) == (target.dtype, target.length):
+                    found[name] = target
+        return found
 
     def _fetch(self, handle: Handle, batches: list[int], wanted: set[str]) -> None:
         if handle.is_remote:
@@ -226,6 +257,36 @@ class ArrowShard(Shard):
             for offset, size in buffers
             if node.path[0] in wanted
         ]
+
+
+class _Placer:
+    """Copies columns into records. It looks at each batch once, however many ranges that has."""
+
+    def __init__(self, targets: dict[str, Target], stream: Iterator[Columns]) -> None:
+        self._by_name, self._stream = targets, stream
+        self.targets: Collection[Target] = list(targets.values())
+        #: Each column's offset in a record, and its rows of the batch that are still to come.
+        self._left: list[tuple[int, NDArray[Any]]] = []
+
+    def place(self, records: NDArray[Any]) -> bool:
+        while len(records):
+            if not (self._left and len(self._left[0][1])) and not self._next_batch():
+                return False
+            rows = min(len(records), len(self._left[0][1]))
+            columns = [(offset, values[:rows]) for offset, values in self._left]
+            kernels.interleave(records.reshape(-1), records.shape[1], rows, columns)
+            records, self._left = records[rows:], [(at, each[rows:]) for at, each in self._left]
+        return True
+
+    def _next_batch(self) -> bool:
+        self._left = []
+        for name, column in next(self._stream, {}).items():
+            target = self._by_name[name]
+            values = list_parts(column)[1] if target.length else column
+            if column.null_count or values.null_count:
+                return False
+            self._left.append((target.offset, numbers(values).reshape(len(column), -1)))
+        return bool(self._left)
 
 
 class _Dictionaries:

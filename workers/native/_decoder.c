@@ -150,13 +150,10 @@ static int check_rest(Leaf *leaf) {
         if (length > leaf->length || (length < leaf->length && !is_last && !is_null)) return 0;
     }
     if (leaf->plain.view || !leaf->dictionary.view) return leaf->is_checked = 1;
-    char values[PLACES_AT_ONCE * 8];
+    char nothing;
     Indexes rest = leaf->indexes;
-    for (int64_t left; (left = rest.runs.left + rest.run.count - rest.done);)
-        if (!look_up(&rest, least(left, PLACES_AT_ONCE), (const char *)leaf->dictionary.at, leaf->dictionary.size / leaf->size,
-                     leaf->size, values))
-            return 0;
-    return leaf->is_checked = 1;
+    return leaf->is_checked = look_up(&rest, rest.runs.left + rest.run.count - rest.done, (const char *)leaf->dictionary.at,
+                                      leaf->dictionary.size / leaf->size, 0, &nothing);
 }
 
 /* After the last row, pages must hold nothing more. */

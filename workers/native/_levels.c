@@ -81,7 +81,7 @@ INLINE int look_up_runs(Indexes *indexes, int64_t left, const char *dictionary, 
         int64_t groups = (count - head) / 8;
         while (groups && groups * bits + 8 > indexes->runs.end - packed) groups--;
         char *to = out + head * size;
-        switch (size < 4 ? -1 : bits) {
+        switch (size && size < 4 ? -1 : bits) {
             FOUR_CASES(1) FOUR_CASES(5) FOUR_CASES(9) FOUR_CASES(13) FOUR_CASES(17)
             default: ok = look_up_groups(packed, groups, bits, size, dictionary, entries, to);
         }
@@ -94,6 +94,7 @@ INLINE int look_up_runs(Indexes *indexes, int64_t left, const char *dictionary, 
 
 int look_up(Indexes *indexes, int64_t count, const char *dictionary, uint32_t entries, int size, char *out) {
     switch (size) {
+        case 0: return look_up_runs(indexes, count, dictionary, entries, 0, out);
         case 1: return look_up_runs(indexes, count, dictionary, entries, 1, out);
         case 2: return look_up_runs(indexes, count, dictionary, entries, 2, out);
         case 4: return look_up_runs(indexes, count, dictionary, entries, 4, out);

@@ -44,6 +44,7 @@ typedef struct {
     int64_t done;
 } Indexes;
 
+/* With a `size` of 0 it only checks the indexes. */
 int look_up(Indexes *indexes, int64_t count, const char *dictionary, uint32_t entries, int size, char *out);
 int all_equal(Runs runs, uint32_t value);
 /* Writes at most `room` places, and returns their count or -1. */

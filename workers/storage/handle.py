@@ -177,6 +177,8 @@ class LocalHandle(Handle):
 
     def _checked(self, status: os.stat_result) -> str:
         stamp = stamp_of(status)
+        if stamp == self._seen and status.st_size == self.size:
+            return stamp
         if status.st_size != self.size or stamp.split(":")[0] != self._file.stamp.split(":")[0]:
             raise self.changed()
         # A small file is held whole. A new `identity` has its digest compared, which settles it.

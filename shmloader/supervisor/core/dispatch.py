@@ -47,7 +47,7 @@ _CREDIT_SECONDS = 0.5
 _KNOWN_SECONDS = 0.25
 _BLOCKS_A_TASK = 16
 _TASK_BYTES = 32 << 20
-_READERS_KEPT = 256
+_READERS_KEPT = 1024
 
 
 class WorkerTable:
@@ -362,7 +362,9 @@ class Dispatcher:
                     missing_count = max(len(window.missing), len(client.decoding))
                     worker = choice
                     most = min(_BLOCKS_A_TASK, missing_count // (2 * self._pool.size))
-                elif choice is not worker or block.deaths.weight or block.size > room:
+                elif choice is not worker:
+                    continue
+                elif block.deaths.weight or block.size > room:
                     return worker, blocks
                 blocks.append(block)
                 room -= block.size

@@ -28,6 +28,10 @@ from support.reading import write, write_ipc
 from support.serving import serving_files, start_session_threads
 
 ROWS = 900
+TARGETS = [
+    Target("a", Dense("a", Column("a"), (("a",),), "int32", ()), 0),
+    Target("b", Dense("b", Column("b"), (("b",),), "int32", (2,), (2,)), 4),
+]
 
 
 @pytest.fixture(params=["C", "no C"])
@@ -165,11 +169,7 @@ def test_columns_that_go_straight_into_records_start_at_the_range_too(tmp_path, 
         use_dictionary=False,
         write_page_index=has_index,
     )
-    targets = [
-        Target("a", Dense("a", Column("a"), (("a",),), "int32", ()), 0),
-        Target("b", Dense("b", Column("b"), (("b",),), "int32", (2,), (2,)), 4),
-    ]
-    reader, placed = RangeReader(Recipe((), seeks=True), [("a",), ("b",)], targets, 12), 0
+    reader, placed = RangeReader(Recipe((), seeks=True), [("a",), ("b",)], TARGETS, 12), 0
     ranges = ranges_of(path, 35)
     for each in [*ranges[5:], *ranges[::-3]]:
         for chunk in reader.chunks(each):
@@ -181,6 +181,24 @@ def test_columns_that_go_straight_into_records_start_at_the_range_too(tmp_path, 
             else:
                 found, placed = chunk.records.view(np.int32).tolist(), placed + 1
             assert found == [[columns["a"][n], n, -n] for n in chunk.numbers]
+    reader.close()
+    assert placed > 10
+
+
+@pytest.mark.parametrize("null", [None, "a", "b", "item"])
+def test_so_do_those_of_a_mapped_arrow_file_up_to_a_null(tmp_path, null):
+    a = [None if (n, null) == (500, "a") else n for n in range(ROWS)]
+    b = [[n, None if (n, null) == (500, "item") else -n] for n in range(ROWS)]
+    b[500] = None if null == "b" else b[500]
+    table = pa.table([pa.array(a, pa.int32()), pa.array(b, pa.list_(pa.int32(), 2))], ["a", "b"])
+    reader = RangeReader(Recipe((), seeks=True), [("a",), ("b",)], TARGETS, 12)
+    ranges, placed = ranges_of(write_ipc(tmp_path / "a", table, rows=100), 35), 0
+    for chunk in (chunk for each in [*ranges[5:], *ranges[::-3]] for chunk in reader.chunks(each)):
+        if chunk.records is None:
+            assert pa.table(list(chunk.columns.values()), ["a", "b"]) == table.take(chunk.numbers)
+        else:
+            assert chunk.records.view(np.int32).tolist() == [[a[n], *b[n]] for n in chunk.numbers]
+            placed += 1
     reader.close()
     assert placed > 10
 

@@ -332,8 +332,10 @@ class RangeFile:
         self.size = (len(self._joined) + 1) * _FAR if self._joined else handle.size
 
     def extend(self, stop: int) -> int:
-        """Start to fetch the pages that rows up to `stop` add. Gives their size."""
-        if stop <= self.stop:
+        """Start to fetch the pages that rows up to `stop` add. The first call gives their size."""
+        is_first = self.stop == self.start
+        if stop <= self.stop or not (is_first or self.is_remote):
+            self.stop = max(self.stop, stop)
             return 0
         self.stop, spans, self._spans = stop, self._spans, []
         for leaf, (table, first) in self._fetched.items():
