@@ -21,24 +21,23 @@ os.environ.pop("SHMLOADER_ADDRESS", None)
 os.environ.pop("SHMLOADER_STORE", None)
 
 SETTLE_SECONDS = 5
+TESTS = Path(__file__).parent
 
 #: Tests of logic, whose clients get the pool of `support/pool.py`. The marks below override this.
 IN_PROCESS = (
     "cli/test_explanations.py",
     "cli/test_loose_files.py",
     "cli/test_sorting.py",
-    "client/test_balance.py",
-    "client/test_buckets.py",
-    "client/test_drift.py",
-    "client/test_global.py",
     "client/test_masking.py",
-    "client/test_mix.py",
-    "client/test_pack.py",
-    "client/test_pack_whole.py",
     "client/test_position.py",
+    "client/test_resume.py",
+    "dataset",
     "order",
+    "spec",
     "workers/collate",
+    "workers/formats",
     "workers/listing",
+    "workers/reading",
     "workers/schema",
 )
 
@@ -50,6 +49,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "in_process: clients get a pool with no processes")
     config.addinivalue_line("markers", "real_pool: clients get a supervisor and worker processes")
+    gone = [path for path in IN_PROCESS if not (TESTS / path).exists()]
+    assert not gone, f"IN_PROCESS lists {gone}, which do not exist"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -86,8 +87,8 @@ def nothing_left_behind():
 
 @pytest.fixture(autouse=True)
 def pool_kind(request, nothing_left_behind):
-    node, tests = request.node, Path(__file__).parent
-    is_listed = any(node.path.is_relative_to(tests / path) for path in IN_PROCESS)
+    node = request.node
+    is_listed = any(node.path.is_relative_to(TESTS / path) for path in IN_PROCESS)
     is_wanted = is_listed or node.get_closest_marker("in_process")
     is_refused = node.get_closest_marker("real_pool") or request.config.getoption("--real-pools")
     with in_process_pools() if is_wanted and not is_refused else contextlib.nullcontext():

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from client.test_mix import SPAN, write_rows
+from order.test_mix import SPAN, write_rows
 from golden import test_golden as golden
 from order import global_reference, reference, staged_reference
 from order.reference import random_documents, read_ranks, take, write_documents
