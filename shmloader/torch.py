@@ -100,7 +100,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
 
     @property
     def _is_accelerate_prepared(self) -> bool:
-        """Has `accelerator.prepare_for_accelerate` return this loader itself. Its asking is all that it tells."""
+        """Accelerate reads this in `prepare`, and then returns the loader as it is."""
         if hasattr(accelerator := called_by("accelerate"), "gradient_state"):
             self.dataset.placement = loader.prepare_for_accelerate(self, accelerator)
             self.dataset.accelerator = weakref.ref(accelerator)

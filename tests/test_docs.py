@@ -14,7 +14,7 @@ from support.processes import ROOT, run_script
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-# These are run in tests/integrations, where the frameworks are imported already, and test_recipes.py.
+# These are run by tests/integrations, which imports the frameworks, and by test_recipes.py.
 ELSEWHERE = ("trainers", "recipes")
 WITH_CODE = [p for p in PAGES if BLOCK.search(p.read_text()) and p.stem not in ELSEWHERE]
 

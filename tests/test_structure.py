@@ -32,9 +32,9 @@ WORKER_LAYERS = [
     "storage",
     "schema",
     "formats",
-    "listing reading",
+    "reading",
     "collate",
-    "blocks",
+    "listing blocks",
     "steps",
     "tasks",
 ]

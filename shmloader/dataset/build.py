@@ -75,6 +75,8 @@ class _Pipeline:
         is_split: Whether the split came before `prepare`.
     """
 
+    other_tables: OtherTables
+
     def __init__(
         self,
         context: Context,

@@ -209,7 +209,7 @@ class BucketSampler(BatchSampler):
         # All stages but one that goes in passes have the same samplers.
         ends = [*(min(stage.start, index) for stage in self._stages[1:]), index]
         begun = [(s, end) for s, end in zip(self._stages, ends, strict=True) if s.start < end]
-        indexes = {}
+        indexes: dict[BatchSampler, int] = {}
         for stage, end in begun:
             own = self._indexes(stage, end)
             indexes |= {sampler: own[bucket] for bucket, sampler in stage.samplers.items()}
@@ -280,7 +280,7 @@ class BucketSampler(BatchSampler):
             done = self._indexes(stages[-1], start) if stages else [0] * len(buckets)
             sizes = self._batch_sizes(self.stages.batch_size(start))
             weights = [self._weights(start, bucket) for bucket in buckets]
-            shares = _some_quotas([sum(weights[n]) / sizes[n] for n in buckets])
+            shares = _some_quotas([Fraction(sum(weights[n]), sizes[n]) for n in buckets])
             turns = _Turns(shares, dataclasses.replace(self.settings, is_released=False), None)
             shifts = [a - b for a, b in zip(done, turns.before(start), strict=True)]
             stages.append(_Stage(start, turns, samplers, shifts))

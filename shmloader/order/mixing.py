@@ -35,7 +35,7 @@ def quotas(weights: Sequence[float | Fraction]) -> list[int]:
 
     The weights that people write are exact; any others are kept to about nine digits.
     """
-    total = sum(map(Fraction, weights))
+    total = sum(Fraction(weight) for weight in weights)
     shares = [Fraction(weight) / total for weight in weights]
     simple = [share.limit_denominator(_LARGEST_DENOMINATOR) for share in shares]
     period = math.lcm(*(share.denominator for share in simple))
@@ -74,7 +74,8 @@ class Pattern:
             sources, ordinals = (each.take(rows) for each in self._descend(np.arange(period)))
         else:
             sources, ordinals = self._descend(rows)
-        return sources, ordinals + periods * self._shares.take(sources)
+        earlier: Integers = periods * self._shares.take(sources)
+        return sources, ordinals + earlier
 
     def _descend(self, rows: Integers) -> tuple[Integers, Integers]:
         sums = self._sums

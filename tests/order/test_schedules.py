@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from order.test_mix import SPAN, write_rows
 from golden import test_golden as golden
 from order import global_reference, reference, staged_reference
 from order.reference import random_documents, read_ranks, take, write_documents
+from order.test_mix import SPAN, write_rows
 
 from shmloader import Balance, Client, Column, DataError, Mix, Pack, Spec, SpecError, StateError
 

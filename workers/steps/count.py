@@ -30,7 +30,7 @@ class Counter:
         recipe, rows, items, checksum = self._recipe, 0, 0, 0
         if (known := self._without_reading(row_range)) is not None:
             return known
-        grouping = recipe.grouping and GroupsOfRange(recipe.grouping, row_range)
+        grouping = GroupsOfRange(recipe.grouping, row_range) if recipe.grouping else None
         tokens: list[Integers] = []
         try:
             for chunk in self._reader.chunks(row_range):
@@ -45,7 +45,8 @@ class Counter:
                     tokens.append(lengths_of(chunk, recipe.tokens).sizes)
         except Corruption as error:
             return requests.Corrupt(str(error))
-        counts = grouping and grouping.group_counts(np.concatenate(tokens) if tokens else None)
+        sizes = np.concatenate(tokens) if tokens else None
+        counts = grouping.group_counts(sizes) if grouping else None
         return requests.Counted(rows, items, checksum % 2**64, counts)
 
     def close(self) -> None:
@@ -116,7 +117,8 @@ class _BinPackingCounter(Counter):
         assert tokens is not None
         assert tokens.fitting is not None
         self._seen = [np.empty((2, 0), np.int64)]
-        self._groups = self._recipe.grouping and GroupsOfRange(self._recipe.grouping, row_range)
+        grouping = self._recipe.grouping
+        self._groups = GroupsOfRange(grouping, row_range) if grouping else None
         for part in row_range.parts:
             before = len(self._seen)
             parts.append(super().count(part))
@@ -133,7 +135,7 @@ class _BinPackingCounter(Counter):
                 found = fit(sizes[own[bundle]], tokens.fitting)
                 rows[own[bundle.start]] = found.row_count
                 placed += int(found.lengths.sum())
-        counts = self._groups and self._groups.group_counts(rows)
+        counts = self._groups.group_counts(rows) if self._groups else None
         return requests.Counted(int(rows.sum()), placed, 0, counts, parts=tuple(parts))
 
     def _items(self, chunk: Chunk) -> int:

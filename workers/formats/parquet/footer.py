@@ -11,7 +11,7 @@ installs with no compiler, whose pages must be checked just the same.
 
 import functools
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -133,7 +133,7 @@ class RawFooter:
         return found
 
     def with_chunks(
-        self, group: int, rows: int, moved: dict[int, tuple[int, ...]], *, is_compressed: bool
+        self, group: int, rows: int, moved: Mapping[int, tuple[int, ...]], *, is_compressed: bool
     ) -> Any:
         """Parsed metadata with that one row group, in which the chunks of some leaves have `moved`:
         each has its offset, its size and its count of values."""
