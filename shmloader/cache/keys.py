@@ -75,6 +75,8 @@ def shard_key(input_range: bytes, number: int) -> bytes:
 def version_of(file: File) -> tuple[Any, ...]:
     """What tells this version of a file from all others, on any host."""
     version: tuple[Any, ...] = (file.path, file.size, _portable_stamp(file), file.first_row)
+    if file.read_as is not None:
+        version += (file.read_as.format, file.read_as.options)
     if file.renames:
         version += (file.renames,)
     if file.table_metadata is None:

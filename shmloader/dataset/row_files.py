@@ -11,14 +11,24 @@ import itertools
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
 
 from shmloader.errors import DataError, SpecError
 from shmloader.protocol import requests
 from shmloader.protocol.recipe import File
 from shmloader.protocol.requests import Footer, FooterResponse, Listing, NotData, Workers
-from shmloader.protocol.steps import Likelihood, SampleGroup, are_halves
-from shmloader.spec.formats import FORMATS, Kind, format_named, formats_of
+from shmloader.protocol.steps import Likelihood, SampleGroup, are_halves, is_media
+from shmloader.spec.formats import (
+    FORMATS,
+    Kind,
+    format_named,
+    formats_of,
+    has_extension,
+    is_sidecar_name,
+    stem_of,
+)
 from shmloader.text import quoted, redact, shown
 
 #: Stands for ORC, zip archives and all other formats that are not read.
@@ -26,19 +36,10 @@ _UNREAD = "other"
 
 #: A sidecar even beside files of its own format.
 _METADATA = re.compile(r"metadata|manifest|index|stats", re.IGNORECASE)
-#: A sidecar beside rows in another format.
-_SIDECAR = re.compile(
-    r"((data(set)?|files?|column|feature)[-_]?)?(meta|metadata|manifest|index|stats|statistics"
-    r"|summary|schema|infos?|config|dictionary|checksums?|md5sums?|sha\d+sums?)"
-    r"|.*[-_.](meta|metadata|manifest|schema)|(.*\d[-_.])stats|meta(data)?[-_]\d+"
-    r"|(class|label)(es|s|[-_]?(names|map|mapping))|categories|vocab(ulary)?|tokenizer|merges"
-    r"|mean|std|readme|licen[cs]es?|changelog",
-    re.IGNORECASE,
-)
 #: Sidecars' names that a subject may have too, as `stats.jsonl` has beside `algebra.jsonl`.
 _ORDINARY_WORDS = ("index", "stats")
 _SIDECAR_FOLDERS = ("meta", "metadata")
-_SUFFIXES = re.compile(r"\.[^.]*(\.(gz|zst|bz2|xz|lz4))?$")
+
 
 #: Small files can be equal by chance, as when each holds one day's few counts. That is assumed
 #: of those with very few rows, and of all if more than two are alike: copying makes pairs.
@@ -62,11 +63,14 @@ class _Files:
         self.sizes = [file.size for file in listing.files]
         self._all = set(self.paths)
 
+    def name(self, place: int) -> str:
+        return self.paths[place].rpartition("/")[2]
+
     def stem(self, place: int) -> str:
-        return _SUFFIXES.sub("", self.paths[place].rpartition("/")[2])
+        return stem_of(self.name(place))
 
     def suffix(self, place: int) -> str:
-        return self.paths[place].rpartition("/")[2].removeprefix(self.stem(place))
+        return self.name(place).removeprefix(self.stem(place))
 
     def is_in_metadata_folder(self, place: int) -> bool:
         # The source's own folder may be called `metadata`.
@@ -79,7 +83,14 @@ class _Files:
         shard = self.paths[place].removesuffix(".parquet")
         if self._all.issuperset((f"{shard}.tar", f"{shard}_stats.json")):
             return True
-        return self.is_in_metadata_folder(place) or bool(_SIDECAR.fullmatch(self.stem(place)))
+        return self.is_in_metadata_folder(place) or is_sidecar_name(self.name(place))
+
+    def may_be_note(self, place: int) -> bool:
+        """Whether nothing but its extension speaks for rows, as with `notes.txt`."""
+        response = self.responses[place]
+        if place in self.named or not isinstance(response, NotData) or not response.format:
+            return False
+        return FORMATS[response.format].may_be_sidecar and not response.stray
 
     def format_of(self, place: int) -> str | None:
         """None for a file that holds no rows."""
@@ -87,8 +98,8 @@ class _Files:
         if isinstance(response, Footer):
             return response.format
         if not isinstance(response, NotData) or response.is_named_columnar:
-            name = self.paths[place].rpartition("/")[2]
-            return (format_named(name, Kind.IN_PLACE) or formats_of(Kind.IN_PLACE)[0]).name
+            named = format_named(self.name(place), Kind.IN_PLACE)
+            return (named or formats_of(Kind.IN_PLACE)[0]).name
         if place in self.named:
             return response.format or _UNREAD
         if response.format:
@@ -149,8 +160,13 @@ def _only_format(label: str, files: _Files, by_format: dict[str, list[int]]) -> 
                 return False
         return not files.is_sidecar(place)
 
-    rows = {name: own for name, places in by_format.items() if (own := [*filter(has_rows, places)])}
-    rows = rows or by_format
+    def those(test: Callable[[int], bool]) -> dict[str, list[int]]:
+        return {name: own for name, places in by_format.items() if (own := [*filter(test, places)])}
+
+    rows = those(lambda place: has_rows(place) and not files.may_be_note(place))
+    rows = rows or those(lambda place: not files.may_be_note(place)) | those(has_rows)
+    if len(rows) == 1:
+        _refuse_captions(label, files, *next(iter(rows.items())))
     is_listed = sum(not files.named.issuperset(places) for places in rows.values()) < 2
     if len(rows) > 1 and rows.keys() <= _in_place() and is_listed:
         return None  # They can be read side by side, and were listed to be.
@@ -175,6 +191,20 @@ def _only_format(label: str, files: _Files, by_format: dict[str, list[int]]) -> 
     raise SpecError(f"{label} has rows in {' and in '.join(found)}; {remedy}")
 
 
+def _refuse_captions(label: str, files: _Files, format: str, places: list[int]) -> None:
+    """Beside photographs or recordings, text is more likely about them than it is the rows."""
+    if format == _UNREAD or not FORMATS[format].may_be_sidecar or files.named.issuperset(places):
+        return
+    media = {files.stem(place) for place, path in enumerate(files.paths) if is_media(path)}
+    are_notes = all(map(files.may_be_note, places))
+    if media and (are_notes or not media.isdisjoint(map(files.stem, places))):
+        raise SpecError(
+            f"{label} has images, audio or video beside {_title(format)}, such as "
+            f'{shown(files.paths[places[0]])}; say which to read, with Source(..., format="files") '
+            f'or Source(..., format="{format}")'
+        )
+
+
 def _metadata_tables(files: _Files) -> set[int]:
     """Files such as `metadata.parquet`, unless they have the columns of the others."""
     schemas = {i: each.schema for i, each in enumerate(files.responses) if isinstance(each, Footer)}
@@ -194,7 +224,14 @@ def _start_alike(keys: Sequence[bytes], others: Sequence[bytes]) -> bool:
 
 def _to_convert(label: str, format: str, files: _Files) -> list[int]:
     others = {i: each for i, each in enumerate(files.responses) if isinstance(each, NotData)}
-    own = {place: each for place, each in others.items() if each.format == format}
+    info = FORMATS[format]
+    own = {p: each for p, each in others.items() if each.format in (format, *info.includes)}
+    if info.may_be_sidecar and not info.has_json_values:
+        # Text that starts with a brace may have been taken for JSON.
+        named_so = (p for p in others if p not in own and has_extension(files.name(p), format))
+        own |= {p: replace(others[p], likelihood=Likelihood.ROWS, first_keys=()) for p in named_so}
+    if info.may_be_sidecar:
+        own = _without_sidecars(own, files)
     best = max((each.likelihood for each in own.values()), default=0)
     least = max(Likelihood.LISTING, min(Likelihood.LONE_ROW, best))
     sure = {place for place, each in own.items() if each.likelihood >= least}
@@ -217,15 +254,36 @@ def _to_convert(label: str, format: str, files: _Files) -> list[int]:
     unknown = [
         place
         for place, each in others.items()
-        if not (each.format or each.is_named_columnar)
+        if place not in own
+        and not each.is_named_columnar
+        and (not each.format or FORMATS[each.format].may_be_sidecar)
         and (
             each.named_like_data
             or (each.stray and files.suffix(place) in suffixes and not files.is_sidecar(place))
         )
     ]
+    if not sure and info.may_be_sidecar:
+        # The format was asked for, and the files are called otherwise, as `*.py` or `*.dat` are.
+        unknown = [place for place in others if not files.is_sidecar(place)]
+        sure = set(unknown) if len(set(map(files.suffix, unknown))) == 1 else set()
     if not (places := sorted({*files.named, *sure, *(unknown if sure else ())})):
-        raise SpecError(f"{label} has no {_title(format)}; check the path, or list the files")
+        raise SpecError(
+            f"{label} has no {_title(format)}; check the path, or give a glob or list the files",
+            code="no_files",
+        )
     return places
+
+
+def _without_sidecars(own: dict[int, NotData], files: _Files) -> dict[int, NotData]:
+    """A file with a sidecar's name holds rows if it has their columns, or if no other does."""
+    starts = {each.first_keys for place, each in own.items() if not files.is_sidecar(place)}
+    return {
+        place: each
+        for place, each in own.items()
+        if not files.is_sidecar(place)
+        or not starts
+        or (each.first_keys and each.first_keys in starts)
+    }
 
 
 def refuse_copies(

@@ -7,6 +7,7 @@ worker opens any range of those files through their `Shard`.
 """
 
 import contextlib
+import json
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,9 +19,10 @@ from msgspec.structs import replace
 from shmloader.errors import DataError, SpecError
 from shmloader.order.indices import Integers, ramps
 from shmloader.protocol import requests
-from shmloader.protocol.recipe import File
+from shmloader.protocol.recipe import File, ReadAs
 from shmloader.protocol.requests import Workers
 from shmloader.spec import Source, Spec, listed_sources
+from shmloader.spec.formats import check_options
 from shmloader.text import is_remote, is_url, shown
 
 from .row_files import refuse_copies, row_files
@@ -207,6 +209,24 @@ def _only(listing: requests.Listing, places: list[int]) -> requests.Listing:
     )
 
 
+def _with_options(
+    source: Source,
+    format: str | None,
+    listing: requests.Listing,
+    responses: list[requests.FooterResponse],
+) -> tuple[requests.Listing, list[requests.FooterResponse]]:
+    """An option such as the encoding may move every byte, so each file is converted whole."""
+    options = source.options or {}
+    found = (each.format for each in responses if isinstance(each, requests.Footer))
+    check_options(options, format or next(found, None))
+    read_as = ReadAs(format or "", json.dumps(options, sort_keys=True))
+    files = [replace(file, read_as=read_as) for file in listing.files]
+    return replace(listing, files=files), [
+        replace(each, is_divisible=False) if isinstance(each, requests.NotData) else each
+        for each in responses
+    ]
+
+
 def metadata(
     workers: Workers,
     source: Source,
@@ -224,6 +244,8 @@ def metadata(
     responses = read_footers(workers, listing.files, storage)
     format, places = row_files(label, source.format, listing, responses)
     listing, responses = _only(listing, places), [responses[place] for place in places]
+    if source.options:
+        listing, responses = _with_options(source, format, listing, responses)
     if format is not None:
         converted = convert(label, format, listing, responses)
         refuse_copies(workers, listing, converted.files, converted.footers, storage)
@@ -253,13 +275,11 @@ def metadata(
     if not files:
         if reasons := left_out or [other.message for other in strays]:
             raise DataError(
-                f"{label} has no readable Parquet or Arrow file: {reasons[0]}",
+                f"{label} has no readable file: {reasons[0]}",
                 code="corrupt_file" if left_out else "unknown_format",
             )
         such = f" ({others[0].message})" if others else ""
-        raise SpecError(
-            f"{label} has no Parquet or Arrow file{such}; check the path", code="no_files"
-        )
+        raise SpecError(f"{label} has no file of rows{such}; check the path", code="no_files")
     refuse_copies(workers, listing, files, footers, storage)
     for text in left_out:
         workers.warn(f"Leaving out a file: {text}")

@@ -1,6 +1,7 @@
 """How files become blocks: what a client asks a worker to decode. Equal recipes share blocks."""
 
 import dataclasses
+import json
 import math
 from typing import Any
 
@@ -64,6 +65,17 @@ class SubsetRule(Record, frozen=True):
         return self.keeps_row(first_row) if self.by_group else None
 
 
+class ReadAs(Record, frozen=True):
+    """How to read a file, where its bytes do not say. `options` are the `Source`'s, as JSON.
+
+    A file with `parts` is those end to end, such as a file and its index. Its stamp covers them.
+    """
+
+    format: str
+    options: str = "{}"
+    parts: tuple["File", ...] = ()
+
+
 class File(Record, frozen=True):
     """A file as it was listed. `path` is encoded as the OS's.
 
@@ -86,6 +98,11 @@ class File(Record, frozen=True):
     renames: Renames = ()
     #: Whether its rows were converted from JSON, or prepared from such rows.
     is_json: bool = False
+    read_as: ReadAs | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return json.loads(self.read_as.options) if self.read_as else {}
 
     @property
     def is_filtered(self) -> bool:

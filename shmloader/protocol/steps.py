@@ -24,6 +24,10 @@ _MEDIA = {
 }
 
 
+def is_media(name: str) -> bool:
+    return name.rpartition(".")[2].lower() in _MEDIA
+
+
 def are_halves(one: Iterable[str], other: Iterable[str]) -> bool:
     """Whether two sets of extensions have no kind of content in common."""
     return {_MEDIA.get(each, each) for each in one}.isdisjoint(_MEDIA.get(e, e) for e in other)

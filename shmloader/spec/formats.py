@@ -4,11 +4,27 @@ To add one, write its file in `workers/formats/` and give it a line here; docs/n
 how. The table imports nothing of the workers', so that a `Source` is checked without pyarrow.
 """
 
+import codecs
 import enum
 import re
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from shmloader.errors import SpecError
+from shmloader.text import quoted, suggest
 
 COMPRESSED_SUFFIX = r"\.(gz|gzip|zstd?|bz2|xz|lzma|lz4|lzo|snappy|sz|br|brotli|deflate|z|zip|7z)"
+#: The names of sidecars, which lie beside the rows and describe them.
+_SIDECAR = re.compile(
+    r"((data(set)?|files?|column|feature)[-_]?)?(meta|metadata|manifest|index|stats|statistics"
+    r"|summary|schema|infos?|config|dictionary|checksums?|md5sums?|sha\d+sums?)"
+    r"|.*[-_.](meta|metadata|manifest|schema)|(.*\d[-_.])stats|meta(data)?[-_]\d+"
+    r"|(class|label)(es|s|[-_]?(names|map|mapping))|categories|vocab(ulary)?|tokenizer|merges"
+    r"|mean|std|(readme|licen[cs]es?)([-_.].*)?|notice|changelog|requirements",
+    re.IGNORECASE,
+)
+_SUFFIXES = re.compile(r"\.[^.]*(\.(gz|zst|bz2|xz|lz4))?$")
 
 
 class Kind(enum.Enum):
@@ -30,7 +46,11 @@ class Format(NamedTuple):
         reader: "module:name" below `shmloader.workers`. It is imported on first use.
         extensions: A pattern for those of its files, without the dot or a compression's.
         aliases: Other names that mean it.
+        options: The names of those in `OPTIONS` that it takes. Readers find them in `File.options`.
+        includes: Formats whose files it reads too, if it is asked for by name.
         has_json_values: Whether only the keys that a `Spec` reads are converted.
+        may_be_sidecar: Whether notes and labels are often kept in it, so that its extension alone
+            does not show that a file holds rows.
     """
 
     name: str
@@ -39,7 +59,10 @@ class Format(NamedTuple):
     reader: str
     extensions: str = ""
     aliases: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+    includes: tuple[str, ...] = ()
     has_json_values: bool = False
+    may_be_sidecar: bool = False
 
     @property
     def is_converted(self) -> bool:
@@ -57,7 +80,14 @@ FORMATS = {format.name: format for format in (
     Format("webdataset", "tar archives", Kind.CONVERTED, "formats.webdataset:WEBDATASET",
            "tar|tgz|tbz2?|txz|tzst", aliases=("tar",)),
     Format("jsonl", "JSON Lines", Kind.CONVERTED, "formats.jsonlines:JSON_LINES",
-           "jsonl|ndjson|jsonlines|ldjson", aliases=("json", "ndjson"), has_json_values=True),
+           "jsonl|ndjson|jsonlines|ldjson", aliases=("ndjson",), has_json_values=True),
+    Format("json", "JSON arrays", Kind.CONVERTED, "formats.jsonarray:JSON_ARRAY", "json",
+           includes=("jsonl",), has_json_values=True, may_be_sidecar=True),
+    Format("csv", "CSV", Kind.CONVERTED, "formats.csv:CSV", "csv|tsv|psv", aliases=("tsv",),
+           options=("encoding", "delimiter", "decimal", "quotes", "skip_lines", "names", "nulls",
+                    "types"), may_be_sidecar=True),
+    Format("text", "plain text", Kind.CONVERTED, "formats.text:TEXT", "txt|text", aliases=("txt",),
+           options=("encoding",), may_be_sidecar=True),
     Format("files", "loose files", Kind.LOOSE, "formats.loose:LOOSE_FILES"),
 )}  # fmt: skip
 
@@ -70,15 +100,67 @@ def formats_of(*kinds: Kind) -> list[Format]:
     return [format for format in FORMATS.values() if format.kind in kinds]
 
 
-def extensions_of(*kinds: Kind) -> str:
-    """One pattern for the extensions of all those formats."""
-    return "|".join(format.extensions for format in formats_of(*kinds) if format.extensions)
+def extensions_of(*kinds: Kind, may_be_sidecar: bool) -> str:
+    """One pattern for the extensions of all such formats."""
+    formats = (each for each in formats_of(*kinds) if each.may_be_sidecar == may_be_sidecar)
+    return "|".join(format.extensions for format in formats if format.extensions)
+
+
+def has_extension(name: str, format: str) -> bool:
+    """Whether a file is named as one of this format, which may be compressed."""
+    pattern = rf".*\.({FORMATS[format].extensions})({COMPRESSED_SUFFIX})?"
+    return bool(FORMATS[format].extensions and re.fullmatch(pattern, name, re.I | re.DOTALL))
 
 
 def format_named(name: str, *kinds: Kind) -> Format | None:
-    """The format, of these kinds, whose extension a file has. It may be compressed too."""
-    for format in formats_of(*kinds):
-        pattern = rf".*\.({format.extensions})({COMPRESSED_SUFFIX})?"
-        if format.extensions and re.fullmatch(pattern, name, re.IGNORECASE | re.DOTALL):
-            return format
-    return None
+    return next((each for each in formats_of(*kinds) if has_extension(name, each.name)), None)
+
+
+def stem_of(name: str) -> str:
+    return _SUFFIXES.sub("", name)
+
+
+def is_sidecar_name(name: str) -> bool:
+    return bool(_SIDECAR.fullmatch(stem_of(name)))
+
+
+def _is_encoding(value: Any) -> bool:
+    try:
+        return isinstance(b"".decode(value) + codecs.decode(b"", value), str)
+    except (LookupError, TypeError, ValueError):
+        return False
+
+
+def _is_texts(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(each, str) for each in value)
+
+
+#: For each option of any format: a test of its value, and what that must be.
+OPTIONS: Mapping[str, tuple[Callable[[Any], bool], str]] = MappingProxyType({
+    "encoding": (_is_encoding, 'the name of an encoding, such as "cp1252"'),
+    "delimiter": (
+        lambda value: isinstance(value, str) and bool(re.fullmatch(r"[\x01-\t -!#-~]", value)),
+        'one ASCII character, such as ";"',
+    ),
+    "decimal": (lambda value: value in (".", ","), '"." or ","'),
+    "quotes": (lambda value: isinstance(value, bool), "True or False"),
+    "skip_lines": (lambda value: type(value) is int and value >= 0, "a count of lines"),
+    "names": (lambda value: _is_texts(value) and bool(value), "a list of names"),
+    "nulls": (_is_texts, 'a list of texts, such as ["?"]'),
+    "types": (
+        lambda value: isinstance(value, dict) and _is_texts([*value, *value.values()]),
+        'a dict such as {"zip": "string"}',
+    ),
+})  # fmt: skip
+
+
+def check_options(options: Mapping[str, Any], format: str | None) -> None:
+    """Without a `format`, those of any format pass."""
+    known = FORMATS[format].options if format else tuple(OPTIONS)
+    for name, value in options.items():
+        if name not in known:
+            subject = f"The format {quoted(format)} has" if format else "There is"
+            remedy = suggest(str(name), known) if known else "leave options out"
+            raise SpecError(f"{subject} no option {quoted(str(name))}; {remedy}")
+        if not OPTIONS[name][0](value):
+            raise SpecError(f"The option {quoted(name)} must be {OPTIONS[name][1]}, not {value!r}")

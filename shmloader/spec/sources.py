@@ -1,15 +1,16 @@
 """Where rows come from."""
 
+import json
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 from shmloader import checks
 from shmloader.errors import SpecError
 
-from .formats import FORMATS, Kind, kind_of
+from .formats import FORMATS, Kind, check_options, kind_of
 from .values import Paths, Prepare, Value, checked_filter, checked_prepare, is_list
 
 _ALIASES = {alias: format.name for format in FORMATS.values() for alias in format.aliases}
@@ -22,6 +23,7 @@ class Source(Value):
     Args:
         path: A file, folder, glob or URL, or a list of them.
         format: Such as "parquet" or "jsonl". Default: told from the files.
+        options: The format's, such as `{"encoding": "cp1252"}`.
         split: Reads only this split's files, such as "train". "all" reads every split.
         config: One of the `configs` of a dataset card. Default: the card's default.
         classes: The class folders of loose files, in the order of their labels. Default: those
@@ -34,6 +36,7 @@ class Source(Value):
     path: Paths
     _: KW_ONLY
     format: str | None = None
+    options: Mapping[str, Any] | None = None
     split: str | None = None
     config: str | None = None
     classes: Sequence[str] | None = None
@@ -46,6 +49,12 @@ class Source(Value):
         if self.format is not None:
             name = _ALIASES.get(str(self.format), self.format)
             self._keep("format", checks.choice("format", name, tuple(FORMATS)))
+        if self.options is not None:
+            if not isinstance(self.options, Mapping):
+                raise SpecError(f"options must be a dict, not {self.options!r}")
+            check_options(self.options, self.format)
+            # Plain values, which are the same as a spec file gives.
+            self._keep("options", json.loads(json.dumps(dict(self.options))))
         if self.split is not None and (not isinstance(self.split, str) or not self.split):
             raise SpecError(f'split must be a name, such as "train", not {self.split!r}')
         if self.config is not None and (not isinstance(self.config, str) or not self.config):

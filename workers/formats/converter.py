@@ -6,7 +6,9 @@ reads the file through `Unpacked`, from start to end, decompressed on the way an
 """
 
 import bz2
+import codecs
 import contextlib
+import copy
 import functools
 import importlib
 import io
@@ -39,6 +41,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+BOM = codecs.BOM_UTF8
 _STEP_BYTES = 128 << 10
 _MOST_STEP_BYTES = 16 << 20
 _GZIP_BITS = 16 + zlib.MAX_WBITS
@@ -68,10 +71,12 @@ Parts = Iterator[Part | Callable[[], Part]]
 
 
 class Likeness(NamedTuple):
-    """A file that `is_divisible` can be converted from any byte on."""
+    """A file that `is_divisible` can be converted from any byte on. Files whose `first_keys` are
+    equal have the same columns."""
 
     likelihood: Likelihood = Likelihood.ROWS
     is_divisible: bool = False
+    first_keys: tuple[bytes, ...] = ()
 
 
 class Converter(NamedTuple):
@@ -269,6 +274,18 @@ class Unpacked:
         self.put_back(data := b"".join(parts))
         return data
 
+    def through(self, read: Callable[[int], bytes]) -> "Unpacked":
+        """The content that `read` makes of this one, such as by decoding it."""
+        made = copy.copy(self)
+        made._read, made.is_packed, made.position, made._held, made._fault = (
+            read,
+            True,
+            0,
+            b"",
+            None,
+        )
+        return made
+
     def put_back(self, data: bytes) -> None:
         self._held = data + self._held
         self.position -= len(data)
@@ -332,7 +349,35 @@ def unpacked(file: File, storage: bytes, part: range | None = None) -> Iterator[
         handle.fetch([(0, file.size) if part is None else (part.start, len(part))])
         head = b"" if part is not None else bytes(handle.read(0, min(file.size, 8)))
         try:
-            yield Unpacked(handle, head, 0 if part is None else part.start)
+            if (encoding := file.options.get("encoding")) is None:
+                yield Unpacked(handle, head, 0 if part is None else part.start)
+            else:
+                is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+                yield _decoded(Unpacked(handle, b"" if is_wide else head), encoding)
         finally:
             # Also after a fault, which a writer may have caused.
             handle.verify()
+
+
+def _decoded(content: Unpacked, encoding: str) -> Unpacked:
+    """As UTF-8."""
+    decoder, rest = codecs.getincrementaldecoder(encoding)(), b""
+
+    def read(size: int) -> bytes:
+        nonlocal rest
+        while not rest:
+            data = content.some(_STEP_BYTES)
+            try:
+                rest = decoder.decode(data, final=not data).encode()
+            except UnicodeError as error:
+                byte = content.position - len(data) + getattr(error, "start", 0) + 1
+                raise Corruption(
+                    f"{content.name} is not in {encoding}, near byte {byte:,}; give the option "
+                    '"encoding" the one that it was saved in'
+                ) from None
+            if not data:
+                break
+        data, rest = rest[:size], rest[size:]
+        return data
+
+    return content.through(read)

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from shmloader.protocol.recipe import File
 from shmloader.protocol.requests import Corrupt, Footer, FooterResponse, NotData
 from shmloader.protocol.steps import Likelihood
-from shmloader.spec.formats import FORMATS, Format, Kind, format_named, formats_of
+from shmloader.spec.formats import FORMATS, Format, Kind, formats_of, has_extension
 from shmloader.text import is_url, redact
 
 from ..storage.files import open_file
@@ -77,15 +77,16 @@ def _not_in_place(handle: Handle, path: str, head: bytes) -> NotData:
         if recognise := converter_of(format.name).recognise:
             likeness = recognise(name, content)
         else:
-            likeness = Likeness() if format_named(name, Kind.CONVERTED) is format else None
+            likeness = Likeness() if has_extension(name, format.name) else None
         if likeness is None:
             continue
         remedy = ""
         if likeness.likelihood >= Likelihood.LISTING:
             remedy = f"to read it, give it a source of its own, or set format={format.name!r}"
         found = describe(handle.name, path, head, own_remedy=remedy)
-        keys = first_keys(content.peek(_FIRST_KEYS_BYTES)) if format.has_json_values else ()
-        return replace(found, format=format.name, first_keys=keys, **likeness._asdict())
+        if format.has_json_values and not likeness.first_keys:
+            likeness = likeness._replace(first_keys=first_keys(content.peek(_FIRST_KEYS_BYTES)))
+        return replace(found, format=format.name, **likeness._asdict())
     return describe(handle.name, path, head)
 
 

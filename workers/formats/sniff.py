@@ -4,16 +4,14 @@ A *sidecar* is a file that lies beside the rows and describes them. A *stray* ho
 that is not read, and so must not be passed over in silence.
 """
 
-import json
 import os
 import re
-import shlex
 
 from shmloader.protocol.requests import NotData
-from shmloader.spec.formats import COMPRESSED_SUFFIX, Kind, extensions_of, format_named
-from shmloader.text import is_url, printable, redact
+from shmloader.spec.formats import COMPRESSED_SUFFIX, Kind, extensions_of
+from shmloader.text import redact
 
-_DATA_SUFFIX = rf"\.({extensions_of(Kind.IN_PLACE)})"
+_DATA_SUFFIX = rf"\.({extensions_of(Kind.IN_PLACE, may_be_sidecar=False)})"
 _DATA_NAME = re.compile(rf".*{_DATA_SUFFIX}|\d+_\d+[^.]*|(part|data)[-_][^.]*", re.IGNORECASE)
 PACKED_SUFFIX = COMPRESSED_SUFFIX
 _PACKED_DATA_NAME = re.compile(rf".*{_DATA_SUFFIX}{PACKED_SUFFIX}", re.IGNORECASE)
@@ -28,8 +26,9 @@ _NUMBERED_ROWS_NAME = re.compile(
     r"\.(json|txt|bin|pkl|pickle|msgpack|safetensors)",
     re.IGNORECASE,
 )
+_CONVERTED = extensions_of(Kind.CONVERTED, may_be_sidecar=False)
 _CONVERTED_NAME = re.compile(
-    rf".*\.(({extensions_of(Kind.CONVERTED)})(\..*)?|json{PACKED_SUFFIX})|part-\d+.*\.json",
+    rf".*\.(({_CONVERTED})(\..*)?|json{PACKED_SUFFIX})|part-\d+.*\.json",
     re.IGNORECASE,
 )
 _JSON_STRING = re.compile(rb'"((?:[^"\\]|\\.)*)("\s*:|"|$)')
@@ -62,6 +61,10 @@ _OTHER_FORMATS = {
 _AS_ROWS = (
     'to read each file as a row, use Source(path, format="files"), '
     'or a spec file with source = {path = "...", format = "files"}'
+)
+_AS_TEXT = (
+    'say what a row is: a record with Source(path, format="csv"), a line with format="text", or '
+    'the whole file with format="files"'
 )
 _TEXT_SUFFIXES = (".txt", ".md")
 _RECORDING_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".mp4", ".mkv", ".mov", ".webm")
@@ -97,24 +100,22 @@ def first_keys(text: bytes) -> tuple[bytes, ...]:
 
 
 def describe(
-    shown_name: str, path: str, head: bytes, wanted: str = "Parquet or Arrow", own_remedy: str = ""
+    shown_name: str, path: str, head: bytes, wanted: str = "", own_remedy: str = ""
 ) -> NotData:
     name = redact(path).rpartition("/")[2]
     suffix = os.path.splitext(name)[1].lower()
     text = _as_utf8(head).lstrip()
     first_line = text.partition(b"\n")[0]
-    kind = _by_mark(head)
+    kind = kind_by_mark(head)
     stray = bool(kind or _ROWS_NAME.fullmatch(name))
     may_be_rows = not is_named_like_sidecar(name)
     if suffix != ".json" or len(first_line) == len(text) > 256:
         stray |= may_be_rows and bool(_NUMBERED_ROWS_NAME.fullmatch(name))
-    remedy = "convert it to Parquet"
+    remedy = "convert it to Parquet, or read it with Source(path, reader=...)"
     if not head:
         kind, remedy = "empty (0 bytes)", "write it again, or remove it"
     elif head.startswith(b"version https://git-lfs"):
         kind, remedy = "a Git LFS pointer", "run `git lfs pull` to get the data"
-    elif re.fullmatch(r".*\.[ct]sv\.(gz|zst|bz2|lz4)", name):
-        kind, remedy = "a compressed CSV file", _csv_remedy(path, b"\t" * (".tsv." in name))
     elif kind:
         if kind.endswith("archive"):
             remedy = "unpack it, and convert what it holds if that is neither"
@@ -123,7 +124,7 @@ def describe(
     elif suffix in _RECORDING_SUFFIXES:
         kind, remedy = "audio or video", _AS_ROWS
     elif first_line.startswith((b"{", b"[")):
-        kind, remedy = "JSON text", "convert it to Parquet, or to JSON Lines with `jq -c '.[]'`"
+        kind, remedy = "JSON text", "pick its rows out as JSON Lines, as with `jq -c '.data[]'`"
         stray |= may_be_rows and bool(re.match(rb"\[\s*\{|\{.*\}\s*\n\s*\{", text))
     elif suffix == ".json" and re.search(rb"\n\{.*\}\s*\n", text):
         kind, remedy, stray = (
@@ -133,33 +134,19 @@ def describe(
         )
     elif first_line.startswith(b"<"):
         kind, remedy = "an HTML or XML page", "download the file itself"
-    elif suffix in (".csv", ".tsv") or (b"\0" not in head and re.search(rb"[,;\t]", first_line)):
-        kind, remedy = "a CSV file", _csv_remedy(path, first_line)
-        if suffix in _TEXT_SUFFIXES:  # Prose has commas too.
-            kind, remedy = "plain text or a CSV file", f"{_AS_ROWS}; or {remedy}"
-    elif suffix in _TEXT_SUFFIXES and b"\0" not in text:
-        kind, remedy = "plain text", _AS_ROWS
+    elif b"\0" not in text and (re.search(rb"[,;\t]", first_line) or suffix in _TEXT_SUFFIXES):
+        kind, remedy = "plain text or CSV", _AS_TEXT
     elif stray:
         kind = "in another format"
     else:
         kind, remedy = "of no known format", "replace it, or remove it"
-    message = f"{shown_name} is {kind}, not {wanted}; {own_remedy or remedy}"
-    is_columnar = format_named(name, Kind.IN_PLACE) is not None
+    unlike = f", not {wanted}" if wanted else ""
+    message = f"{shown_name} is {kind}{unlike}; {own_remedy or remedy}"
+    is_columnar = bool(re.fullmatch(rf".*{_DATA_SUFFIX}({PACKED_SUFFIX})?", name, re.IGNORECASE))
     return NotData(message, is_columnar or bool(_DATA_NAME.fullmatch(name)), stray, is_columnar)
 
 
-def _csv_remedy(path: str, first_line: bytes) -> str:
-    """Its types would be guesses, which the user should see in a file that they can check."""
-    source = printable(redact(path).rpartition("/")[2] if is_url(path) else path)
-    target = re.sub(r"(\.[ct]sv|\.txt)?(\.(gz|zst|bz2|lz4))?$", "", source) + ".parquet"
-    delimiter = max(",\t;", key=lambda each: first_line.count(each.encode()))
-    names = [json.dumps(each, ensure_ascii=False) for each in (source, target, delimiter)]
-    options = f", parse_options=csv.ParseOptions(delimiter={names[2]})" * (delimiter != ",")
-    code = f"parquet.write_table(csv.read_csv({names[0]}{options}), {names[1]})"
-    return f"convert it with `python -c {shlex.quote(f'from pyarrow import csv, parquet; {code}')}`"
-
-
-def _by_mark(head: bytes) -> str:
+def kind_by_mark(head: bytes) -> str:
     marks = [(0, mark, kind) for mark, kind in _OTHER_FORMATS.items()] + list(_MARKS_WITHIN)
     return next((kind for offset, mark, kind in marks if head.startswith(mark, offset)), "")
 

@@ -18,7 +18,15 @@ from urllib.parse import unquote
 
 from shmloader.errors import DataError, SpecError
 from shmloader.protocol.recipe import File
-from shmloader.spec.formats import FORMATS, Kind, kind_of
+from shmloader.spec.formats import (
+    COMPRESSED_SUFFIX,
+    FORMATS,
+    Kind,
+    extensions_of,
+    has_extension,
+    is_sidecar_name,
+    kind_of,
+)
 from shmloader.text import is_url, quoted, redact, shown
 
 from ..formats.sniff import may_be_converted, may_be_shard
@@ -40,6 +48,10 @@ _REPORT_WORD = re.compile(
     r"|stat(istic)?s|summary|vocab)(?![a-z])",
     re.IGNORECASE,
 )
+_MAY_BE_SIDECAR = re.compile(
+    rf".*\.({extensions_of(*Kind, may_be_sidecar=True)})({COMPRESSED_SUFFIX})?", re.IGNORECASE
+)
+_LIKE_A_PART = re.compile(r"train|test|val|dev|hold|held|\d", re.IGNORECASE)
 _ANY_NAME = re.compile(r"[*/]*(\*\.[\w.{},*]+)?")
 _FILES_SHOWN = 3
 
@@ -178,6 +190,10 @@ def data_files(files: list[Found], format: str | None = None) -> list[Found]:
     if kind is Kind.LOOSE:
         return rest or [file for file in files if not is_note(file.name, format)]
     rest = [file for file in rest if not _SIDECAR.fullmatch(file.name)] or rest
+    if format and FORMATS[format].may_be_sidecar:
+        formats = (format, *FORMATS[format].includes)
+        likely = [file for file in rest if any(has_extension(file.name, each) for each in formats)]
+        return [file for file in likely if not _is_report(file.name)] or likely or rest
     if kind is Kind.IN_PLACE:
         likely = [file for file in rest if _is_columnar(file.name)]
     elif format is None and any(_is_columnar(file.name) for file in files):
@@ -186,11 +202,27 @@ def data_files(files: list[Found], format: str | None = None) -> list[Found]:
         likely = [f for f in rest if may_be_converted(f.name) or _is_json_rows(f.name)]
     else:
         likely = [file for file in rest if may_be_converted(file.name)]
+    if format is None and all(map(_may_describe_others, likely)):
+        # Then the rows may be in a format such as CSV, whose names say less.
+        own = [file for file in rest if _MAY_BE_SIDECAR.fullmatch(file.name)]
+        own = [file for file in own if not _is_report(file.name)]
+        if not likely or any(_LIKE_A_PART.search(file.below_root) for file in own):
+            taken = {*likely, *own}
+            likely = [file for file in rest if file in taken]
     return likely or rest
+
+
+def _may_describe_others(file: Found) -> bool:
+    in_folder = file.below_root.split("/")[-2:-1] in (["meta"], ["metadata"])
+    return in_folder or not file.size or file.name.endswith(".json") or is_sidecar_name(file.name)
 
 
 def _is_columnar(name: str) -> bool:
     return may_be_shard(name) and ("." in name or any(map(str.isdigit, name)))
+
+
+def _is_report(name: str) -> bool:
+    return is_sidecar_name(name) or (name.lower().endswith(".json") and not _is_json_rows(name))
 
 
 def _is_json_rows(name: str) -> bool:

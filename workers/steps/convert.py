@@ -24,8 +24,8 @@ from shmloader.protocol.steps import (
 
 from ..formats.converter import Part, Parts
 from ..formats.identify import converter_of, read_footers
-from ..formats.jsonlines import lines_before
 from ..formats.jsonshard import JsonTable
+from ..formats.text import lines_before
 from ..monitor import stage
 from ..native.kernels import Bytes
 from ..storage.cache import Cache, Made

@@ -2,17 +2,12 @@
 
 import gzip
 import os
-import shlex
-import subprocess
-import sys
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from shmloader import SpecError
 from shmloader.protocol.requests import Footer
-from shmloader.workers.formats.sniff import describe
 from support.converting import archive, chosen, lines
 from support.serving import parquet
 
@@ -58,9 +53,11 @@ def row_files(folder, files, format=None, named=()):
         ({"algebra.jsonl": LONG, "stats.jsonl": lines([{"a": "y", "b": 1}])}, {}),
         ({"x.jsonl": lines([{"a": 1, "b": 2}])}, {"index.jsonl": lines([{"a": 1, "offset": 0}])}),
         ({"a.parquet": PARQUET}, {"labels.arrow": arrow()}),
-        ({}, {"a.csv": CSV, "metadata.parquet": PARQUET}),
+        ({"a.csv": CSV}, {"metadata.parquet": PARQUET}),
         ({}, {"labels.json": ONE}),
-        ({}, {"metadata.jsonl": MANY, "a.csv": CSV}),
+        ({"a.csv": CSV}, {"metadata.jsonl": MANY}),
+        ({"a.csv": CSV, "stats.csv": CSV}, {"labels.csv": b"id,name\n1,x\n", "notes.txt": b"Hi"}),
+        ({"a.parquet": PARQUET}, {"notes.txt": b"Hi", "run_log.json": b'[{"loss": 1}]'}),
     ],
     ids=" ".join,
 )
@@ -74,13 +71,13 @@ FORMATS = {
     "webdataset": {"0.tar": TAR},
     "jsonl": {"0.jsonl.zst": pa.compress(MANY, "zstd", asbytes=True)},
 }
-UNREAD = {"b.csv": CSV, "team_stats.csv": CSV, "b.orc": b"ORC", "biology.json": b'[{"a": 1}]'}
+OTHERS = {"b.csv": CSV, "team_stats.csv": CSV, "b.orc": b"ORC", "biology.json": b'[{"a": 1}]'}
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_rows_in_two_formats_need_one_named(tmp_path, format):
     others = [files for name, files in FORMATS.items() if name != format]
-    for other in (*others, *({name: content} for name, content in UNREAD.items())):
+    for other in (*others, *({name: content} for name, content in OTHERS.items())):
         files = FORMATS[format] | other
         with pytest.raises(SpecError, match=f'format="{format}"') as error:
             row_files(tmp_path, files)
@@ -119,10 +116,3 @@ def test_files_that_are_listed_by_name_are_meant(tmp_path):
     assert row_files(tmp_path, files, named=range(3)) == set(files)
     with pytest.raises(SpecError, match="in a Mix"):
         row_files(tmp_path, FORMATS["parquet"] | FORMATS["jsonl"], named=range(2))
-
-
-def test_the_line_that_a_csv_file_is_refused_with_converts_it(tmp_path):
-    (path := tmp_path / "it's; a.csv").write_bytes(content := b"a;b\n1;x\n")
-    command = shlex.split(describe("it", str(path), content).message.split("`")[1])
-    subprocess.run([sys.executable, *command[1:]], check=True)
-    assert pq.read_table(path.with_suffix(".parquet")).to_pydict() == {"a": [1], "b": ["x"]}

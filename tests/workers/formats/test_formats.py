@@ -183,18 +183,10 @@ def test_a_file_named_like_data_that_is_not_says_what_it_is(tmp_path, content, s
         read(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["story.txt", "0001.txt"])
-@pytest.mark.parametrize("text", ["Once upon a time\n", "Once, upon a time\n"])
-def test_a_folder_of_text_files_says_how_to_read_them(tmp_path, name, text):
-    (tmp_path / name).write_text(text)
-    with pytest.raises((DataError, SpecError), match=r'is plain text.*format="files"'):
-        read(tmp_path)
-
-
-def test_a_folder_of_csv_files_says_so(tmp_path):
-    (tmp_path / "train.csv").write_text("a,b\n1,2\n")
-    with pytest.raises(DataError, match=r"train\.csv is a CSV file"):
-        read(tmp_path)
+def test_text_under_another_name_says_how_to_read_it(tmp_path):
+    (tmp_path / "rows.dat").write_text("a,b\n1,2\n")
+    with pytest.raises(DataError, match=r'rows\.dat is plain text or CSV.*format="csv"'):
+        read(tmp_path / "rows.dat")
 
 
 WRITERS = {

@@ -85,7 +85,7 @@ def test_files_are_listed_once(tmp_path):
     [
         ("trian", 'did you mean "train"'),
         ("*.parquet", "No file matches"),
-        ("empty", "no Parquet or Arrow file"),
+        ("empty", "no file of rows"),
         ("pipe", "regular file"),
     ],
 )

@@ -13,7 +13,7 @@ import pytest
 
 from shmloader import DataError
 from shmloader.dataset import convert
-from shmloader.workers.formats import converter, jsonlines
+from shmloader.workers.formats import converter, jsonlines, text
 from support.converting import converted, lines, rows_of
 
 ROWS = [{"id": n, "text": f"naïve {n}", "tags": ["a"] * (n % 3)} for n in range(40)]
@@ -48,10 +48,11 @@ def path(tmp_path):
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    for module in (jsonlines, convert):
+    for module in (text, convert):
         monkeypatch.setattr(module, "SHARD_BYTES", 256)
-    monkeypatch.setattr(jsonlines, "MOST_LINE_BYTES", 1000)
-    monkeypatch.setattr(jsonlines, "_STEP_BYTES", 50)
+    for module in (jsonlines, text):
+        monkeypatch.setattr(module, "MOST_LINE_BYTES", 1000)
+    monkeypatch.setattr(text, "_STEP_BYTES", 50)
 
 
 @pytest.mark.parametrize("library", ["zlib", "zlib_ng.zlib_ng"])

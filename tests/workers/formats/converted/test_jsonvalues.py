@@ -9,7 +9,8 @@ import pytest
 from shmloader import DataError
 from shmloader.dataset import convert
 from shmloader.jsontype import JSON, json_array
-from shmloader.workers.formats import jsonlines, jsonvalues
+from shmloader.workers.formats import jsonvalues
+from shmloader.workers.formats import text as text_format
 from shmloader.workers.schema.jsontypes import exact_array
 from support.converting import converted, lines, rows_of, shards
 from support.jsonrows import expected, random_rows, written
@@ -130,7 +131,7 @@ def test_without_masks_no_line_after_a_bad_one_is_parsed(path, monkeypatch):
 
 @pytest.mark.parametrize("step", [2, 3, 1000])
 def test_a_line_of_too_many_values_is_refused_whatever_its_text_holds(path, monkeypatch, step):
-    for module in (jsonlines, convert):
+    for module in (text_format, convert):
         monkeypatch.setattr(module, "SHARD_BYTES", 200)
     monkeypatch.setattr(jsonvalues, "MOST_LINE_VALUES", 20)
     monkeypatch.setattr(jsonvalues, "_STEP_BYTES", step)
