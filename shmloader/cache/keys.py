@@ -25,6 +25,7 @@ VERSIONS = {
     "count": 1,
     "probe": 1,
     "convert": 2,
+    "starts": 1,
     "block": 1,
     "permutation": 1,
 }

@@ -5,8 +5,10 @@ Only workers read and write entries, through `workers/storage/cache.py`.
 """
 
 import contextlib
+import copy
 import os
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -56,6 +58,7 @@ class Store:
         self._label = label
         self._holds: dict[str, Hold] = {}
         self._renewed_at = time.monotonic()
+        self._scopes: list[weakref.ref[Store]] = []
 
     def open(self, reason: str) -> None:
         """`reason` names what needs it."""
@@ -79,6 +82,13 @@ class Store:
         self._holds[purpose] = hold
         return hold
 
+    def scoped(self) -> "Store":
+        """The same store with holds of its own, which end when it is collected, or with these."""
+        scope = copy.copy(self)
+        scope._holds, scope._scopes = {}, []
+        self._scopes = [*(each for each in self._scopes if each()), weakref.ref(scope)]
+        return scope
+
     def drop(self, purpose: str) -> None:
         """End a hold, if there is one."""
         if (hold := self._holds.pop(purpose, None)) is not None and hold.release():
@@ -94,12 +104,19 @@ class Store:
         """Called for every batch, and does its work every few seconds."""
         if self._holds and (now or time.monotonic() - self._renewed_at > _RENEW_SECONDS):
             self._renewed_at = time.monotonic()
-            for hold in self._holds.values():
+            for hold in list(self._holds.values()):
                 hold.renew()
+        for scope in self._living_scopes() if now else ():
+            scope.renew(now=True)
 
     def release(self) -> None:
         for purpose in list(self._holds):
             self.drop(purpose)
+        for scope in self._living_scopes():
+            scope.release()
+
+    def _living_scopes(self) -> list["Store"]:
+        return [scope for each in self._scopes if (scope := each()) is not None]
 
     def describe(self, read_bytes: int, written_bytes: int) -> dict[str, Any] | None:
         """For `Client.stats`."""

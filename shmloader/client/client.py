@@ -295,7 +295,9 @@ class Client:
         from .resume import Past
 
         spec, session = self._spec, self._session
-        dataset = build_dataset(session.workers, spec, storage_options, session.store)
+        dataset = build_dataset(
+            session.workers, spec, storage_options, session.store, background=session.background
+        )
         stream = self._stream_of(dataset)
         job = stream.job
         if not job.order.steps:

@@ -13,13 +13,14 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from shmloader.dataset.dataset import Dataset, SourceRanges, range_label
+from shmloader.dataset.dataset import Dataset, SegmentRanges, SourceRanges, range_label
 from shmloader.dtypes import dtype_of
 from shmloader.errors import SpecError
 from shmloader.names import MASK, PAGE_BYTES, whole_pages
 from shmloader.order.batches import BatchSampler, Share
 from shmloader.order.indices import Integers
 from shmloader.order.sampler import Demand, Sampler, WindowId
+from shmloader.order.streamed import StreamedSampler
 from shmloader.protocol import messages
 from shmloader.protocol.batches import (
     SHARED_PERMUTATION_ROWS,
@@ -47,6 +48,7 @@ from .stored import StoredWindows, WindowBlocks, decode_all_blocks, hold_all_blo
 _RUN_BYTES = 24 << 20
 _RUN_BATCHES = 256
 _RUN_PASSES = 32
+_RUNS_A_STREAMED_WINDOW = 16
 _HELD_SLOTS = 3
 _REMOTE_AHEAD = 2.0
 #: What an Arrow stream of one column takes beside its values.
@@ -118,7 +120,14 @@ def most_batches(order: BatchSampler) -> int:
         sum(items / each.items for each, items in draw if each.items and not each.needs_all_blocks)
         for draw in order.draws()
     )
-    return max(1, int(_RUN_PASSES / passes)) if passes else _RUN_BATCHES
+    # A run waits for the counts of all its batches, so it takes a small part of a streamed window.
+    streamed = [
+        each.window_items // (_RUNS_A_STREAMED_WINDOW * items)
+        for draw in order.draws()
+        for each, items in draw
+        if isinstance(each, StreamedSampler)
+    ]
+    return max(1, min([int(_RUN_PASSES / passes) if passes else _RUN_BATCHES, *streamed]))
 
 
 def ahead_items(order: BatchSampler, workers: int, *, is_remote: bool) -> list[int]:
@@ -205,7 +214,7 @@ class Job:
             has_mask=has_mask,
             narrows=narrows,
             code=code[0] if code else None,
-            blocks=dataset.first_blocks[-1],
+            blocks=dataset.blocks,
             tables=tuple((dataset.first_blocks[each.source], each.table) for each in order.sources),
         )
         self.varies = self.has_transform or self.recipe.varies
@@ -311,6 +320,14 @@ class Job:
         """How many batches from `start` on can share a slot."""
         return self.order.run_length(start, self._most_batches)
 
+    def is_ready(self, start: int, count: int) -> bool:
+        """Whether `run` would not wait for counts. If it would, those of all lanes are begun."""
+        if not self.index.is_streamed or any(start < end for _, end in self._missing):
+            return True
+        reads = self._shares[self.order.size_number(start)].reads
+        each = [self.order.is_ready(start, lane, rows * count) for lane, rows, _ in reads]
+        return all(each)
+
     def run(self, start: int, count: int) -> tuple[Run, list[WindowId]]:
         order = self.order
         for error, end in self._missing:
@@ -350,8 +367,8 @@ class Job:
         if self.is_stored:
             payload = messages.encode(replace(window, ranges=messages.encode(ranges)))
             return messages.Declare(serial, payload, [])
-        source, payload = self.index.sources[name.source], messages.encode(window)
-        indexes = [block - self.index.first_blocks[name.source] for block in window.blocks]
+        (source, first_block, _), payload = self._ranges_of(name), messages.encode(window)
+        indexes = [block - first_block for block in window.blocks]
         # Unless a given window makes them shorter, a shuffle's ranges are cheap by themselves.
         reads_on = not self.recipe.seeks or self.order.settings.window_bytes is not None
         block_requests = []
@@ -370,22 +387,34 @@ class Job:
             )
         return messages.Declare(serial, payload, block_requests)
 
+    def _ranges_of(self, name: WindowId) -> tuple[SourceRanges, int, Integers]:
+        """The ranges that a window indexes, their first block's number, and their blocks' sizes."""
+        dataset, number, sampler = self.index, name.source, self.order.sources[name.source]
+        if not isinstance(sampler, StreamedSampler):
+            return dataset.sources[number], dataset.first_blocks[number], self._costs[number]
+        segment: SegmentRanges = sampler.segment_of(name).rows
+        first_block = dataset.first_blocks[-1] + segment.first_block
+        return segment.ranges, first_block, block_bytes(segment.ranges, self.recipe)
+
     def _window_blocks(self, name: WindowId) -> WindowBlocks:
-        source, sampler = self.index.sources[name.source], self.order.sources[name.source]
+        (source, first_block, costs), sampler = (
+            self._ranges_of(name),
+            self.order.sources[name.source],
+        )
         window, table = sampler.window(name), None if sampler.table is None else name[:3]
-        blocks = (window.ranges + self.index.first_blocks[name.source]).tolist()
+        blocks = (window.ranges + first_block).tolist()
         counts = source.manifest.rows[window.ranges].tolist()
         return WindowBlocks(
             WindowRows(blocks, counts, window.skip, window.count, window.key, window.tokens, table),
             source.ranges(window.ranges),
-            self._costs[name.source][window.ranges].tolist(),
+            costs[window.ranges].tolist(),
         )
 
     def _block_bytes_a_batch(self) -> float:
-        sizes = [int(cost.sum()) for cost in self._costs]
+        pairs = zip(self._costs, self.index.sources, strict=True)
+        sizes = [int(cost.sum()) / max(int(each.manifest.items.sum()), 1) for cost, each in pairs]
         return self.lanes_read * max(
-            sum(sizes[each.source] * items / max(each.items, 1) for each, items in draw)
-            for draw in self.order.draws()
+            sum(sizes[each.source] * items for each, items in draw) for draw in self.order.draws()
         )
 
 

@@ -141,7 +141,7 @@ class Prefetcher:
             self._queue.popleft()
             ring.take_back(slot)
             if self._prefetch != 0:
-                self._request_runs(connection, ring)
+                self._request_runs(connection, ring, may_wait=False)
         return batch
 
     def _wait_for(self, connection: Connection, index: int) -> None:
@@ -151,7 +151,7 @@ class Prefetcher:
         while not self._batches:
             ring = self.ring or self.attach(connection)
             if not self._queue or len(self._queue) < ring.geometry.ahead:
-                self._request_runs(connection, ring)
+                self._request_runs(connection, ring, may_wait=not self._queue)
             if not self._queue or self._queue[0].returned is None:
                 self._note_return(connection.wait(messages.Returned))
             elif not self._unpack(connection, self._queue[0]):
@@ -235,16 +235,21 @@ class Prefetcher:
             self.batch_bytes = earlier  # Or one batch over the budget would bar all others.
             raise
 
-    def _request_runs(self, connection: Connection, ring: Ring) -> None:
+    def _request_runs(self, connection: Connection, ring: Ring, *, may_wait: bool) -> None:
+        """Only the batch that the trainer waits for `may_wait` for the counts of a stream."""
         job = self._job
         most = ring.geometry.ahead
         if self._prefetch == 0:
             most = 1
         elif job.has_transform and not self._runs_seen:
             most = min(most, self._pool.workers)  # Its batches may turn out not to fit.
-        while len(self._queue) < most and (slot := ring.take_free()) is not None:
+        while len(self._queue) < most:
             start = self._tail
             count = min(self._run_length(ring), job.longest_run(start))
+            if not job.is_ready(start, count) and (self._queue or not may_wait):
+                break
+            if (slot := ring.take_free()) is None:
+                break
             try:
                 run, windows = job.run(start, count)
             except BaseException:

@@ -20,6 +20,7 @@ from shmloader.protocol import messages
 from shmloader.protocol.batches import BatchLayout
 from shmloader.system.limits import PoolSettings, allowed_descriptors
 
+from .background import Background
 from .connection import Connection, Counters, Link, PoolWorkers
 from .job import Job
 from .outputs import Batch, NumpyOutput
@@ -58,6 +59,7 @@ class Session:
         self.used_at = time.perf_counter()
         self._link = Link(target, hello, self.counters)
         self.workers = PoolWorkers(self._link)
+        self.background = Background(self.workers, target, hello)
         self._prefetch = prefetch
         self._job: Job | None = None
         self._batch_bytes = 0
@@ -143,6 +145,7 @@ class Session:
         """Close, after the tasks that write to the store: its folder may be deleted next."""
         self.guard.closed = True
         try:
+            self.background.close(waits=True)
             if self._job is not None and self._job.recipe.store is not None:
                 self.guard.if_idle(self._link.leave)
         finally:
@@ -151,6 +154,7 @@ class Session:
     def close(self) -> None:
         """Never waits. If the client is at work elsewhere, that call disconnects it afterwards."""
         self.guard.closed = self._link.closed = True
+        self.background.close()
         self.store.release()
         self.disconnect_if_idle()
 
@@ -164,6 +168,7 @@ class Session:
     def disown(self) -> None:
         """In a forked child: close this copy of the socket, and touch nothing of the parent's."""
         self.guard.disown()
+        self.background.disown()
         self._link.closed, self._prefetcher = True, None
         self._link.drop()
 

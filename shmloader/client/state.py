@@ -96,7 +96,7 @@ def identity(spec: Spec, dataset: Dataset, order: BatchSampler) -> dict[str, Any
         "weights": short_digest([messages.encode(settings.quotas)]),
         "filter": short_digest([messages.encode(filters)]) if any(filters) else None,
         "data": dataset.data_digest,
-        "items": sum(order.items[: len(samplers)]),
+        "items": sum(each.items for each in samplers if each.is_counted),
         "windows": short_digest(windows),
         **later,
         **table_versions(spec, dataset),
@@ -107,7 +107,8 @@ def _source_digest(source: SourceRanges, sampler: Sampler) -> str:
     if source.missing is not None:
         return _GONE * 8
     groups = source.grouping and _described(source.grouping)
-    own = messages.encode((source.data_digest, source.filter_digest, sampler.items, groups))
+    items = sampler.items if sampler.is_counted else None
+    own = messages.encode((source.data_digest, source.filter_digest, items, groups))
     return base64.b64encode(bytes.fromhex(short_digest([own, *sampler.fingerprint()]))).decode()
 
 

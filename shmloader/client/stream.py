@@ -18,6 +18,7 @@ from shmloader.order.batches import BatchSampler, Endless, Epochs
 from shmloader.order.buckets import BucketSampler
 from shmloader.order.groups import GlobalShuffle, Groups, GroupSampler, GroupWindows
 from shmloader.order.sampler import Sampler, Settings
+from shmloader.order.streamed import StreamedSampler
 from shmloader.order.windows import window_sampler
 from shmloader.protocol.batches import BatchLayout, Code
 from shmloader.spec import Mix, Spec, batch_sizes, given_lanes, listed_sources, mix_of
@@ -65,6 +66,8 @@ def make_sampler(spec: Spec, dataset: Dataset, lanes: int) -> BatchSampler:
 
 def source_sampler(spec: Spec, source: SourceRanges, settings: Settings, number: int) -> Sampler:
     manifest, groups = source.manifest, source.grouping
+    if source.stream is not None:
+        return StreamedSampler(source.stream.find, source.stream.estimate, settings, number)
     if spec.shuffle == "global":
         return GlobalShuffle(manifest, settings, number, groups or Groups.whole(manifest))
     if groups is not None:
@@ -79,7 +82,7 @@ def _sizes(spec: Spec, batch_size: int) -> list[int]:
 
 def _check_none_empty(dataset: Dataset) -> None:
     for source in dataset.sources:
-        if not len(source.manifest) and source.missing is None:
+        if not len(source.manifest) and not (source.missing or source.stream):
             selects = dataset.recipe.selects or source.metadata.drops_rows
             empty = "empty after the filter" if selects else "empty"
             raise SpecError(

@@ -15,8 +15,6 @@ from msgspec.structs import replace
 
 from shmloader.cache.store import Store, with_repair
 from shmloader.errors import SpecError
-from shmloader.order import manifest
-from shmloader.order.indices import Integers
 from shmloader.protocol import messages, requests
 from shmloader.protocol.blocks import layout_of
 from shmloader.protocol.digests import short_digest
@@ -38,12 +36,13 @@ from .columns import (
     with_source_names,
 )
 from .convert import ConvertStep
-from .count import CountStep, cut_ranges, first_readable
-from .dataset import Dataset, Origin, SourceRanges
+from .count import CountStep, cut_ranges, first_readable, loose_bytes_of
+from .dataset import Dataset, Living, Origin, SourceRanges
 from .prepare import CapturedPrepare, PrepareStep, capture_prepares
-from .select import FilterStep, SplitStep, check_rows_stay_put
+from .select import SplitStep, select_rows
 from .source import FileMetadata, label_of, list_source, metadata
-from .step import CachingWorkers, Context, Step, StoredStep
+from .step import Background, CachingWorkers, Context, StoredStep
+from .streamed import StreamedSource, Unconverted, is_worth_streaming, may_stream
 
 
 def build_dataset(
@@ -53,15 +52,27 @@ def build_dataset(
     store: Store,
     *,
     tolerant: bool = False,
+    background: Background | None = None,
 ) -> Dataset:
-    """A `tolerant` dataset goes on past bad files, and serves only to describe the data."""
+    """A `tolerant` dataset goes on past bad files, and serves only to describe the data.
+
+    With `background`, which then stands for `workers`, large sources of an endless shuffled stream
+    are only sampled now; see `streamed.py`.
+    """
     sources = read_sources(spec)
     storage = pickled_storage(storage_options, [path for each in sources for path in each.paths])
     prepares = capture_prepares([source.prepare or spec.prepare for source in sources])
     if any(prepares):
         store.open("prepared rows")
     skips_bad_files = spec.on_error == "mask" or tolerant
-    context = Context(spec, CachingWorkers(workers, store), store, storage, skips_bad_files)
+    context = Context(
+        spec,
+        CachingWorkers(background or workers, store),
+        store,
+        storage,
+        skips_bad_files,
+        background,
+    )
     return _Builder(context, prepares, tolerant).build()
 
 
@@ -84,23 +95,22 @@ class _Pipeline:
         listing: requests.Listing,
         prepare: CapturedPrepare | None,
         columns: Columns,
+        convert: ConvertStep,
+        files: FileMetadata,
     ) -> None:
-        self._context, self._source, self._listing = context, source, listing
+        self._context, self._listing = context, listing
         workers, storage = context.workers, context.storage
-        convert = ConvertStep(context, keys_read(context.spec, source), is_scratch=bool(prepare))
-        files = metadata(
-            workers, source, listing, storage, convert.apply, masks=context.skips_bad_files
-        )
         self.stored_step: StoredStep[Any, Any] | None = convert if convert.made else None
         self.is_split = False
         if prepare is None:
-            self.files = self._selected(files, columns, precedes_prepare=False)
+            self.files, self.other_tables = select_rows(
+                context, source, listing, files, columns, False
+            )
             return
         inputs = Columns(workers, storage, prepare.columns, is_alone=True)
-        selected = convert.reading_schemas(
-            files, lambda: self._selected(files, inputs, precedes_prepare=True)
+        selected, _ = convert.reading_schemas(
+            files, lambda: select_rows(context, source, listing, files, inputs, True)
         )
-        self.other_tables.check()
         self.is_split = any(file.subset for file in selected.files)
         self.stored_step = step = PrepareStep(context, prepare, convert)
         self.files, self.other_tables = columns.matched(step.apply(selected), listing)
@@ -111,21 +121,6 @@ class _Pipeline:
         if subset is None or self.is_split:
             return self.files
         return SplitStep(self._context, subset, self._listing.folders).apply(self.files)
-
-    def _selected(
-        self, files: FileMetadata, columns: Columns, *, precedes_prepare: bool
-    ) -> FileMetadata:
-        context, subset = self._context, self._context.spec.subset
-        files, self.other_tables = columns.matched(files, self._listing)
-        check_rows_stay_put(context.spec, self._source, files)
-        steps: list[Step[FileMetadata]] = []
-        if filter := pickled_filter(self._source):
-            steps.append(FilterStep(context, filter))
-        if precedes_prepare and subset is not None and not subset.legacy:
-            steps.append(SplitStep(context, subset, self._listing.folders, precedes_prepare=True))
-        for step in steps:
-            files = step.apply(files)
-        return files
 
 
 class _Gone:
@@ -183,14 +178,15 @@ class _Builder:
                 listings[number] = self._list(source, self.prepares[number])
         labelled = with_labels(spec, sources, listings)
         columns = Columns(workers, storage, wanted_names(spec), is_alone=len(sources) == 1)
-        pipelines: list[_Pipeline | _Gone] = list(map(_Gone, sources))
+        pipelines: list[_Pipeline | StreamedSource | _Gone] = list(map(_Gone, sources))
         for number, each in enumerate(zip(sources, labelled.listings, self.prepares, strict=True)):
             if number not in missing:
                 with _noting_if_gone(spec, number, missing):
-                    pipelines[number] = _Pipeline(context, *each, columns)
+                    pipelines[number] = self._open(*each, columns)
 
         whole = [each.files for each in pipelines]
-        resolution = resolve(workers, spec, with_source_names(spec, whole), filter, storage)
+        named = with_source_names(spec, whole)
+        resolution = resolve(workers, spec, named, filter, storage)
         seeks = spec.shuffle is True and not self.is_released
         recipe = replace(resolution.recipe, filter=filter, storage=storage, seeks=seeks)
         for pipeline in pipelines:
@@ -201,17 +197,23 @@ class _Builder:
         parts = with_source_names(spec, [each.split() for each in pipelines])
         ranges = self._cut(parts, resolution.sizings, recipe)
         ranges = list(map(CountStep(context, recipe).apply, ranges))
-        for pipeline in pipelines:
-            if pipeline.other_tables.paths:  # A filter may have dropped all their rows.
+        has_names = adds_source_names(spec, whole)
+        contents = [_encoded_content(source.metadata, recipe, has_names) for source in ranges]
+        steps, living = [each.stored_step for each in pipelines if each.stored_step], Living()
+        for step in steps:
+            living.add_step(step)
+        for n, pipeline in enumerate(pipelines):
+            if isinstance(pipeline, StreamedSource):
+                ranges[n] = pipeline.start(n, named, recipe, resolution.sizings[n], living)
+                first = _encoded_content(named[n], recipe, has_names)
+                contents[n] = messages.encode([first, pipeline.content()])
+            elif pipeline.other_tables.paths:  # A filter may have dropped all their rows.
                 kept = (one.file.path for source in ranges for one in source.ranges(slice(None)))
                 pipeline.other_tables.check(set(kept))
         if spec.on_error == "mask" and not layout_of(recipe).has_own_items and not self.tolerant:
             recipe = replace(recipe, placeholder=first_readable(workers, ranges, recipe))
 
         is_split = any(each.is_split for each in pipelines)
-        steps = [each.stored_step for each in pipelines if each.stored_step is not None]
-        has_names = adds_source_names(spec, whole)
-        contents = [_encoded_content(source.metadata, recipe, has_names) for source in ranges]
         mix = mix_of(spec)
         return Dataset(
             recipe,
@@ -223,12 +225,49 @@ class _Builder:
             {n: short_digest(contents[:n]) for n in ([1] if mix.is_joined else mix.begun_counts)},
             context.store,
             steps,
+            living,
             Origin(context, listings, is_split, labelled.state_advice, self.rebuild),
             self.is_released,
             json_outputs=resolution.json_outputs,
             unread_lists=resolution.unread_lists,
             classes=labelled.classes,
         )
+
+    def _open(
+        self,
+        source: Source,
+        listing: requests.Listing,
+        prepare: CapturedPrepare | None,
+        columns: Columns,
+    ) -> _Pipeline | StreamedSource:
+        """Read the files' metadata, and apply the steps unless the source is streamed."""
+        context, spec = self.context, self.context.spec
+        convert = ConvertStep(context, keys_read(spec, source), is_scratch=bool(prepare))
+        may = (
+            bool(context.background) and not self.is_released and may_stream(spec, source, prepare)
+        )
+        postponed: list[Unconverted] = []
+
+        def convert_or_postpone(*arguments: Any) -> FileMetadata:
+            files = Unconverted(*arguments)
+            if not (may and is_worth_streaming(spec, source, prepare, files)):
+                return convert.apply(*files)
+            postponed.append(files)
+            return FileMetadata(files.label, [], [], {}, [])
+
+        files = metadata(
+            context.workers,
+            source,
+            listing,
+            context.storage,
+            convert_or_postpone,
+            masks=context.skips_bad_files,
+        )
+        if postponed:
+            return StreamedSource(context, source, listing, prepare, columns, postponed[0])
+        if may and not convert.made and is_worth_streaming(spec, source, prepare, files):
+            return StreamedSource(context, source, listing, prepare, columns, files)
+        return _Pipeline(context, source, listing, prepare, columns, convert, files)
 
     def _list(self, source: Source, prepare: CapturedPrepare | None) -> requests.Listing:
         spec = self.context.spec
@@ -248,7 +287,8 @@ class _Builder:
         self, all_files: list[FileMetadata], sizings: list[list[requests.Sizing]], recipe: Recipe
     ) -> list[SourceRanges]:
         spec, memory_bytes = self.context.spec, self.context.workers.memory_bytes
-        sizes = list(map(_loose_bytes, all_files, sizings))
+        pairs = zip(all_files, sizings, strict=True)
+        sizes = [loose_bytes_of(files, own if files.files else []) for files, own in pairs]
         if mix_of(spec).is_joined:
             one = cut_ranges(
                 _joined(all_files),
@@ -296,15 +336,3 @@ def _joined(all_metadata: list[FileMetadata]) -> FileMetadata:
         is_prepared=any(found.is_prepared for found in all_metadata),
         pins=tuple(pin for found in all_metadata for pin in found.pins),
     )
-
-
-def _loose_bytes(found: FileMetadata, sizings: list[requests.Sizing]) -> Integers:
-    """For each row group, an estimate of its host columns or documents."""
-    rows = found.group_rows
-    loose = np.zeros_like(rows)
-    for (_, groups, measures), sizing in zip(found.variants, sizings, strict=True):
-        if len(groups):
-            loose[groups] = manifest.loose_bytes(
-                rows[groups], measures, sizing.row_bytes, sizing.weights
-            )
-    return loose

@@ -4,6 +4,7 @@ Before that, `Columns` gives files that differ in the case of a name one spellin
 of another table; and `keys_read` says which keys of JSON are worth storing.
 """
 
+import copy
 import dataclasses
 import itertools
 import os
@@ -189,10 +190,10 @@ class Columns:
     """
 
     def __init__(
-        self, workers: Workers, storage: bytes, wanted: list[str] | None, *, is_alone: bool
+        self, workers: Workers, storage: bytes, wanted: list[str] | None, *, is_alone: bool = False
     ) -> None:
         self._workers, self._storage = workers, storage
-        self._wanted, self._is_alone = wanted, is_alone
+        self._wanted, self.is_alone = wanted, is_alone
         self._spellings: dict[FieldPath, str] = {}
         # Each name that the user gave, and each start of one that ends before a dot.
         self._given: dict[str, set[str]] = {}
@@ -200,17 +201,23 @@ class Columns:
             for start in (".".join(parts[: n + 1]) for n in range(len(parts))):
                 self._given.setdefault(start.casefold(), set()).add(start)
 
+    def fork(self, workers: Workers) -> "Columns":
+        """One that starts with these spellings, and does not add to them."""
+        other = copy.copy(self)
+        other._workers, other._spellings = workers, self._spellings.copy()
+        return other
+
     def matched(
         self, found: FileMetadata, listing: requests.Listing
     ) -> tuple[FileMetadata, OtherTables]:
-        if found.loose or (self._is_alone and len(found.variants) < 2):
+        if found.loose or (self.is_alone and len(found.variants) < 2):
             return found, OtherTables(found.label, [], [])
         variants = sorted((each for each, _, _ in found.variants), key=lambda v: v.group is None)
         label = f"the reading of the columns of {found.label}"
         descriptions: list[requests.Description] = self._workers.ask(
             requests.Describe(self._storage), [(label, [v]) for v in variants], requests.Description
         )
-        schemas = {file: each.schema for file, each in zip(found.files, found.footers, strict=True)}
+        schemas = found.schemas
         spellings = self._spellings_for([each.paths for each in descriptions])
         renames, columns = {}, {}
         for variant, each in zip(variants, descriptions, strict=True):
@@ -320,21 +327,33 @@ def delivered_renames(file: File, recipe: Recipe) -> list[FieldPath]:
 
 
 def keys_read(spec: Spec, source: Source) -> Keys:
-    names = list(_filtered(source.filter))
+    names = list(filtered_names(source.filter))
     if spec.subset is not None and spec.subset.by is not None:
         names.append(spec.subset.by)
     if isinstance(prepare := source.prepare or spec.prepare, Prepare):
         return Keys(tuple(sorted({*names, *(prepare.columns or ())})), prepare.columns is None)
     wanted = wanted_names(spec)
-    names += [*(wanted or ()), *_filtered(spec.filter)]
+    names += [*(wanted or ()), *filtered_names(spec.filter)]
     names += [spec.balance.column] if spec.balance else []
     names += spec.buckets.columns if spec.buckets else []
     return Keys(tuple(sorted(set(names))), wanted is None)
 
 
-def _filtered(filter: Any) -> list[str]:
+def filtered_names(filter: Any) -> list[str]:
     if filter is None or isinstance(filter, tuple):
         return [name for conditions in filter or () for name, _, _ in conditions]
     from shmloader.protocol.expressions import Field, terms_of
 
     return [term.path[0] for term in terms_of(filter) if isinstance(term, Field)]
+
+
+def filter_terms(filter: Any) -> Any:
+    """A filter as plain values, whose `repr` is the same in every process, and whole."""
+    if filter is None or isinstance(filter, tuple):
+        return filter
+    from shmloader.protocol.expressions import terms_of
+
+    return [
+        [part.as_py() if hasattr(part, "as_py") else part for part in term]
+        for term in terms_of(filter)
+    ]

@@ -47,10 +47,11 @@ class ConvertStep(StoredStep[InputRange, Converted]):
     response_type = Converted
     request: Convert
 
-    def __init__(self, context: Context, keys: Keys, *, is_scratch: bool) -> None:
+    def __init__(
+        self, context: Context, keys: Keys, *, is_scratch: bool, may_be_empty: bool = False
+    ) -> None:
         super().__init__(context)
-        self._keys, self._is_scratch = keys, is_scratch
-        self._is_holding = False
+        self._keys, self._is_scratch, self._may_be_empty = keys, is_scratch, may_be_empty
         #: By a shard's address, the index in `made` of its input range.
         self._makers: dict[bytes, int] = {}
 
@@ -91,7 +92,7 @@ class ConvertStep(StoredStep[InputRange, Converted]):
         check_samples(groups)
         files, footers, bad_rows = self._shards()
         left_out = bad_files + bad_rows
-        if not files:
+        if not files and not self._may_be_empty:
             if left_out:
                 raise DataError(f"{label} has no readable row: {left_out[0]}", code="corrupt_file")
             raise SpecError(f"{label} has no rows; check that it is the right source")
@@ -187,21 +188,27 @@ class ConvertStep(StoredStep[InputRange, Converted]):
     def remake(self, addresses: Iterable[bytes]) -> None:
         """Make these scratch shards again if they are gone, and hold them in place of the last."""
         made = [self.made[index] for index in sorted({self._makers[each] for each in addresses})]
-        self.context.store.hold("scratch", [input.shards_key for input, _ in made])
-        self._is_holding = True
+        self.context.store.hold(f"remade {id(self)}", [i.shards_key for i, _ in made], pinned=True)
         again = self._ask(replace(self.request, needs_shards=True), [input for input, _ in made])
         for (input, before), now in zip(made, again, strict=True):
             self.check_same(input, before, now)
 
-    def let_go(self) -> None:
-        """Let the scratch shards be evicted."""
-        if self._is_holding:
-            self.context.store.hold("scratch", [])
-            self._is_holding = False
+    def hold_scratch(self) -> None:
+        """Keep all the scratch shards until `discard`, if they leave room for other rows."""
+        store = self.context.store
+        if self._is_scratch and store.fits(2 * sum(each.size for _, each in self.made)):
+            store.hold(f"scratch {id(self)}", [i.shards_key for i, _ in self.made], pinned=True)
 
-    def discard(self) -> None:
+    def let_go(self) -> None:
+        """End the hold of `remake`."""
+        self.context.store.drop(f"remade {id(self)}")
+
+    def discard(self, *, deletes: bool = True) -> None:
+        """End all holds on scratch shards."""
         self.let_go()
-        self.context.store.discard(_shard_keys(self.made))
+        self.context.store.drop(f"scratch {id(self)}")
+        if deletes and self._is_scratch:
+            self.context.store.discard(_shard_keys(self.made))
 
 
 def input_ranges_of(

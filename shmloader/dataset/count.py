@@ -20,11 +20,12 @@ from shmloader.errors import DataError
 from shmloader.names import FILE, ROW
 from shmloader.order.binpacking import cut_bundles
 from shmloader.order.groups import Groups
-from shmloader.order.indices import Integers, starts_of
+from shmloader.order.indices import Integers, ramps, starts_of
 from shmloader.order.manifest import (
     Manifest,
     cut_groups,
     group_bytes,
+    loose_bytes,
     range_limit,
     short_range_bytes,
 )
@@ -49,6 +50,16 @@ def window_bytes(spec: Spec, *, is_released: bool) -> int | None:
     if spec.shuffle_window is None:
         return RELEASED_WINDOW_BYTES if is_released else None
     return checks.size("shuffle_window", spec.shuffle_window)
+
+
+def loose_bytes_of(metadata: FileMetadata, sizings: list[requests.Sizing]) -> Integers:
+    """For each row group, an estimate of its host columns or documents."""
+    rows = metadata.group_rows
+    loose = np.zeros_like(rows)
+    for (_, groups, measures), sizing in zip(metadata.variants, sizings, strict=True):
+        if len(groups):
+            loose[groups] = loose_bytes(rows[groups], measures, sizing.row_bytes, sizing.weights)
+    return loose
 
 
 def cut_ranges(
@@ -188,6 +199,15 @@ class CountStep:
             manifest=dataclasses.replace(source.manifest, rows=rows, items=rows, size=size),
             parts=source.parts._replace(tokens=placed, lost_tokens=read - placed),
         )
+
+
+def only_ranges(source: SourceRanges, indexes: Integers) -> SourceRanges:
+    """Some of the ranges of a source that is not yet counted."""
+    parts = source.parts
+    if parts is not None:
+        counts = np.diff(parts.edges)[indexes]
+        parts = Parts(parts.manifest.only(ramps(parts.edges[indexes], counts)), starts_of(counts))
+    return dataclasses.replace(source, manifest=source.manifest.only(indexes), parts=parts)
 
 
 def _merged(source: SourceRanges, owners: Integers) -> SourceRanges:

@@ -6,10 +6,11 @@ Samplers see only the counts. Workers see only the `RowRange`s that a batch need
 import bisect
 import itertools
 import os
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from shmloader.errors import SpecError
 from shmloader.order.groups import Groups
 from shmloader.order.indices import Integers
 from shmloader.order.manifest import Manifest
+from shmloader.order.sampler import Settings
+from shmloader.order.streamed import Cursor, Estimate, Pending
 from shmloader.protocol.ranges import RangeTable
 from shmloader.protocol.recipe import Recipe, RowRange
 from shmloader.protocol.requests import Listing
@@ -25,6 +28,9 @@ from shmloader.text import shown
 
 from .source import FileMetadata
 from .step import Context, StoredStep
+
+#: The numbers that the blocks of streamed sources take in turn.
+STREAMED_BLOCKS = 1 << 21
 
 
 class Parts(NamedTuple):
@@ -51,6 +57,7 @@ class SourceRanges:
         filter_digest: Tells which rows a filter or a split keeps, for states.
         data_digest: Tells its files from any others, for states.
         missing: Set if it is a mix's source whose files are gone. It then has no ranges.
+        stream: Set if it is counted as it is read. The other attributes then describe a sample.
     """
 
     metadata: FileMetadata
@@ -63,6 +70,7 @@ class SourceRanges:
     joined: tuple[FileMetadata, ...] = ()
     data_digest: str = ""
     missing: SpecError | None = None
+    stream: "Streamed | None" = None
 
     @cached_property
     def table(self) -> RangeTable:
@@ -91,10 +99,73 @@ class SourceRanges:
 
     @property
     def path_lists(self) -> list[list[str]]:
-        return list(map(_paths, self.all_metadata))
+        return [self.stream.paths] if self.stream else list(map(_paths, self.all_metadata))
 
     def ranges(self, places: Integers | slice) -> list[RowRange]:
         return self.table.ranges(places)
+
+
+class Streamed(Protocol):
+    """See `streamed.py`."""
+
+    estimate: Estimate
+
+    @property
+    def paths(self) -> list[str]: ...
+
+    def find(self, settings: Settings, lane: int, position: int, known: Cursor) -> Pending: ...
+
+
+@dataclass(eq=False)
+class SegmentRanges:
+    """The counted ranges of a segment of a streamed source. It `keeps` what holds its entries.
+
+    Its blocks are numbered from `first_block`, after those of the sources' own ranges.
+    """
+
+    ranges: SourceRanges
+    keeps: tuple[Context, object, object]
+    first_block: int = 0
+
+    @property
+    def blocks(self) -> range:
+        return range(self.first_block, self.first_block + len(self.ranges.manifest))
+
+
+class Living:
+    """The stored steps and the segments that are still in use, in the order of their making."""
+
+    def __init__(self) -> None:
+        self._steps: list[weakref.ref[StoredStep[Any, Any]]] = []
+        self._segments: list[weakref.ref[SegmentRanges]] = []
+        self._next_block = 0
+
+    def add_step(self, step: StoredStep[Any, Any]) -> None:
+        self._steps = [*(each for each in self._steps if each()), weakref.ref(step)]
+
+    def add_segment(self, segment: SegmentRanges) -> None:
+        """Number its blocks. Numbers go round, and so come back only long after their last use."""
+        count, taken = len(segment.ranges.manifest), [each.blocks for each in self._living()]
+        for start in (self._next_block, *sorted(each.stop for each in taken), 0):
+            is_free = all(each.stop <= start or start + count <= each.start for each in taken)
+            if is_free and start + count <= STREAMED_BLOCKS:
+                segment.first_block, self._next_block = start, start + count
+                self._segments = [*(ref for ref in self._segments if ref()), weakref.ref(segment)]
+                return
+        raise SpecError(
+            f"The stream needs over {STREAMED_BLOCKS:,} row ranges at once; raise shuffle_window"
+        )
+
+    def row_range(self, block: int) -> RowRange:
+        (segment,) = (each for each in self._living() if block in each.blocks)
+        return segment.ranges.ranges(np.array([block - segment.first_block]))[0]
+
+    def restore(self) -> None:
+        for step in filter(None, [each() for each in self._steps]):
+            step.restore()
+
+    def _living(self) -> list[SegmentRanges]:
+        return [segment for each in self._segments if (segment := each()) is not None]
 
 
 class Origin(NamedTuple):
@@ -124,6 +195,8 @@ class Dataset:
     store: Store
     #: The steps whose rows lie in the store.
     steps: list[StoredStep[Any, Any]]
+    #: Those too, and the steps and segments of streamed sources.
+    living: Living
     origin: Origin
     #: Whether it is cut for the order of releases up to 0.2, in which their states go on.
     is_released: bool
@@ -137,6 +210,14 @@ class Dataset:
     def data_digest(self) -> str:
         return self.data_digests[len(self.sources)]
 
+    @cached_property
+    def is_streamed(self) -> bool:
+        return any(source.stream for source in self.sources)
+
+    @property
+    def blocks(self) -> int:
+        return self.first_blocks[-1] + (STREAMED_BLOCKS if self.is_streamed else 0)
+
     def first(self, count: int) -> "Dataset":
         """What it would be without the sources of later stages."""
         return replace(self, sources=self.sources[:count])
@@ -149,10 +230,15 @@ class Dataset:
     def restore(self) -> None:
         """Make again the rows that the store has lost."""
         self.store.renew(now=True)
-        for step in self.steps:
-            step.restore()
+        background = self.origin.context.background
+        if self.is_streamed and background is not None:
+            background.submit(self.living.restore).result()  # Its thread uses the same steps.
+        else:
+            self.living.restore()
 
     def row_range(self, block: int) -> RowRange:
+        if block >= self.first_blocks[-1]:
+            return self.living.row_range(block - self.first_blocks[-1])
         source = bisect.bisect(self.first_blocks, block) - 1
         return self.sources[source].ranges(np.array([block - self.first_blocks[source]]))[0]
 

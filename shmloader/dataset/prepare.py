@@ -64,7 +64,7 @@ def capture_prepares(prepares: list[Any]) -> list[CapturedPrepare | None]:
     return [captured.get(id(prepare)) for prepare in prepares]
 
 
-class _Planned(NamedTuple):
+class Planned(NamedTuple):
     """An input, the number of the listed file that it comes from, and its estimated bytes."""
 
     input: PrepareInput
@@ -75,6 +75,8 @@ class _Planned(NamedTuple):
 class PrepareStep(StoredStep[PrepareInput, Prepared]):
     """`convert` is the step before it, which has made nothing if the files are read in place.
 
+    If it `is_partial`, other steps prepare the rest of what that converted.
+
     Attributes:
         reads_json: Whether the function gets nested JSON that release 0.2.0 would have changed.
     """
@@ -84,9 +86,16 @@ class PrepareStep(StoredStep[PrepareInput, Prepared]):
     response_type = Prepared | InputLost
     request: PrepareRows
 
-    def __init__(self, context: Context, captured: CapturedPrepare, convert: ConvertStep) -> None:
+    def __init__(
+        self,
+        context: Context,
+        captured: CapturedPrepare,
+        convert: ConvertStep,
+        *,
+        is_partial: bool = False,
+    ) -> None:
         super().__init__(context)
-        self._captured, self._convert = captured, convert
+        self._captured, self._convert, self._is_partial = captured, convert, is_partial
         self.reads_json = False
 
     def label(self, input: PrepareInput) -> str:
@@ -101,10 +110,10 @@ class PrepareStep(StoredStep[PrepareInput, Prepared]):
 
     def apply(self, metadata: FileMetadata) -> FileMetadata:
         """If the files have the rule of a split, only the rows that it keeps are prepared."""
-        prepared = self._prepare(metadata)
+        prepared = self.make(metadata, self.plan(metadata))
         if not prepared.group_rows.any() and metadata.files[0].subset:
             # An empty part has no batches, but still the columns that prepare makes of other rows.
-            prepared = self._prepare(_with_subset(metadata, None), limit=1)
+            prepared = self.make(metadata, self.plan(_with_subset(metadata, None))[:1])
             prepared = _with_subset(prepared, NO_ROWS)
         elif not prepared.group_rows.any() and metadata.drops_rows:
             raise SpecError(
@@ -126,7 +135,8 @@ class PrepareStep(StoredStep[PrepareInput, Prepared]):
 
     def restore(self) -> None:
         super().restore()
-        self._convert.discard()
+        if not self._is_partial:
+            self._convert.discard()
 
     def _run_converting(self, inputs: list[PrepareInput]) -> list[Any]:
         # Another rank may have prepared them meanwhile, so each attempt starts by asking.
@@ -143,14 +153,17 @@ class PrepareStep(StoredStep[PrepareInput, Prepared]):
 
         return with_repair(attempt, lambda: self._convert.remake(lost))
 
-    def _prepare(self, metadata: FileMetadata, limit: int | None = None) -> FileMetadata:
-        """`limit` is the most inputs to run."""
-        context, captured, label = self.context, self._captured, metadata.label
+    def plan(self, metadata: FileMetadata, *, is_checked: bool = False) -> list[Planned]:
+        """Cut the files into inputs.
+
+        If it `is_checked` that other files have the columns, these need only have one of them.
+        """
+        context, captured = self.context, self._captured
         descriptions = self._convert.reading_schemas(
             metadata, lambda: describe(context.workers, metadata, context.storage)
         )
-        columns = _columns_in_keys(metadata, descriptions, captured.columns)
-        planned = list(_plan(metadata, descriptions, captured.key, columns))[:limit]
+        columns = _columns_in_keys(metadata, descriptions, captured.columns, is_checked)
+        planned = list(_plan(metadata, descriptions, captured.key, columns))
         if captured.columns is None:
             columns = _without_missing_fields(metadata, descriptions, columns)
         self.reads_json = any(_reads_json(footer, columns) for footer in metadata.footers)
@@ -161,7 +174,13 @@ class PrepareStep(StoredStep[PrepareInput, Prepared]):
             captured.code_name,
             columns,
             captured.is_traced,
+            seeks=self._is_partial,
         )
+        return planned
+
+    def make(self, metadata: FileMetadata, planned: list[Planned]) -> FileMetadata:
+        """Run some or all of the inputs that `plan` gave for these files."""
+        context, label = self.context, metadata.label
         self.made, file_numbers, left_out = [], [], metadata.left_out.copy()
         responses = self._run_held(planned, label)
         for (input, file_number, _), response in zip(planned, responses, strict=True):
@@ -177,7 +196,7 @@ class PrepareStep(StoredStep[PrepareInput, Prepared]):
                     f'{response.message}. Replace the file, or set on_error="mask".',
                     code="corrupt_file",
                 )
-        if not self.made and (planned or not metadata.group_rows.any()):
+        if not self._is_partial and not self.made and (planned or not metadata.group_rows.any()):
             raise SpecError(f"{label} has no rows to prepare; check that it is the right source")
         return FileMetadata(
             label,
@@ -189,7 +208,7 @@ class PrepareStep(StoredStep[PrepareInput, Prepared]):
             pins=metadata.pins,
         )
 
-    def _run_held(self, planned: list[_Planned], label: str) -> list[Prepared | requests.Corrupt]:
+    def _run_held(self, planned: list[Planned], label: str) -> list[Prepared | requests.Corrupt]:
         """Hold the entries against eviction while they are made, as far as their keys are known."""
         store, inputs = self.context.store, [each.input for each in planned]
         input_keys = [input.key for input in inputs]
@@ -245,12 +264,16 @@ def _with_subset(metadata: FileMetadata, rule: SubsetRule | None) -> FileMetadat
 
 
 def _columns_in_keys(
-    metadata: FileMetadata, descriptions: list[requests.Description], named: list[str] | None
+    metadata: FileMetadata,
+    descriptions: list[requests.Description],
+    named: list[str] | None,
+    is_checked: bool,
 ) -> list[str] | None:
     """The columns that the function gets, as keys spell them. None stands for a file's own."""
     stored = (name for each in descriptions for name in each.names)
     known = list(dict.fromkeys([*stored, *metadata.partitions]))
-    for name in named or ():
+    may_lack = is_checked and not set(named or ()).isdisjoint(known)
+    for name in () if may_lack else named or ():
         if name not in (*known, FILE, ROW):
             raise SpecError(
                 f"Column {quoted(name)} is not in {metadata.label}; {suggest(name, known)}",
@@ -277,7 +300,7 @@ def _plan(
     descriptions: list[requests.Description],
     function_key: Any,
     columns: list[str] | None,
-) -> Iterator[_Planned]:
+) -> Iterator[Planned]:
     all_sizes = np.zeros_like(metadata.group_rows)
     for (_, groups, measures), description in zip(metadata.variants, descriptions, strict=True):
         if len(groups):
@@ -310,7 +333,7 @@ def _plan(
                 ]
                 key = key_of("prepared", function_key, columns, identity, spans, *split)
                 size = sum(sizes[group] * (b - a) // footer.rows[group] for group, a, b in spans)
-                yield _Planned(PrepareInput(key, ranges), file_number, int(size * share))
+                yield Planned(PrepareInput(key, ranges), file_number, int(size * share))
 
 
 def _identity(file: File, footer: requests.Footer, columns: list[str] | None) -> tuple[Any, ...]:

@@ -45,6 +45,7 @@ _SIDECAR_FOLDERS = ("meta", "metadata")
 #: of those with very few rows, and of all if more than two are alike: copying makes pairs.
 _SMALL_BYTES = 64 << 10
 _FEW_ROWS = 8
+_MOST_COMPARED = 4
 #: An extension's field name, if any, and its file type: `seg.png`, `png`, `t1.nii.gz`.
 _FIELD_AND_TYPE = re.compile(r"(?:(.*?)\.)??([^.]*(?:\.(?:gz|zst|bz2|xz|lz4))?)", re.DOTALL)
 _WORD = re.compile(r"[^\W\d][\w-]*")
@@ -310,13 +311,29 @@ def refuse_copies(
     is_chance = any(len(alike) > 2 for alike in small)
     for alike in large + ([] if is_chance else small):
         equal = alike if alike[0].entry else _with_equal_samples(workers, alike, storage)
-        if not named.issuperset(file.path for file in equal):
-            paths = [shown(os.fsdecode(file.path)) for file in equal]
-            more = f" (and {len(paths) - 2:,} more)" if len(paths) > 2 else ""
-            raise DataError(
-                f"{paths[0]} and {paths[1]}{more} are equal, so their rows would be read twice; "
-                "remove one. To repeat rows on purpose, list the files by name"
-            )
+        _refuse_unless_named(equal, named)
+
+
+def refuse_equal_files(workers: Workers, listing: requests.Listing, storage: bytes) -> None:
+    """For files that are not yet converted. Many of one size are taken to be written so."""
+    named = {listing.files[place].path for place in listing.named}
+    by_size: dict[tuple[object, ...], list[File]] = {}
+    for file in listing.files:
+        if file.size >= _SMALL_BYTES:
+            by_size.setdefault((file.size, file.partition), []).append(file)
+    for alike in by_size.values():
+        if 1 < len(alike) <= _MOST_COMPARED and not named.issuperset(file.path for file in alike):
+            _refuse_unless_named(_with_equal_samples(workers, alike, storage), named)
+
+
+def _refuse_unless_named(equal: list[File], named: set[bytes]) -> None:
+    if not named.issuperset(file.path for file in equal):
+        paths = [shown(os.fsdecode(file.path)) for file in equal]
+        more = f" (and {len(paths) - 2:,} more)" if len(paths) > 2 else ""
+        raise DataError(
+            f"{paths[0]} and {paths[1]}{more} are equal, so their rows would be read twice; "
+            "remove one. To repeat rows on purpose, list the files by name"
+        )
 
 
 def _alike(

@@ -20,9 +20,9 @@ from shmloader.protocol.tables import TableMetadata
 from shmloader.spec import GROUP, Source, Spec, Subset, named_columns, read_sources
 from shmloader.text import quoted, redact
 
-from .columns import describe, resolve
+from .columns import Columns, OtherTables, describe, pickled_filter, resolve
 from .source import FileMetadata
-from .step import Context
+from .step import Context, Step
 
 #: The values of `by` that go by where a row lies, and not by what it holds.
 POSITIONAL = (None, FILE, GROUP, ROW)
@@ -101,7 +101,30 @@ class SplitStep:
         return {name for each in descriptions for name in each.names}
 
 
-def check_rows_stay_put(spec: Spec, source: Source, metadata: FileMetadata) -> None:
+def select_rows(
+    context: Context,
+    source: Source,
+    listing: requests.Listing,
+    files: FileMetadata,
+    columns: Columns,
+    precedes_prepare: bool,
+) -> tuple[FileMetadata, OtherTables]:
+    """Match the files' columns, and apply the source's filter, and before `prepare` the split."""
+    files, other_tables = columns.matched(files, listing)
+    _check_rows_stay_put(context.spec, source, files)
+    subset, steps = context.spec.subset, list[Step[FileMetadata]]()
+    if filter := pickled_filter(source):
+        steps.append(FilterStep(context, filter))
+    if precedes_prepare and subset is not None and not subset.legacy:
+        steps.append(SplitStep(context, subset, listing.folders, precedes_prepare=True))
+    for step in steps:
+        files = step.apply(files)
+    if precedes_prepare:
+        other_tables.check()
+    return files, other_tables
+
+
+def _check_rows_stay_put(spec: Spec, source: Source, metadata: FileMetadata) -> None:
     """Raise if the split goes by numbers that change as a table is kept up, or a folder grows."""
     if (subset := spec.subset) is None:
         return

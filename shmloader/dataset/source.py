@@ -7,6 +7,7 @@ worker opens any range of those files through their `Shard`.
 """
 
 import contextlib
+import dataclasses
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -48,6 +49,14 @@ class FileMetadata:
     pins: tuple[str, ...] = ()
     #: Of tar archives: each set of extensions that a sample has.
     members: frozenset[tuple[str, ...]] = frozenset()
+
+    def only(self, indexes: list[int]) -> "FileMetadata":
+        files, footers = [self.files[n] for n in indexes], [self.footers[n] for n in indexes]
+        return dataclasses.replace(self, files=files, footers=footers)
+
+    @cached_property
+    def schemas(self) -> dict[File, bytes]:
+        return {file: each.schema for file, each in zip(self.files, self.footers, strict=True)}
 
     @cached_property
     def drops_rows(self) -> bool:
@@ -200,15 +209,6 @@ def list_source(
     return listings[0]
 
 
-def _only(listing: requests.Listing, places: list[int]) -> requests.Listing:
-    named = set(listing.named)
-    return replace(
-        listing,
-        files=[listing.files[place] for place in places],
-        named=[new for new, place in enumerate(places) if place in named],
-    )
-
-
 def _with_options(
     source: Source,
     format: str | None,
@@ -243,7 +243,7 @@ def metadata(
         return convert(label, source.format, listing, [])
     responses = read_footers(workers, listing.files, storage)
     format, places = row_files(label, source.format, listing, responses)
-    listing, responses = _only(listing, places), [responses[place] for place in places]
+    listing, responses = listing.only(places), [responses[place] for place in places]
     if source.options:
         listing, responses = _with_options(source, format, listing, responses)
     if format is not None:

@@ -9,6 +9,7 @@ a rule on each file, which the next step applies as it reads. Converting before 
 rows only until they are prepared.
 """
 
+import dataclasses
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -32,6 +33,13 @@ _Input = TypeVar("_Input")
 _Response = TypeVar("_Response")
 
 
+class Background(Workers, Protocol):
+    """Workers that can also be asked by actions that run beside the trainer, one at a time."""
+
+    def submit(self, action: Callable[[], Any]) -> Any:
+        """Gives an object with the methods of `order.streamed.Pending`."""
+
+
 @dataclass(frozen=True)
 class Context:
     """What every step works with. `storage` is the pickled `storage_options`."""
@@ -41,6 +49,16 @@ class Context:
     store: Store
     storage: bytes
     skips_bad_files: bool
+    #: Without it, no source is streamed.
+    background: Background | None = None
+
+    def with_own_holds(self) -> "Context":
+        """What is held through it may be evicted again once it has been collected."""
+        assert self.background is not None
+        store = self.store.scoped()
+        return dataclasses.replace(
+            self, workers=CachingWorkers(self.background, store), store=store
+        )
 
 
 class Step(Protocol[_Rows]):

@@ -107,6 +107,10 @@ class BatchSampler(abc.ABC):
     def position(self, index: int) -> tuple[int, int]:
         """An epoch and a row in it, which key the random choices for batch `index`'s rows."""
 
+    def is_ready(self, index: int, lane: int, rows: int) -> bool:
+        """Whether `slices` would answer without waiting. If not, the counting has begun."""
+        return True
+
     def epoch_rows(self) -> int:
         """The real rows of the first epoch, over all ranks."""
         return sum(self.rows_drawn(self.steps))
@@ -236,6 +240,14 @@ class Endless(BatchSampler):
             self.sources[n].slices(lane, starts[n] * self.row_items, stops[n] * self.row_items)
             for n in self.stages.mixture(index).sources
         ]
+
+    def is_ready(self, index: int, lane: int, rows: int) -> bool:
+        starts, stops = (self.stages.drawn(lane, index, more) for more in (0, rows))
+        each = [
+            self.sources[n].is_ready(lane, starts[n] * self.row_items, stops[n] * self.row_items)
+            for n in self.stages.mixture(index).sources
+        ]
+        return all(each)
 
     def upcoming(self, index: int, lane: int, items: Sequence[int]) -> list[WindowId]:
         starts = [rows * self.row_items for rows in self.stages.drawn(lane, index)]

@@ -44,11 +44,14 @@ class Manifest:
         """The index of each row group's first range."""
         return np.flatnonzero(np.diff(self.group, prepend=-1))
 
+    def only(self, indexes: Integers) -> "Manifest":
+        return Manifest(*(getattr(self, field.name)[indexes] for field in fields(self)))
+
     def counted(self, rows: Integers, items: Integers) -> "Manifest":
         """The manifest after a filter or packing, without the ranges that are left empty."""
         size = np.maximum(-(-self.size * rows // self.rows), 1)
         whole = Manifest(self.group, self.start, self.stop, rows, items, size)
-        return Manifest(*(getattr(whole, field.name)[items > 0] for field in fields(whole)))
+        return whole.only(np.flatnonzero(items > 0))
 
 
 def cut_groups(rows: Integers, size: Integers, limit_bytes: int | Integers) -> Manifest:

@@ -134,6 +134,7 @@ class Sampler(abc.ABC):
     items: The positions of one pass, in all lanes.
     needs_all_blocks: Whether any batch may draw on any row range, however large the source is.
     is_balanced: Whether groups of its rows take turns.
+    is_counted: Whether `items` is exact.
     table: Set if workers compute its rows by this, and need only the `ranges` of its windows.
     """
 
@@ -141,6 +142,7 @@ class Sampler(abc.ABC):
     items: int
     needs_all_blocks = False
     is_balanced = False
+    is_counted = True
     table: RowTable | None = None
 
     @abc.abstractmethod
@@ -153,6 +155,10 @@ class Sampler(abc.ABC):
     def upcoming(self, lane: int, start: int, stop: int, first_pass: int = 0) -> list[WindowId]:
         """The windows to decode ahead of these positions, soonest first."""
         return [each.window for each in self.slices(lane, start, stop, first_pass)]
+
+    def is_ready(self, lane: int, start: int, stop: int) -> bool:
+        """Whether `slices` would answer without waiting for counts."""
+        return True
 
     def fingerprint(self) -> list[bytes]:
         """What decides the order besides the files and the settings. States hold its digest."""

@@ -268,7 +268,7 @@ def window_count(
     # As many equal ranges would mix as well: those far shorter than the rest count for little.
     values, counts = (array.tolist() for array in np.unique(sizes, return_counts=True))
     ranges = total**2 // sum(n * size**2 for size, n in zip(values, counts, strict=True))
-    places = _lane_places(lanes) * lanes
+    places = lane_places(lanes) * lanes
     return max(1, min(ranges // places, -(-total * _PLACES // (places * max(least_bytes, 1)))))
 
 
@@ -280,7 +280,7 @@ def lanes_of(sizes: Integers, lanes: int, key: Words) -> Integers:
     starts, sizes = starts_of(sizes), np.maximum(sizes, 1)
     total, parts = (
         max(int(starts[-1]), 1),
-        lanes * max(1, min(_lane_places(lanes), len(sizes) // lanes)),
+        lanes * max(1, min(lane_places(lanes), len(sizes) // lanes)),
     )
     chances = derive(derive(key, np.array([0])), np.arange(len(sizes) + 1)) >> 1
     shift, points = int(chances[-1]) % total, starts[:-1] + chances[:-1].view(np.int64) % sizes
@@ -304,7 +304,7 @@ def spread(count: int, windows: int, key: Words, run: int = 1) -> Integers:
     return found
 
 
-def _lane_places(lanes: int) -> int:
+def lane_places(lanes: int) -> int:
     return max(_LANE_PLACES, -(-_PLACES // lanes))
 
 

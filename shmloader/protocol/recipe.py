@@ -98,6 +98,8 @@ class File(Record, frozen=True):
     renames: Renames = ()
     #: Whether its rows were converted from JSON, or prepared from such rows.
     is_json: bool = False
+    #: For a type that the first rows of a streamed source, and so the recipe, did not show.
+    casts: tuple["Cast", ...] = ()
     read_as: ReadAs | None = None
 
     @property

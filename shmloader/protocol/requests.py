@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
+from msgspec.structs import replace
+
 from shmloader.names import Number
 from shmloader.spec import Pack
 
 from .messages import Message, Record
 from .recipe import FieldPath, File, Given, GroupRule, Recipe, SubsetRule
-from .steps import Convert, Likelihood
+from .steps import Convert, Likelihood, ShareNotes
 from .storing import Keep, PrepareRows, Recall
 
 # MERGED:
@@ -72,6 +74,12 @@ class Listing(Record, frozen=True):
     classes: tuple[tuple[str, ...], ...] = ()
     unlisted: str = ""
     labels: tuple[int | None, ...] = ()
+
+    def only(self, indexes: list[int]) -> "Listing":
+        """With only these of its files, which are not loose ones."""
+        named = set(self.named)
+        kept = [new for new, index in enumerate(indexes) if index in named]
+        return replace(self, files=[self.files[index] for index in indexes], named=kept)
 
 
 class ReadFooters(Message, frozen=True):
@@ -344,6 +352,7 @@ Request: TypeAlias = (
     | Keep
     | PrepareRows
     | Convert
+    | ShareNotes
 )
 
 

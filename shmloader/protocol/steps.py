@@ -137,3 +137,16 @@ class Converted(Message, frozen=True):
     @property
     def size(self) -> int:
         return sum(shard.size for shard in self.shards)
+
+
+class ShareNotes(Message, frozen=True):
+    """Each item is a `Note`; its response is what the store then has under its key, or None."""
+
+    store: StoreSettings
+
+
+class Note(Record, frozen=True):
+    """A few bytes, which are stored unless the key has an entry. None only looks."""
+
+    key: bytes
+    content: bytes | None

@@ -59,6 +59,8 @@ class PrepareRows(Message, frozen=True):
     code_name: str
     columns: list[str] | None
     is_traced: bool
+    #: As in a `Recipe`, for inputs that come in no order.
+    seeks: bool = False
     waits: bool = False
 
 

@@ -239,6 +239,8 @@ class RangeReader:
                 counted = slice(None) if has_a_say else kept
                 if len(rows := numbers[counted][numbers_of(columns[key])[counted] > 0]):
                     raise _date_overflow_error(row_range, name, rows[0])
+        if casts := row_range.file.casts:
+            chunk = chunk._replace(columns=LaterCasts(casts)(chunk.columns, where(row_range)))
         if self._casts is not None:
             return chunk._replace(columns=self._casts(chunk.columns, where(row_range)))
         return chunk
@@ -276,8 +278,9 @@ class RangeReader:
         )
         paths = self._paths_of(row_range)
         targets = self._targets
-        if paths is not self._paths:
-            tested = {path[0] for path in self._own_paths(row_range)}
+        if paths is not self._paths or row_range.file.casts:
+            cast = (each.path for each in row_range.file.casts)
+            tested = {path[0] for path in (*self._own_paths(row_range), *cast)}
             targets = {name: target for name, target in targets.items() if name not in tested}
         request = self._request(row_range, _with_names(paths, row_range))
         try:

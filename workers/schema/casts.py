@@ -238,7 +238,7 @@ class LaterCasts:
             except (pa.ArrowException, ValueError) as error:
                 raise DataError(
                     f"{place}, column {quoted('.'.join(path))} is {printable(str(kind))}, and has "
-                    f"a value that {printable(str(target))}, its type in the mix's first stage, "
+                    f"a value that {printable(str(target))}, its type in the stream's first rows, "
                     f"would change ({printable(str(error))}); convert this source with "
                     "Source(..., prepare=...), or ask for a wider Column(..., dtype=...)",
                     code="lossy_cast",

@@ -157,7 +157,10 @@ class _Preparer:
         paths = [(*path, AS_JSON) if path in member.changed else path for path in paths]
         if self._reader is None or self._reader[0] != paths:
             self.close()
-            self._reader = paths, RangeReader(Recipe((), storage=storage), paths)
+            self._reader = (
+                paths,
+                RangeReader(Recipe((), storage=storage, seeks=self.request.seeks), paths),
+            )
         parts: list[list[Any]] = [[] for _ in paths]
         for row_range in ranges:
             for chunk in self._reader[1].chunks(row_range):

@@ -105,6 +105,14 @@ def _recall(request: storing.Recall, items: list[storing.Named]) -> list[Any]:
     return [storing.Busy() if each is None else storing.Recalled(each) for each in responses]
 
 
+def _share_note(request: steps.ShareNotes, note: steps.Note) -> bytes | None:
+    cache, content = Cache(request.store), note.content
+    found: bytes | None = cache.get(note.key)
+    if found is None and content is not None:
+        cache.put(note.key, Made(content))
+    return found or content
+
+
 HANDLERS: dict[type, Handler] = {
     requests.LookUp: Handler(bytes, lambda r, urls: look_up_files(urls, r.storage), "read"),
     requests.ListFiles: Handler(list[bytes], _each(listing_of), "read"),
@@ -118,6 +126,7 @@ HANDLERS: dict[type, Handler] = {
     requests.Probe: Handler(RowRange, _probe, "decode"),
     requests.Digest: Handler(list[RowRange], _each(lambda _, ranges: digest_rows(ranges))),
     storing.Recall: Handler(storing.Named, _recall),
+    steps.ShareNotes: Handler(steps.Note, _each(_share_note)),
     storing.Keep: Handler(RowRange, keep),
     requests.Bounds: Handler(RowRange, _each(bounds_of), "read"),
     requests.Screen: Handler(RowRange, _each(lambda r, one: suspicions(r.recipe, one)), "read"),

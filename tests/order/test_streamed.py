@@ -1,0 +1,58 @@
+"""How a pass of a streamed source is laid out on its input."""
+
+import numpy as np
+import pytest
+
+from shmloader.order.sampler import Settings
+from shmloader.order.streamed import Cursor, sections_of, segments_of
+
+MIB = 1 << 20
+
+
+def settings(lanes):
+    return Settings(lanes, lanes, shuffle=True, seed=3, steps_per_epoch=1)
+
+
+def sizes_of(kind, count):
+    rng = np.random.default_rng(count)
+    spread = {"equal": 0, "alike": 0.2, "wild": 2}[kind]
+    return (100 * MIB * rng.lognormal(0, spread, count)).astype(np.int64)
+
+
+@pytest.mark.parametrize("kind", ["equal", "alike", "wild"])
+@pytest.mark.parametrize(("count", "lanes"), [(1, 4), (12, 8), (16, 8), (1000, 6), (3000, 1)])
+def test_teams_get_each_file_once_and_about_equal_shares(kind, count, lanes):
+    sizes = sizes_of(kind, count)
+    dealt = [sections_of(sizes, settings(lanes), 0, 5, lane, 1) for lane in range(lanes)]
+    teams = {each.team: np.concatenate(each.lists) for each in dealt}
+    assert sorted(np.concatenate(list(teams.values()))) == list(range(count))
+    assert len({(each.team, each.member) for each in dealt}) == lanes == len(teams) * dealt[0].lanes
+    for files in teams.values():
+        assert sizes[files].sum() * len(teams) == pytest.approx(sizes.sum(), rel=0.15)
+    if kind != "wild" and count >= 1000:
+        assert dealt[0].lanes == 1
+
+
+def test_a_section_and_its_segments_come_from_all_over_the_source():
+    files = sections_of(sizes_of("alike", 100_000), settings(1024), 0, 0, 777, 1)
+    assert files.lanes == 1
+    for section in files.lists:
+        assert 32 <= len(section) <= 80
+        assert len(set(section * 8 // 100_000)) == 8
+    inputs = segments_of(np.full(4000, MIB), settings(1024), 0, Cursor(), files)
+    assert sorted(np.concatenate(inputs.lists)) == list(range(4000))
+    for segment in inputs.lists:
+        assert len(set(segment // 100)) == len(segment) == 40
+
+
+def test_the_layout_is_a_stored_format():
+    files = sections_of(sizes_of("equal", 400), settings(4), 1, 2, 3, 1)
+    inputs = segments_of(np.full(200, MIB), settings(4), 1, Cursor(9, 9, 2, 1), files)
+    assert [each[:4].tolist() for each in files.lists] == [[4, 12, 21, 29], [0, 11, 19, 25]]
+    assert [each[:3].tolist() for each in inputs.lists] == [
+        [4, 9, 13],
+        [1, 6, 12],
+        [0, 7, 10],
+        [3, 8, 14],
+        [2, 5, 11],
+    ]
