@@ -12,7 +12,6 @@ from contextvars import ContextVar
 
 log = logging.getLogger("shmloader")
 
-
 _LINE = "{desc}: {n:,} of {total:,} ({percentage:.0f}%) in {elapsed}, {remaining} left"
 _LINE_SECONDS = 10.0
 

@@ -15,18 +15,18 @@ from shmloader import checks
 from shmloader.client.client import Client
 from shmloader.client.outputs import Batch
 from shmloader.errors import SpecError, StateError
-from shmloader.integrations import hf_arguments, hf_inputs
-from shmloader.integrations.hf_arguments import replaced
+from shmloader.integrations import hf_inputs, hf_trainer
 from shmloader.integrations.hf_inputs import ModelTraits
-from shmloader.integrations.hf_steps import (
+from shmloader.integrations.hf_trainer import (
     Evaluation,
     Feed,
     Step,
     check_file_order,
     check_has_rows,
     pads_left,
+    replaced,
 )
-from shmloader.integrations.masks import without_masked_rows
+from shmloader.integrations.loader import without_masked_rows
 from shmloader.names import FILE, POSITIONS, ROW, SEGMENT_IDS, SOURCE
 from shmloader.spec import Spec
 from shmloader.torch import DataLoader
@@ -112,13 +112,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if "train_dataset" not in options:
             loader = next((each for each in given if isinstance(each, DataLoader)), None)
         self._placeholder, self._hidden_options = None, contextlib.ExitStack()
-        if isinstance(loader, DataLoader) and (kind := hf_arguments.trl_trainer_name(self)):
+        if isinstance(loader, DataLoader) and (kind := hf_trainer.trl_trainer_name(self)):
             everything = (*given, *options.values())
             args = next(
                 (x for x in everything if isinstance(x, transformers.TrainingArguments)), None
             )
-            hf_arguments.check_trl_arguments(kind, args, loader.spec, is_training=True)
-            self._placeholder = hf_arguments.placeholder(_first_row(loader))
+            hf_trainer.check_trl_arguments(kind, args, loader.spec, is_training=True)
+            self._placeholder = hf_trainer.placeholder(_first_row(loader))
             if "train_dataset" in options:
                 options["train_dataset"] = self._placeholder
             else:
@@ -142,7 +142,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return super().get_train_dataloader()
         prepared = self._prepared(loader)
         self._training_feed = Feed(self, loader._lazy, is_training=True)
-        hf_arguments.check_training(self.args, loader.spec, _data_ranks(loader))
+        hf_trainer.check_training(self.args, loader.spec, _data_ranks(loader))
         held_out = self.eval_dataset
         for dataset in held_out.values() if isinstance(held_out, dict) else [held_out]:
             if isinstance(dataset, DataLoader):  # A refusal must not wait for the first evaluation.
@@ -150,7 +150,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 if self.args.eval_strategy != "no":
                     check_has_rows(dataset._lazy)
                 name = "per_device_eval_batch_size"
-                hf_arguments.check_batch_size(self.args, name, dataset.spec, _data_ranks(loader))
+                hf_trainer.check_batch_size(self.args, name, dataset.spec, _data_ranks(loader))
         return prepared
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -175,7 +175,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return _rows_in_a_batch(loader) * int(args.gradient_accumulation_steps)
 
     def _prepared(self, loader: DataLoader) -> Any:
-        if added := hf_arguments.client_options(self.args, loader._lazy.options):
+        if added := hf_trainer.client_options(self.args, loader._lazy.options):
             loader.close()
             loader._lazy.options.update(added)
         return self.accelerator.prepare_data_loader(loader)
@@ -230,12 +230,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             backward(loss * step.weight, **options)
 
         with contextlib.ExitStack() as stack:
-            stack.enter_context(hf_arguments.gathering(self.accelerator, step.rows_by_process))
+            stack.enter_context(hf_trainer.gathering(self.accelerator, step.rows_by_process))
             stack.enter_context(replaced(self.accelerator, backward=weighted_backward))
             if not step.weight:
-                stack.enter_context(
-                    hf_arguments.learning_nothing(self.model, has_rows=step.rows > 0)
-                )
+                stack.enter_context(hf_trainer.learning_nothing(self.model, has_rows=step.rows > 0))
             loss = super().training_step(model, inputs, *rest, **named)
         return loss * step.weight if step.weight else torch.zeros_like(loss)
 
@@ -245,19 +243,19 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return
         if step.is_token is not None:
             inputs = inputs | {"attention_mask": step.is_token}
-        with hf_arguments.gathering(self.accelerator, step.rows_by_process):
+        with hf_trainer.gathering(self.accelerator, step.rows_by_process):
             super()._track_num_input_tokens(inputs)
 
     def _weigh(self, feed: Feed, steps: list[Step], items: Any) -> None:
         """Sets each step's weight, so that the ranks learn what one process would from all rows."""
-        counts = hf_arguments.table_of(
+        counts = hf_trainer.table_of(
             [(step.rows, step.targets) for step in steps], self.args.device
         )
         rows, targets = counts.unbind(2)  # By process, and by step.
         is_even = (rows == rows[0]).all(0)
         # Where the library would have made the same batch, each rank keeps the weight it has there.
         counted = targets if feed.is_packed else torch.where(is_even, rows, targets)
-        shares, is_counted = hf_arguments.shares(counted), (counted > 0).double()
+        shares, is_counted = hf_trainer.shares(counted), (counted > 0).double()
 
         is_summed = self.loss_is_scaled_for_ga
         if is_summed is None:
@@ -270,14 +268,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         elif self.args.average_tokens_across_devices:
             weights = is_counted
         else:
-            weights = is_counted * hf_arguments.shares(targets.sum(1, keepdim=True))
+            weights = is_counted * hf_trainer.shares(targets.sum(1, keepdim=True))
         for number, step in enumerate(steps):
             step.weight = float(weights[self.accelerator.process_index, number])
             step.rows_by_process = rows[:, number].tolist()
 
     def _divides(self, feed: Feed, step: Step, items: Any) -> bool:
         """Whether the loss is divided by `num_items_in_batch`, which BERT takes and ignores."""
-        if hf_arguments.trl_trainer_name(self):
+        if hf_trainer.trl_trainer_name(self):
             return True  # SFTTrainer does, and would log the metrics of a trial.
         if self._divides_by_count is None:
             is_plain = type(self).compute_loss is transformers.Trainer.compute_loss
@@ -289,7 +287,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                     for count in (torch.ones_like(items), torch.full_like(items, 2))
                 )
             divides = bool(whole.abs().sum() > 1.5 * half.abs().sum())
-            self._divides_by_count = bool(hf_arguments.table_of([divides], self.args.device).any())
+            self._divides_by_count = bool(hf_trainer.table_of([divides], self.args.device).any())
         return self._divides_by_count
 
     # Evaluation
@@ -310,7 +308,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 loader = stack.enter_context(self._prepared(_twin(loader)))
             loader._lazy.for_ranks().reset(0, 0)
             name = "per_device_eval_batch_size"
-            hf_arguments.check_batch_size(self.args, name, loader.spec, _data_ranks(loader))
+            hf_trainer.check_batch_size(self.args, name, loader.spec, _data_ranks(loader))
             check_has_rows(loader._lazy)
             predicts = named.get("description") == "Prediction"
             evaluation = Evaluation(self, loader._lazy, keeps_order=predicts)

@@ -17,8 +17,8 @@ from shmloader.protocol import messages
 from shmloader.protocol.batches import JobConfig
 from shmloader.protocol.recipe import Recipe
 from shmloader.system import process
-from shmloader.system.channel import Channel, ProtocolError
 from shmloader.system.memory import Mapping
+from shmloader.system.sockets import Channel, ProtocolError
 
 from . import monitor
 from .native.kernels import Bytes

@@ -17,7 +17,7 @@ from shmloader.spec.files import is_spec_file
 from shmloader.system import limits
 from shmloader.text import counted, size_text
 
-from .output import warn_unless_compiled
+from .main import warn_unless_compiled
 
 _DEFAULT_BATCH_SIZE = 256
 _SAMPLE_SECONDS = 1.0

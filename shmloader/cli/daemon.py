@@ -20,7 +20,7 @@ from shmloader.system.limits import check_ulimits, pool_settings
 from shmloader.system.sockets import ENVIRONMENT, default_address, listening
 from shmloader.text import counted, shown, size_text
 
-from .output import table
+from .main import table
 
 _TIMEOUT_SECONDS = 10.0
 _CLEAR_SCREEN = "\x1b[H\x1b[J"

@@ -35,7 +35,7 @@ from shmloader.spec.files import is_spec_file
 from shmloader.system import limits
 from shmloader.text import counted, printable, shown, size_text
 
-from .output import table, warn_unless_compiled
+from .main import table, warn_unless_compiled
 from .problems import (
     Problem,
     find_problems,

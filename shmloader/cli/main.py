@@ -1,9 +1,10 @@
-"""Parses the command line, and turns errors into one message and an exit status.
+"""Parses the command line, turns errors into an exit status, and prints what commands share.
 
 A command's module is imported only when it runs, so that the daemon imports no heavy library.
 """
 
 import argparse
+import importlib
 import logging
 import os
 import pkgutil
@@ -103,3 +104,31 @@ def _parser() -> argparse.ArgumentParser:
     )
     store.add_argument("--prune", metavar="SIZE", help="evict down to this size, such as 0 or 1TB")
     return parser
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Cells are escaped, since names come from files."""
+    cells = [list(header), *([printable(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join(lines)
+
+
+def warn_unless_compiled() -> None:
+    """Warns if workers lack the C code: on standard error, since it is not about the data."""
+    if reason := _why_not():
+        print(reason, file=sys.stderr)
+
+
+def _why_not() -> str:
+    slower = "so loading is slower than it could be"
+    if os.environ.get("SHMLOADER_NO_NATIVE"):
+        return f"SHMLOADER_NO_NATIVE turns the C code off, {slower}; unset it."
+    try:
+        importlib.import_module("shmloader.workers.native._native")
+    except ImportError:
+        return (
+            f"The C code is missing, {slower}; install a C compiler and Python's headers, and "
+            "then shmloader again with pip install --force-reinstall --no-cache-dir."
+        )
+    return ""

@@ -13,7 +13,7 @@ from shmloader.cache.store import Store
 from shmloader.log import log
 from shmloader.text import shown, size_text
 
-from .output import table
+from .main import table
 
 
 def run(options: argparse.Namespace) -> int:

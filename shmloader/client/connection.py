@@ -34,10 +34,9 @@ from shmloader.protocol.digests import MISMATCH, RELEASE
 from shmloader.protocol.messages import Progress
 from shmloader.protocol.requests import Tasks
 from shmloader.protocol.storing import PrepareRows
-from shmloader.system.channel import Channel, OtherRelease, ProtocolError
 from shmloader.system.limits import PoolSettings
 from shmloader.system.process import python_environment
-from shmloader.system.sockets import dial, peer
+from shmloader.system.sockets import Channel, OtherRelease, ProtocolError, dial, peer
 from shmloader.text import shown
 
 from . import launch
@@ -46,7 +45,6 @@ _TICK_SECONDS = 0.2
 _PING_AFTER_TICKS = 2
 
 _R = TypeVar("_R", bound=messages.Reply)
-
 
 _MOST_LOSSES = 5
 _START_SECONDS = 30.0

@@ -26,7 +26,7 @@ from shmloader.errors import SpecError
 from shmloader.names import POSITIONS, SEGMENT_IDS
 from shmloader.text import quoted
 
-from .masks import ragged_lists, ragged_names, row_count, size_of
+from .loader import ragged_lists, ragged_names, row_count, size_of
 
 #: The label that the library's losses leave out.
 IGNORED = -100

@@ -34,7 +34,6 @@ _MODEL_DIMENSIONS = {
     *("tensor_parallel", "context_parallel", "pipeline_parallel", "model_parallel"),
 }
 
-
 #: These fold some of those dimensions into others, so a mesh that has one says nothing of rows.
 _FOLDED_DIMENSIONS = {"dp_cp", "dp_shard_cp", "ep"}
 

@@ -47,7 +47,7 @@ class TableMetadata(Record, frozen=True):
 
 
 class TableField(Record, frozen=True):
-    """A table's column, or a field below one. `kind` is read by `workers/schema/tables.py`.
+    """A table's column, or a field below one. `kind` is read by `workers/formats/views.py`.
 
     In a file that numbers its fields it is the one with this `id`, and otherwise the one that has
     one of these `names`. If there is none, each row holds `default`, in Arrow's bytes, or null.

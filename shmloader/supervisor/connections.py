@@ -14,8 +14,7 @@ from msgspec.structs import replace
 from shmloader.errors import ServiceError
 from shmloader.protocol import messages
 from shmloader.protocol.messages import MAX_MESSAGE_BYTES
-from shmloader.system.channel import Channel, ProtocolError
-from shmloader.system.sockets import peer
+from shmloader.system.sockets import Channel, ProtocolError, peer
 from shmloader.text import printable
 
 from .core.state import ClientJoined, ClientLeft, ClientSpoke, Event

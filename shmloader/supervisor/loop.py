@@ -1,18 +1,20 @@
-"""The supervisor's one event loop: sockets, processes and segments around the scheduler.
+"""The supervisor's event loop, which runs the worker processes and the scheduler's instructions.
 
-`shmloader serve` runs a `Supervisor` itself, and an embedded one starts in `main`. `pool_status`
-reports on either.
+`shmloader serve` runs a `Supervisor` in its own process, and an embedded supervisor starts in
+`main`. `pool_status` reports on either.
 """
 
+import contextlib
 import logging
 import os
 import select
 import signal
 import socket
+import subprocess
 import sys
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -21,25 +23,135 @@ from shmloader.names import PAGE_BYTES, SPAN_A_BUDGET
 from shmloader.protocol import messages
 from shmloader.protocol.digests import RELEASE
 from shmloader.system import limits
-from shmloader.system.channel import ProtocolError
 from shmloader.system.limits import PoolSettings, ulimits_note
 from shmloader.system.memory import create_segment, punch
-from shmloader.system.process import python_environment
+from shmloader.system.process import (
+    MARK,
+    adopt_orphans,
+    import_path,
+    kill_marked,
+    python_environment,
+    reap_adopted,
+    tie,
+)
+from shmloader.system.sockets import Channel, ProtocolError
 from shmloader.text import shown, size_text
 
 from .connections import Connections
 from .core import state
 from .core.scheduler import Scheduler
 from .core.state import ClientRecord, Decoding, PendingSlot, Worker
-from .processes import Child, Pool
+
+log = logging.getLogger("shmloader.supervisor")
 
 _RATE_SECONDS = 4.0
 _WAITING_SHARE = 0.1
-log = logging.getLogger("shmloader.supervisor")
 MAX_CLIENTS = 256
 LINGER_SECONDS = 5.0
 _OWNER_CHECK_SECONDS = 0.2
 _LATE_SECONDS = 0.5
+_REAP_SECONDS = 1.0
+_WORKER_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[6:]; del sys.argv[6:]; "
+    "from shmloader.workers.entry import main; main()"
+)
+
+
+@dataclass(eq=False)
+class Child:
+    """`clients` are those whose job and ring it has been sent."""
+
+    id: int
+    process: subprocess.Popen[bytes]
+    channel: Channel[messages.Report]
+    lifeline: socket.socket
+    clients: set[int] = field(default_factory=set)
+    connected: bool = True
+    unread: bool = False
+
+
+class Pool:
+    """Use from the main thread only: a worker dies with the thread that started it."""
+
+    def __init__(self, arena_fd: int, span_bytes: int, worker_bytes: int) -> None:
+        self.children: dict[int, Child] = {}
+        self._arena_fd = arena_fd
+        self._arguments = (os.getpid(), span_bytes, worker_bytes)
+        adopt_orphans()
+
+    def spawn(self, number: int) -> Child:
+        with contextlib.ExitStack() as for_child, contextlib.ExitStack() as kept:
+            ours, theirs = _pair(kept, for_child)
+            lifeline, their_lifeline = _pair(kept, for_child)
+            # The child inherits the mask, so Ctrl-C on the daemon's terminal cannot reach it.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            for_child.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            socket.send_fds(ours, [b"\0"], [self._arena_fd])
+            fds = (theirs.fileno(), their_lifeline.fileno())
+            arguments = map(str, (*fds, *self._arguments))
+            flags = "-sP" if sys.flags.no_user_site else "-P"
+            process = subprocess.Popen(
+                [sys.executable, flags, "-c", _WORKER_PROGRAM, *arguments, *import_path()],
+                stdin=subprocess.DEVNULL,
+                pass_fds=fds,
+                env=_environment(number),
+            )
+            tie(process.pid, lifeline, their_lifeline)
+            kept.pop_all()
+        ours.setblocking(False)
+        child = Child(number, process, Channel(ours, messages.Report), lifeline)
+        self.children[number] = child
+        return child
+
+    def ended(self) -> list[Child]:
+        ended = [child for child in self.children.values() if child.process.poll() is not None]
+        reap_adopted({child.process.pid for child in self.children.values()})
+        return ended
+
+    def reap(self, child: Child) -> state.WorkerDied:
+        code = child.process.returncode
+        del self.children[child.id]
+        child.channel.close()
+        _end_descendants([child])
+        cause = f"exit status {code}"
+        with contextlib.suppress(ValueError):
+            cause = f"killed by {signal.Signals(-code).name}"
+        return state.WorkerDied(child.id, cause, child.unread, aborted=code == -signal.SIGABRT)
+
+    def close(self) -> None:
+        for child in self.children.values():
+            child.process.kill()
+        for child in self.children.values():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.process.wait(_REAP_SECONDS)
+        _end_descendants(list(self.children.values()))
+
+
+def _pair(*owners: contextlib.ExitStack) -> list[socket.socket]:
+    return [
+        owner.enter_context(end) for owner, end in zip(owners, socket.socketpair(), strict=True)
+    ]
+
+
+def _mark(worker: int) -> str:
+    return f"{os.getpid()}.{worker}"
+
+
+def _end_descendants(ended: list[Child]) -> None:
+    for child in ended:
+        child.lifeline.close()
+    kill_marked({_mark(child.id) for child in ended})
+
+
+def _environment(worker: int) -> dict[str, str]:
+    environment = {**os.environ, MARK: _mark(worker)}
+    if sys.flags.ignore_environment:
+        # Workers cannot be given -E, since they must heed the seed.
+        environment = {k: v for k, v in environment.items() if not k.startswith("PYTHON")}
+    # `hash` of text must be the same in every worker. A seed that the user has chosen stays.
+    if not environment.get("PYTHONHASHSEED", "").isdecimal():
+        environment["PYTHONHASHSEED"] = "0"
+    return environment
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import pytest
 from shmloader.names import PAGE_BYTES
 from shmloader.protocol import messages as m
 from shmloader.protocol.digests import PROTOCOL
-from shmloader.system.channel import frame
+from shmloader.system.sockets import frame
 from support.daemon import Daemon
 from support.processes import wait_until
 

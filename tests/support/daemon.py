@@ -13,8 +13,7 @@ import psutil
 
 from shmloader.client.connection import fetch_status
 from shmloader.protocol import messages
-from shmloader.system.channel import Channel
-from shmloader.system.sockets import dial
+from shmloader.system.sockets import Channel, dial
 
 from .processes import is_alive, run_python, wait_until
 

@@ -28,8 +28,8 @@ from shmloader.supervisor.core import state as events
 from shmloader.supervisor.core.scheduler import Scheduler
 from shmloader.supervisor.loop import pool_status
 from shmloader.system import memory
-from shmloader.system.channel import Channel
 from shmloader.system.process import python_environment
+from shmloader.system.sockets import Channel
 from shmloader.workers import loop, monitor
 
 _CONTAINERS = (dict, list, set, collections.deque)

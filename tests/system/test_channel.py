@@ -11,8 +11,16 @@ import pytest
 
 from shmloader.protocol import messages as m
 from shmloader.protocol.digests import PROTOCOL
-from shmloader.system.channel import Channel, Parser, ProtocolError, frame
-from shmloader.system.sockets import default_address, dial, endpoint, peer
+from shmloader.system.sockets import (
+    Channel,
+    Parser,
+    ProtocolError,
+    default_address,
+    dial,
+    endpoint,
+    frame,
+    peer,
+)
 
 REQUESTS = [
     m.Hello("label", 1.5),

@@ -20,11 +20,10 @@ from shmloader.spec import Column, Output, Pack
 from shmloader.text import printable, quoted
 
 from ..reading.ranges import Chunk
-from ..schema.arrays import NUMPY, decoded, list_parts, null_mask, numbers
+from ..schema.arrays import NUMPY, decoded, dims_of, list_parts, null_mask, numbers
 from ..schema.casts import constant
 from ..schema.catalog import Catalog, SchemaFiles
 from ..schema.dense import filled
-from ..schema.unify import dims_of
 from ..storage.handle import name_of
 from .collator import ResolveContext, Resolved, naming_column
 from .stack import check_constants, on_host

@@ -41,11 +41,10 @@ from ..formats.shard import Shard
 from ..formats.views import field_paths
 from ..reading.cache import open_shard
 from ..reading.ranges import RangeReader
-from ..schema.arrays import NUMPY, is_list, is_text, range_index, unit_of
+from ..schema.arrays import NUMPY, dims_of, is_list, is_text, range_index, unit_of, with_element
 from ..schema.catalog import Catalog, SchemaFiles, Shapes, Sources
 from ..schema.hashes import has_words
 from ..schema.jsontypes import AS_JSON, has_objects
-from ..schema.unify import dims_of, with_element
 from . import COLLATORS
 from .collator import ResolveContext, Resolved
 from .pack import packed

@@ -19,11 +19,10 @@ from shmloader.protocol.recipe import VARIES, Dense, FieldPath, Host
 from shmloader.spec import Column
 from shmloader.text import printable, quoted
 
-from ..schema.arrays import NUMPY, is_bytes, is_text, unit_of
+from ..schema.arrays import NUMPY, Dims, dims_of, is_bytes, is_text, unit_of
 from ..schema.casts import BadValue, constant
 from ..schema.catalog import Catalog, Shapes
 from ..schema.jsontypes import AS_JSON
-from ..schema.unify import Dims, dims_of
 from .collator import ResolveContext, Resolved
 
 

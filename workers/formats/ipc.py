@@ -19,16 +19,10 @@ from shmloader.text import quoted
 from ..monitor import stage
 from ..schema.arrays import Node
 from ..storage.handle import Corruption, Handle
-from .shard import (
-    MAX_METADATA_BYTES,
-    Columns,
-    FlatSchema,
-    digest,
-)
+from .shard import MAX_METADATA_BYTES, Columns, FlatSchema, digest
 
 SCHEMA, DICTIONARY, RECORD_BATCH = 1, 2, 3
 _BLOCK = "<qi4xq"
-
 
 FILE_MAGIC = b"ARROW1"
 CONTINUATION = b"\xff\xff\xff\xff"
@@ -36,7 +30,6 @@ CONTINUATION = b"\xff\xff\xff\xff"
 MAX_MESSAGES = 4_000_000
 _PEEK_BYTES = 2048
 _END_MARKER_BYTES = 8
-
 
 #: No codec shrinks more than zstd, which spends four bytes on a run of 128 KiB.
 _MOST_RATIO = 1 << 15

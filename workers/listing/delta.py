@@ -27,8 +27,8 @@ from shmloader.protocol.recipe import File
 from shmloader.protocol.tables import Deletes, TableField, TableSchema
 from shmloader.text import printable, shown
 
+from ..formats.views import Unsupported, type_of, value_bytes
 from ..schema.arrays import conform
-from ..schema.tables import Unsupported, type_of, value_bytes
 from ..storage.files import Child, children, open_file
 from .files import Search, map_paths, natural
 from .tables import Logged, Snapshot, reachable
@@ -38,7 +38,6 @@ _LOG = "_delta_log"
 _COMMIT = re.compile(r"(\d{20})\.json")
 _CHECKPOINT = re.compile(r"(\d{20})\.checkpoint(?:\.\d{10}\.(\d{10})|(\.[\w-]+))?\.(parquet|json)")
 _STEP_BYTES = 16 << 20
-
 
 #: The variant features pass since tables declare them unused; a column of that type is refused.
 _FEATURES = {

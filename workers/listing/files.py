@@ -38,7 +38,6 @@ HIDDEN = ("_", ".")
 
 _DIGITS = re.compile(r"([0-9]{1,1000})")
 
-
 _NOTE = re.compile(r"(readme|licen[cs]e|notice)([.-].*)?|(state|config|dataset_\w+)\.json", re.I)
 _CODE = {"md", "rst", "py", "ipynb", "sh", "yaml", "yml", "toml", "cfg", "log", "crc", "md5"}
 _CODE |= {"sha1", "sha256", "sha512"}

@@ -19,7 +19,7 @@ from shmloader.errors import DataError, SpecError
 from shmloader.protocol.tables import Deletes, TableField, TableSchema
 from shmloader.text import is_url, printable, quoted, shown
 
-from ..schema.tables import Unsupported, all_fields, type_of, value_bytes
+from ..formats.views import Unsupported, all_fields, type_of, value_bytes
 from ..storage.files import children, look_up, read_small
 from .files import Search, is_web, map_paths, natural, some
 from .tables import (

@@ -79,7 +79,6 @@ _HELD_ROWS = re.compile(
 _NOTE = re.compile(r"(?i)readme.*|licen[cs]e.*|state\.json|dataset_\w+\.json|.*\.(md|py|ya?ml)")
 _MOST_SPELLED_OUT = 64
 
-
 #: Each pattern that braces give after a wildcard is a walk of its own.
 _MOST_PATTERNS = 256
 

@@ -27,7 +27,7 @@ from shmloader.text import is_url, printable, shown
 
 from ..formats.identify import reader_of
 from ..formats.sniff import may_be_shard
-from ..schema.tables import Unsupported, repeated, schema_of
+from ..formats.views import Unsupported, repeated, schema_of
 from ..storage.files import Child, children, look_up, read_small
 from .files import Found, Match, Search, is_web, map_paths, marked, upwards
 from .splits import ALL, refuse_split_partitions

@@ -22,7 +22,14 @@ from shmloader.text import printable, quoted, suggest
 
 from ..storage.handle import Corruption, name_of
 from .arrays import (
+    Clash,
+    Dims,
+    Route,
+    blanked,
+    clash_of,
     decoded,
+    dims_of,
+    has_values,
     is_blank,
     is_bytes,
     is_text,
@@ -30,9 +37,10 @@ from .arrays import (
     null_mask,
     numbers,
     plain_type,
+    unify,
+    with_element,
 )
 from .jsontypes import AS_JSON, agree, is_flat, is_mixed, number_range, suits_json
-from .unify import Clash, Dims, Route, blanked, clash_of, dims_of, has_values, unify, with_element
 
 _ABOUT_THE_ROW = {FILE: pa.string(), ROW: pa.int64()}
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")

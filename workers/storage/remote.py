@@ -361,7 +361,7 @@ def _make(
         return Web(origin, options, stall_seconds)
     options = {**ambient.get(scheme, {}), **options}
     if scheme == "hf" and host != "buckets":
-        from .hub import Hub
+        from .web import Hub
 
         return Hub(options, stall_seconds)
     from .filesystems import Fsspec

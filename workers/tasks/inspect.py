@@ -20,10 +20,9 @@ from ..blocks.writer import BlockWriter
 from ..formats.shard import reading
 from ..reading.cache import open_shard
 from ..reading.ranges import RangeReader, where
-from ..schema.arrays import NUMPY, decoded, list_parts, plain_type
+from ..schema.arrays import NUMPY, decoded, dims_of, list_parts, plain_type
 from ..schema.casts import BadValue, NullValue, WrongLength
 from ..schema.dense import dense_values, list_values
-from ..schema.unify import dims_of
 from ..storage.handle import Corruption
 
 #: A column's least and greatest value in a row group, and whether it has nulls; None if unknown.

@@ -36,7 +36,6 @@ STUCK_SECONDS = 5.0
 _SURPLUS_SECONDS = 30.0
 _FAILED_STARTS_A_WORKER = 3
 
-
 #: With those of its running task. A worker keeps no more row groups open than this at first.
 _BLOCKS_A_WORKER = 16
 _BYTES_A_WORKER = 136 << 20

@@ -38,15 +38,7 @@ from .footer import (
     field,
     open_reader,
 )
-from .pages import (
-    DICTIONARY,
-    Declined,
-    Levels,
-    byte_range,
-    decode_levels,
-    scan_runs,
-    stored_pages,
-)
+from .pages import DICTIONARY, Declined, Levels, byte_range, decode_levels, scan_runs, stored_pages
 
 _READ_BYTES = 256 << 10
 _PREFIXES = 7

@@ -23,21 +23,10 @@ from shmloader.order.indices import starts_of
 
 from ...schema.arrays import bytes_before, from_numpy, list_parts, null_mask, numbers
 from ...storage.handle import Corruption, Handle
-from ..shard import (
-    CHUNK_BYTES,
-    OVERFLOW_PREFIX,
-    Columns,
-    is_damage,
-    length,
-    within,
-)
+from ..shard import CHUNK_BYTES, OVERFLOW_PREFIX, Columns, is_damage, length, within
 from . import pages
 from .checks import Nesting, count_levels, levels_of
-from .footer import (
-    RawFooter,
-    open_reader,
-    schema_of,
-)
+from .footer import RawFooter, open_reader, schema_of
 from .pages import DICTIONARY, Declined, byte_range, encode_levels, stored_pages
 
 CHUNK_ROWS = 1 << 16

@@ -50,7 +50,6 @@ _HEADER_BYTES = 1 << 10
 _LONG_HEADER_BYTES = 16 << 10
 _MOST_HEADER_BYTES = 16 << 20
 
-
 CODECS = {name: name.lower() for name in ("SNAPPY", "ZSTD", "GZIP", "BROTLI", "LZ4_RAW")}
 # pyarrow has no name for the only other codec that it reads.
 CODECS |= {"UNCOMPRESSED": "", "LZ4": "lz4_raw", "UNKNOWN": "lz4_hadoop"}
@@ -77,7 +76,6 @@ _INTO = {
     "lz4_raw": lambda data, out: _cramjam.lz4.decompress_block_into(data, out, len(out)),
 }
 _codec = functools.cache(pa.Codec)
-
 
 Levels = NDArray[np.uint8]
 

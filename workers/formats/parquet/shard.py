@@ -39,21 +39,9 @@ from ..shard import (
     within,
 )
 from . import decoder, fallback, seeking
-from .checks import (
-    ChunkChecker,
-    Nesting,
-    check_total,
-    item_levels,
-    sound_rows,
-)
+from .checks import ChunkChecker, Nesting, check_total, item_levels, sound_rows
 from .decoder import Decodable, Decoding
-from .fallback import (
-    CHUNK_ROWS,
-    Selection,
-    joined,
-    mending,
-    overflow_flags,
-)
+from .fallback import CHUNK_ROWS, Selection, joined, mending, overflow_flags
 from .footer import MAGIC, RawFooter, open_reader, parse_metadata, read_ending, schema_of
 from .pages import byte_range
 from .seeking import RangeFile
