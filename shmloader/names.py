@@ -30,8 +30,8 @@ VERSION = "0.3.0"
 
 #: Shared memory is allocated in whole pages.
 PAGE_BYTES = mmap.PAGESIZE
-#: The arena is sparse, and spans so many times the budget.
-SPAN_A_BUDGET = 4
+#: The arena is sparse, and its size is this multiple of the memory budget.
+ARENA_BUDGET_RATIO = 4
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from shmloader.system.process import WORKER_ENVIRONMENT
 
 
 def main() -> None:
-    socket_fd, lifeline_fd, supervisor_pid, span_bytes, worker_bytes = map(int, sys.argv[1:])
+    socket_fd, lifeline_fd, supervisor_pid, arena_bytes, worker_bytes = map(int, sys.argv[1:])
     del sys.argv[1:]
     if not process.die_with_parent(supervisor_pid):
         return
@@ -29,4 +29,4 @@ def main() -> None:
 
     gc.freeze()
     gc.enable()
-    serve(sock, span_bytes, worker_bytes)
+    serve(sock, arena_bytes, worker_bytes)

@@ -51,10 +51,10 @@ class _Job:
     begun: dict[bytes, None] = field(default_factory=dict)
 
 
-def serve(sock: socket.socket, span_bytes: int, worker_bytes: int) -> None:
+def serve(sock: socket.socket, arena_bytes: int, worker_bytes: int) -> None:
     pa.set_cpu_count(1)
     _, (fd,), _, _ = socket.recv_fds(sock, 1, 1)
-    worker = _Worker(_map(fd, span_bytes), PrivateMemory(worker_bytes))
+    worker = _Worker(_map(fd, arena_bytes), PrivateMemory(worker_bytes))
     channel: Channel[messages.Command] = Channel(sock, messages.Command, takes_fds=True)
     poll = select.poll()
     poll.register(sock, select.POLLIN)

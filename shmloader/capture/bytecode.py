@@ -42,7 +42,7 @@ _PUSHES = (*_CONSTANT_LOADS, "LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF", "PUSH_NUL
 _WITHOUT_EFFECT = ("EXTENDED_ARG", "PRECALL", "NOP")
 
 #: The label of each value that a function reads, and that value.
-Parts = Iterator[tuple[str, Any]]
+LabelledValues = Iterator[tuple[str, Any]]
 
 _MISSING = object()
 # With these, code gets at its variables without naming them.
@@ -63,7 +63,7 @@ class Access(NamedTuple):
     """One use of a variable: the steps taken from it, as in `a.b["c"]`, and where the result goes.
 
     Attributes:
-        callee: The function that gets the result, as the argument at the place or name `argument`.
+        callee: The function that gets the result, at the position or keyword `argument`.
         alias: The local variable that gets the result.
     """
 
@@ -94,7 +94,7 @@ class Uses(NamedTuple):
 
 
 class Read(NamedTuple):
-    """A module's global that a function reads, as it is written there, and the rest of that use."""
+    """A read of a module's global. `label` is how the code spells it; `rest` is what follows."""
 
     label: str
     namespace: Namespace
@@ -193,7 +193,7 @@ def _accesses(instructions: list[_Instruction]) -> list[Access]:
 
 
 def _steps(instructions: list[_Instruction], at: int) -> tuple[tuple[str | Item, ...], int]:
-    """The attributes and items that are taken from here on, and where that ends."""
+    """The attributes and items that are looked up from instruction `at` on, and where they end."""
     steps: list[str | Item] = []
     while True:
         name, value, _ = instructions[at]
@@ -214,7 +214,7 @@ def _steps(instructions: list[_Instruction], at: int) -> tuple[tuple[str | Item,
 
 
 def _call_taking(instructions: list[_Instruction], start: int) -> tuple[int, int] | None:
-    """The call that takes the stack's top item as it is, and as which argument (callee: -1)."""
+    """The call that takes the stack's top item unchanged, and its argument index (callee: -1)."""
     if sys.version_info >= (3, 13) and instructions[start].name == "PUSH_NULL":
         start += 1
     above = 0
@@ -233,7 +233,7 @@ def _call_taking(instructions: list[_Instruction], start: int) -> tuple[int, int
 
 
 def namespace_of(module: object) -> Namespace:
-    """An object's attributes. `vars` is avoided, because it would load a lazy module."""
+    """An object's attributes. Unlike `vars`, this does not load a lazy module."""
     try:
         namespace: Namespace = object.__getattribute__(module, "__dict__")
     except AttributeError:
@@ -292,7 +292,7 @@ def reads_in(namespace: Namespace, access: Access) -> Iterator[Read]:
 
 
 def members_of(namespace: Namespace) -> Iterator[Read]:
-    """All that may be read of a module that is handed around whole."""
+    """Every global that may be read of a module that is passed around as a whole."""
     for name in sorted(map(str, namespace)):
         if not name.startswith("__") or name in ("__getattr__", "__version__"):
             yield Read(name, namespace, name)
@@ -308,7 +308,7 @@ def imports_of(function: FunctionType) -> Iterator[tuple[str, tuple[str, ...]]]:
 
 
 def is_module(value: object) -> bool:
-    """`isinstance` is avoided, because it would ask a proxy for its class."""
+    """Unlike `isinstance`, this does not ask a proxy object for its class."""
     return issubclass(type(value), ModuleType)
 
 
@@ -349,12 +349,12 @@ def _find(name: str, folders: list[str] | None) -> tuple[str | None, list[str]]:
 
 
 class Fields:
-    """Finds the fields that are read. Each comes once for each variable that it is read through."""
+    """Finds the fields of values that code reads, once for each variable that leads to them."""
 
     def __init__(self) -> None:
         self._followed: dict[tuple[int, int, str], Any] = {}
 
-    def of_call(self, function: Any) -> Parts:
+    def of_call(self, function: Any) -> LabelledValues:
         """What calling an object, a bound method or a partial reads of it."""
         if type(function) is MethodType:
             yield from self._bound(function.__func__, (function.__self__,), {})
@@ -365,7 +365,7 @@ class Fields:
         else:
             yield "", function
 
-    def of_variable(self, function: FunctionType, name: str, value: Any) -> Parts:
+    def of_variable(self, function: FunctionType, name: str, value: Any) -> LabelledValues:
         uses = uses_of(function.__code__)
         if type(value) in ATOMS or uses.words & _REFLECTION or name == "__class__":
             yield name, value
@@ -375,7 +375,9 @@ class Fields:
                 if access.name == name and not access.is_global:
                     yield from self.of_access(function, name, value, access)
 
-    def of_access(self, function: FunctionType, label: str, value: Any, access: Access) -> Parts:
+    def of_access(
+        self, function: FunctionType, label: str, value: Any, access: Access
+    ) -> LabelledValues:
         steps = list(access.steps)
         while steps:
             step = steps.pop(0)
@@ -397,7 +399,9 @@ class Fields:
         else:
             yield label, value
 
-    def _bound(self, function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Parts:
+    def _bound(
+        self, function: Any, arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> LabelledValues:
         yield "", function
         given: dict[Any, Any] = {**dict(enumerate(arguments)), **options}
         for argument, value in given.items():

@@ -27,6 +27,7 @@ import numpy as np
 from shmloader.errors import SpecError
 from shmloader.names import VERSION
 from shmloader.protocol.digests import short_digest
+from shmloader.system.memory import MAP_NORESERVE
 from shmloader.system.tracing import signature_of
 from shmloader.text import shown
 
@@ -36,7 +37,6 @@ from .bytecode import namespace_of
 MOST_HASHED_BYTES = 256 << 20
 # Some file systems keep times in whole seconds, so a newer file may change again unseen.
 _SETTLED_NS = 2 * 10**9
-_MAP_NORESERVE = 0x4000
 # What a tiktoken encoding computes from its other attributes.
 _TIKTOKEN_DERIVED = ("_core_bpe", "special_tokens_set")
 # What Albumentations notes of its last call.
@@ -118,7 +118,7 @@ class MemoryMaps:
             return _array, (kind, *found, value.shape, value.dtype, value.strides)
         if kind is mmap.mmap and (found := self.of_array(np.frombuffer(value, np.uint8))):
             file, offset = found
-            return _map_again, (file.path, file.size, file.mtime_ns, offset, len(value))
+            return _map_range, (file.path, file.size, file.mtime_ns, offset, len(value))
         if kind is getattr(sys.modules.get("pyarrow"), "Buffer", None):
             found = self.find(value.address, value.address + value.size)
             return found and (_arrow_buffer, (*found, value.size))
@@ -146,7 +146,7 @@ class MemoryMaps:
 
 
 def _file_of(header: list[bytes]) -> MappedFile | None:
-    """None for a file that was deleted or replaced, as its path then ends in "(deleted)"."""
+    """The file of an entry in `smaps`. A deleted one's path ends in "(deleted)", and gives None."""
     if len(header) == 6 and header[5].startswith(b"/"):
         with contextlib.suppress(OSError):
             if stat.S_ISREG((status := os.stat(header[5])).st_mode):
@@ -167,7 +167,7 @@ def _opened(path: bytes, size: int, mtime_ns: int) -> Any:
 def _map(path: bytes, size: int, mtime_ns: int, is_writable: bool) -> mmap.mmap:
     with _opened(path, size, mtime_ns) as file:
         if is_writable:
-            return mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+            return mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | MAP_NORESERVE)
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
@@ -175,7 +175,7 @@ def _array(kind: Any, whole: mmap.mmap, offset: int, shape: Any, dtype: Any, str
     return np.ndarray(shape, dtype, whole, offset, strides).view(kind)
 
 
-def _map_again(path: bytes, size: int, mtime_ns: int, offset: int, length: int) -> mmap.mmap:
+def _map_range(path: bytes, size: int, mtime_ns: int, offset: int, length: int) -> mmap.mmap:
     with _opened(path, size, mtime_ns) as file:
         return mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=offset)
 
@@ -194,7 +194,7 @@ def _tensor(array: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def release_of(package: str) -> str:
-    """Tells a top-level package from its other releases. It is not imported for that."""
+    """A digest of a top-level package's installed version, found without importing the package."""
     if package in sys.stdlib_module_names:
         return ""
     if package == "shmloader":
@@ -207,7 +207,7 @@ _distributions = functools.cache(importlib.metadata.packages_distributions)
 
 
 def _records(package: str, distributions: list[str]) -> list[bytes]:
-    """Versions, and hashes of files: a user's own package is often changed under one version."""
+    """Versions and file hashes, since a user's own package often changes under one version."""
     found = []
     for name in sorted(set(distributions)):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

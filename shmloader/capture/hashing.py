@@ -47,24 +47,24 @@ _INCIDENTAL = {
 
 def stable_key(function: Callable[..., Any], library_settings: object = ()) -> str:
     """A hash of the function's code and values. Workers add the files and variables it reads."""
-    walk = _Hasher(MemoryMaps(), set())
+    hasher = _Hasher(MemoryMaps(), set())
     try:
-        walk.add_call(function)
+        hasher.add_call(function)
         # Docstrings of classes and the state of tokenizers' backends count only if code names them.
-        if named := walk.words & {"__doc__", "backend_tokenizer", "_tokenizer"}:
-            walk = _Hasher(walk.maps, named)
-            walk.add_call(function)
-        walk.add(library_settings)
+        if named := hasher.words & {"__doc__", "backend_tokenizer", "_tokenizer"}:
+            hasher = _Hasher(hasher.maps, named)
+            hasher.add_call(function)
+        hasher.add(library_settings)
     except Exception as error:
         name = getattr(function, "__qualname__", type(function).__qualname__)
-        path = [label for label in walk.path if label]
+        path = [label for label in hasher.path if label]
         path = path if len(path) < 8 else [*path[:4], "...", *path[-3:]]
         raise SpecError(
             f"The prepare function {name} cannot be recognised by a later process, because of "
             f"{' > '.join(path) or 'itself'} ({type(error).__name__}: {error}); name it with "
             'Prepare(..., key="..."), and change that key whenever its result would change'
         ) from None
-    return walk.hasher.hexdigest()
+    return hasher.digest.hexdigest()
 
 
 def value_digest(value: Any, maps: MemoryMaps, *, can_be_sent: bool) -> str:
@@ -73,12 +73,12 @@ def value_digest(value: Any, maps: MemoryMaps, *, can_be_sent: bool) -> str:
     A value that cannot be hashed counts as different if it `can_be_sent`, so that the worker takes
     the trainer's. Otherwise only its visible parts are compared.
     """
-    walk = _ValueHasher(maps, {"_tokenizer"}) if can_be_sent else _LenientHasher(maps, set())
+    hasher = _ValueHasher(maps, {"_tokenizer"}) if can_be_sent else _LenientHasher(maps, set())
     try:
-        walk.add(value)
+        hasher.add(value)
     except Exception:
         return os.urandom(16).hex()
-    return walk.hasher.hexdigest()
+    return hasher.digest.hexdigest()
 
 
 class _Hasher:
@@ -88,14 +88,14 @@ class _Hasher:
     """
 
     def __init__(self, maps: MemoryMaps, named: set[str]) -> None:
-        self.hasher = hashlib.blake2b(repr(sys.version_info[:2]).encode(), digest_size=16)
+        self.digest = hashlib.blake2b(repr(sys.version_info[:2]).encode(), digest_size=16)
         self.path: list[str] = []
         self.words: set[str] = set()
         self.maps = maps
         self._named = named
         self._fields = bytecode.Fields()
-        # By id, the number of each object met so far. It is kept, so that its id is not reused.
-        self._met: ChainMap[int, tuple[int, Any]] = ChainMap()
+        # By id, each visited object's number, and the object, so that the id is not reused.
+        self._visited: ChainMap[int, tuple[int, Any]] = ChainMap()
         self._count = 0
 
     def add(self, value: Any) -> None:
@@ -110,24 +110,24 @@ class _Hasher:
             self._code(value)
         elif kind is memoryview:
             self._write(value.format, value.shape)
-            self.hasher.update(value if value.c_contiguous else value.tobytes())
-        elif id(value) in self._met:
-            self._write("again", self._met[id(value)][0])
+            self.digest.update(value if value.c_contiguous else value.tobytes())
+        elif id(value) in self._visited:
+            self._write("again", self._visited[id(value)][0])
         else:
             self._count += 1
-            self._met[id(value)] = (self._count, value)
+            self._visited[id(value)] = (self._count, value)
             self._object(value)
 
     def add_call(self, function: Any) -> None:
         self._parts(self._fields.of_call(function))
 
-    def _parts(self, parts: bytecode.Parts) -> None:
+    def _parts(self, parts: bytecode.LabelledValues) -> None:
         for label, value in parts:
             self._member(label, value)
 
     def _write(self, *plain: Any) -> None:
         # Later versions of the format record which strings happen to be shared or interned.
-        self.hasher.update(marshal.dumps(plain, 2))
+        self.digest.update(marshal.dumps(plain, 2))
 
     def _member(self, label: str, value: Any) -> None:
         self._write(label)
@@ -154,10 +154,11 @@ class _Hasher:
         def rank(item: Any) -> bytes:
             if type(item) in ATOMS:
                 return marshal.dumps(item, 2)
-            aside = type(self)(self.maps, self._named)
-            aside.path, aside._met, aside._count = self.path, self._met.new_child(), self._count
-            aside.add(item)
-            return aside.hasher.digest()
+            inner = type(self)(self.maps, self._named)
+            inner.path, inner._count = self.path, self._count
+            inner._visited = self._visited.new_child()
+            inner.add(item)
+            return inner.digest.digest()
 
         self._items("set", sorted(value, key=rank))
 
@@ -192,7 +193,7 @@ class _Hasher:
         variables = {**defaults_of(function), **cells_of(function)}
         if is_users(function.__globals__):
             self._code(function.__code__)
-            self._surroundings(function)
+            self._globals_and_environment(function)
             for name, value in variables.items():
                 self._write(name)
                 self._parts(self._fields.of_variable(function, name, value))
@@ -206,7 +207,7 @@ class _Hasher:
         self._dict(vars(function))
         self._dict(variables)
 
-    def _surroundings(self, function: FunctionType) -> None:
+    def _globals_and_environment(self, function: FunctionType) -> None:
         """What the function takes from modules, the command line and the environment."""
         words = bytecode.uses_of(function.__code__).words
         self.words |= words
@@ -298,7 +299,7 @@ class _Hasher:
             listed = [list(part or ()) for part in parts[3:5]]
             return self.add((*parts[:3], *listed, *parts[5:]))
         modules = (str(getattr(value, "__module__", "")), *sorted(sys.modules))
-        module = next((name for name in modules if _holds(name, parts, value)), None)
+        module = next((name for name in modules if _module_holds(name, parts, value)), None)
         if module is None:
             raise TypeError(f"a {type(value).__name__} named {parts} does not show what it holds")
         if is_users(namespace_of(sys.modules[module])):
@@ -362,8 +363,8 @@ def _is_importable(value: Any, module: str, name: str) -> bool:
         return False
 
 
-def _holds(module: str, name: str, value: Any) -> bool:
-    """As `_is_importable`, but it wakes no lazy module."""
+def _module_holds(module: str, name: str, value: Any) -> bool:
+    """Like `_is_importable`, but without loading a lazy module."""
     is_there = name.partition(".")[0] in namespace_of(sys.modules.get(module))
     return is_there and _is_importable(value, module, name)
 

@@ -75,7 +75,7 @@ class _Context:
 
     Attributes:
         imports: The modules that import statements in the pickled code name.
-        files: Those in which that code was written.
+        files: The source files of that code.
     """
 
     imports: set[str] = field(default_factory=set)
@@ -84,7 +84,7 @@ class _Context:
 
 
 def capture(transform: Callable[..., Any]) -> tuple[Code, str]:
-    """The code, and a name that is equal for all functions that can share a worker."""
+    """The function's code, and a name that is equal for all functions that can share a worker."""
     return _capture(transform, _reach_of(transform), "transform")
 
 
@@ -131,8 +131,8 @@ def _capture(function: Callable[..., Any], reach: Reach, role: str) -> tuple[Cod
         folder = os.getcwdb()
     path = list(map(os.fsencode, import_path()))
     argv = tuple(os.fsencode(str(argument)) for argument in sys.argv)
-    # A module is imported once a worker, so one that may read the arguments binds the worker to
-    # them. Otherwise ranks that differ only in their arguments can share workers.
+    # A worker imports a module once, so a module that may read `sys.argv` binds the worker to
+    # those arguments. Otherwise ranks that differ only in their arguments can share workers.
     binds = any(word in text for _, text in modules.values() for word in _READS_ARGUMENTS)
     # Likewise, libraries read the environment as they are imported.
     environment = dict(os.environb)
@@ -203,7 +203,7 @@ def _users_modules(imports: set[str]) -> dict[str, tuple[bytes, bytes]]:
 
 
 def late_imports(text: bytes, package: str, *, has_run: bool) -> Iterator[str]:
-    """What a module may yet import. Once it has run, that is only what does not start a line."""
+    """Modules that this source may still import. If it `has_run`, its top level is skipped."""
     text = text.replace(b"\r\n", b"\n").replace(b"\\\n", b" ")
     for found in _IMPORTED.finditer(text):
         earliest = max(0, found.start() - _MOST_BEFORE_IMPORT_BYTES)
@@ -260,7 +260,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             module, name = value.__module__, getattr(value, "__qualname__", "<unnamed>")
             if module in SCRIPTS or "<" in name:
                 limits = value.cache_parameters()
-                return _cache_again, (value.__wrapped__, limits["maxsize"], limits["typed"])
+                return _lru_cached, (value.__wrapped__, limits["maxsize"], limits["typed"])
         elif type(value) is FunctionType and value.__globals__.get("__name__") in SCRIPTS:
             # It may have taken the name and the attribute of a module's function that it wraps.
             return self._dynamic_function_reduce(value)
@@ -297,7 +297,7 @@ class _PruningPickler(_Pickler):
 
 
 class _AttributePickler(_Pickler):
-    """Tries one attribute, without the others that a reference to its owner would bring in."""
+    """Tests whether one attribute can be pickled, ignoring references back to its `owner`."""
 
     owner: object = None
 
@@ -358,7 +358,7 @@ def _pickle_settings(reach: Reach, context: _Context) -> list[ModuleSetting]:
 
 
 def _is_sentinel(value: Any) -> bool:
-    """Whether it holds nothing, so that code can only compare it by identity."""
+    """Whether the value holds nothing, so that code can only compare it by identity."""
     kind = type(value)
     is_plain = all(
         is_users_class(base) and not vars(base).get("__slots__") for base in kind.__mro__[:-1]
@@ -393,7 +393,7 @@ def _script_by_value() -> Iterator[None]:
         cloudpickle.unregister_pickle_by_value(script)
 
 
-def _cache_again(function: Callable[..., Any], maxsize: int | None, typed: bool) -> Any:
+def _lru_cached(function: Callable[..., Any], maxsize: int | None, typed: bool) -> Any:
     return functools.lru_cache(maxsize, typed)(function)
 
 
@@ -404,7 +404,7 @@ def sentinel_at(kind: type, globals_: list[tuple[str, str]]) -> Any:
 
 
 class Absent:
-    """Takes the attribute of something that stays in the trainer. Any use of it is an error."""
+    """Stands in for an object that stays in the trainer. Any use of it is an error."""
 
     def __init__(self, what: str) -> None:
         self._what = what

@@ -36,7 +36,7 @@ _GENERATOR_TYPES = (
     np.random.RandomState,
     np.random.BitGenerator,
 )
-# Sets the seeds of held generators apart from all that a call's own seed sequence may spawn.
+# Keeps the seeds of the function's own generators apart from any that the call's seeds may spawn.
 _HELD_SPAWN_KEY = 0x68656C64
 
 
@@ -74,10 +74,10 @@ class Reach:
         self._todo: deque[Any] = deque([function])
         # The later items of long containers, which must not crowd out all else.
         self._rest: deque[Any] = deque()
-        met: dict[int, Any] = {}
-        while (queue := self._todo or self._rest) and len(met) < _MOST_OBJECTS:
-            if id(value := queue.popleft()) not in met:
-                met[id(value)] = value
+        visited: dict[int, Any] = {}
+        while (queue := self._todo or self._rest) and len(visited) < _MOST_OBJECTS:
+            if id(value := queue.popleft()) not in visited:
+                visited[id(value)] = value
                 # Looking at a class may run its code. If that fails, the function may still work.
                 with contextlib.suppress(Exception):
                     self._visit(value)
@@ -213,7 +213,7 @@ class Reach:
 
 
 def _module_attribute(namespace: Namespace, name: str) -> Attribute | None:
-    """None unless a worker would import these globals as a module of the user's."""
+    """The global as an `Attribute`, or None unless workers import it from a user's module."""
     module = str(namespace.get("__name__"))
     is_imported = namespace_of(sys.modules.get(module)) is namespace
     if is_imported and is_users_module(module, namespace.get("__file__")) and name[:2] != "__":
@@ -222,7 +222,7 @@ def _module_attribute(namespace: Namespace, name: str) -> Attribute | None:
 
 
 def _member_attribute(owner: Any, name: str) -> Attribute | None:
-    """None unless a worker would find this class or function by its name."""
+    """The member as an `Attribute`, or None unless workers can find its owner by name."""
     path = tuple(owner.__qualname__.split("."))
     found = sys.modules.get(owner.__module__)
     if _module_attribute(namespace_of(found), "") is None:
@@ -235,7 +235,7 @@ def _member_attribute(owner: Any, name: str) -> Attribute | None:
 
 
 def _is_as_written(attribute: Attribute, value: Any) -> bool:
-    """Whether this is a module, or a definition that stands where its module's text puts it."""
+    """Whether the value is a module, or the function or class that the module's source defines."""
     if type(value) is FunctionType:
         is_script = value.__globals__.get("__name__") in SCRIPTS
         path = ".".join((*attribute.owner, attribute.name))
@@ -273,7 +273,7 @@ def _global_generators() -> dict[str, Any]:
 
 
 def seed(seeds: np.random.SeedSequence, held: Sequence[Any]) -> None:
-    """Stored states rely on the seeds that `random`, NumPy and torch get here."""
+    """Seed the global generators and the `held` ones. Saved states rely on these exact seeds."""
     for number, generator in enumerate(held):
         own = np.random.SeedSequence(
             seeds.entropy, spawn_key=(*seeds.spawn_key, _HELD_SPAWN_KEY, number)

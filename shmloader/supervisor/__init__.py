@@ -1,4 +1,4 @@
 """The process that owns workers, blocks and slots, and never touches row data.
 
-`core` decides, with no I/O and no clock; `loop` carries its instructions out.
+`core` makes the decisions, with no I/O and no clock. `loop` carries out its instructions.
 """

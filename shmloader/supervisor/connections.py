@@ -1,4 +1,4 @@
-"""Clients' connections: who may come in, and reading from them without ever blocking."""
+"""Accepts clients' connections, and reads and writes them without ever blocking."""
 
 import contextlib
 import itertools
@@ -17,13 +17,13 @@ from shmloader.protocol.messages import MAX_MESSAGE_BYTES
 from shmloader.system.sockets import Channel, ProtocolError, peer
 from shmloader.text import printable
 
-from .core.state import ClientJoined, ClientLeft, ClientSpoke, Event
+from .core.state import ClientJoined, ClientLeft, ClientSent, Event
 
 log = logging.getLogger("shmloader.supervisor")
 
 _GREETING_BYTES = 1 << 16
 _GREETING_SECONDS = 10.0
-_MOST_UNGREETED = 16
+_MOST_NOT_JOINED = 16
 _CROWDED_GREETING_SECONDS = 1.0
 _RETRY_SECONDS = 0.5
 _BACKLOG_BYTES = 1 << 20
@@ -31,18 +31,18 @@ _BACKLOG_BYTES = 1 << 20
 
 @dataclass(eq=False)
 class Connection:
-    """It is a client once it has said hello; before, it may ask for the status."""
+    """A peer has `joined` once it has sent `Hello`. Until then it may only ask for the status."""
 
     id: int
     pid: int
     channel: Channel[messages.ClientMessage]
     since: float
     joined: bool = False
-    awaited: int = select.POLLIN
+    poll_events: int = select.POLLIN
 
 
 class Connections:
-    """A peer that stops reading is not read from either, so its backlog has a bound."""
+    """All open connections. A peer that stops reading is not read from, so backlogs are bounded."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class Connections:
         self._status = status
         self._ids = itertools.count(1)
         self._unsent: set[Connection] = set()
-        self._ungreeted: dict[Connection, None] = {}
+        self._not_joined: dict[Connection, None] = {}
         self._is_open = False
         self._retry_at = 0.0
 
@@ -79,8 +79,8 @@ class Connections:
         connection = Connection(next(self._ids), pid, Channel(sock, messages.ClientMessage), now)
         connection.channel.parser.limit_bytes = _GREETING_BYTES
         self.by_id[connection.id] = self.by_fd[sock.fileno()] = connection
-        self._ungreeted[connection] = None
-        self._poll.register(sock, connection.awaited)
+        self._not_joined[connection] = None
+        self._poll.register(sock, connection.poll_events)
         if uid != os.geteuid():
             self.refuse(
                 connection, f"it serves user {os.geteuid()} only; start a daemon of your own"
@@ -91,7 +91,7 @@ class Connections:
             connection.channel.read()
             parser = connection.channel.parser
             while connection.id in self.by_id and (message := parser.next()) is not None:
-                self._take(connection, message)
+                self._handle(connection, message)
         except ProtocolError as error:
             self.refuse(connection, str(error))
         except OSError:
@@ -127,10 +127,10 @@ class Connections:
                 continue
             backlog = connection.channel.backlog_bytes
             reading = select.POLLIN if backlog <= _BACKLOG_BYTES else 0
-            awaited = reading | (select.POLLOUT if backlog else 0)
-            if awaited != connection.awaited:
-                connection.awaited = awaited
-                self._poll.modify(connection.channel.socket, awaited)
+            poll_events = reading | (select.POLLOUT if backlog else 0)
+            if poll_events != connection.poll_events:
+                connection.poll_events = poll_events
+                self._poll.modify(connection.channel.socket, poll_events)
 
     def refuse(self, connection: Connection, reason: str) -> None:
         log.info("Refused process %d: %s", connection.pid, printable(reason))
@@ -146,43 +146,46 @@ class Connections:
         del self.by_fd[connection.channel.socket.fileno()]
         self._poll.unregister(connection.channel.socket)
         self._unsent.discard(connection)
-        self._ungreeted.pop(connection, None)
+        self._not_joined.pop(connection, None)
         connection.channel.close()
         if connection.joined:
             log.info("Client %d (process %d) left", connection.id, connection.pid)
             self._emit(ClientLeft(connection.id))
 
     def review(self, now: float) -> float | None:
-        """Close connections that never said hello, and start or stop accepting. Says when next.
+        """Close silent connections, and start or stop accepting. Returns when to call this again.
 
-        While it is not accepting, newcomers wait in the kernel's queue and cost no descriptor.
+        While nothing is accepted, new peers wait in the kernel's queue and cost no descriptor.
         """
         due = None
-        while self._ungreeted and due is None:
-            oldest, crowded = next(iter(self._ungreeted)), len(self._ungreeted) >= _MOST_UNGREETED
+        while self._not_joined and due is None:
+            oldest, crowded = (
+                next(iter(self._not_joined)),
+                len(self._not_joined) >= _MOST_NOT_JOINED,
+            )
             due = oldest.since + (_CROWDED_GREETING_SECONDS if crowded else _GREETING_SECONDS)
             if now >= due:
                 self.close(oldest)
                 due = None
-        is_open = len(self._ungreeted) < _MOST_UNGREETED and now >= self._retry_at
+        is_open = len(self._not_joined) < _MOST_NOT_JOINED and now >= self._retry_at
         if is_open != self._is_open:
             self._is_open = is_open
             self._poll.register(self._listener, select.POLLIN if is_open else 0)
         return self._retry_at if now < self._retry_at else due
 
-    def _take(self, connection: Connection, message: messages.ClientMessage) -> None:
+    def _handle(self, connection: Connection, message: messages.ClientMessage) -> None:
         if isinstance(message, messages.AskStatus):
             if connection.channel.backlog_bytes > _BACKLOG_BYTES:
                 raise ProtocolError("it asks faster than it reads")
             self.tell(connection.id, messages.Status(self._status()))
         elif connection.joined:
-            self._emit(ClientSpoke(connection.id, message))
+            self._emit(ClientSent(connection.id, message))
         elif not isinstance(message, messages.Hello):
             raise ProtocolError("a request before the greeting")
-        elif len(self.by_id) - len(self._ungreeted) >= self._max_clients:
+        elif len(self.by_id) - len(self._not_joined) >= self._max_clients:
             raise ProtocolError(f"it has its limit of {self._max_clients} clients; close one")
         else:
-            del self._ungreeted[connection]
+            del self._not_joined[connection]
             connection.joined, connection.channel.parser.limit_bytes = True, MAX_MESSAGE_BYTES
             log.info("Client %d (process %d) joined", connection.id, connection.pid)
             self._emit(ClientJoined(connection.id, connection.pid, message))

@@ -15,11 +15,12 @@ import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from shmloader.errors import MemoryBudgetError, WorkerError
-from shmloader.names import PAGE_BYTES, SPAN_A_BUDGET
+from shmloader.names import ARENA_BUDGET_RATIO, PAGE_BYTES
 from shmloader.protocol import messages
 from shmloader.protocol.digests import RELEASE
 from shmloader.system import limits
@@ -59,7 +60,7 @@ _WORKER_PROGRAM = (
 
 @dataclass(eq=False)
 class Child:
-    """`clients` are those whose job and ring it has been sent."""
+    """A worker process. `clients` are those whose job and ring it has been sent."""
 
     id: int
     process: subprocess.Popen[bytes]
@@ -71,18 +72,22 @@ class Child:
 
 
 class Pool:
-    """Use from the main thread only: a worker dies with the thread that started it."""
+    """Starts and reaps workers, from the main thread: they die with the thread that starts them."""
 
-    def __init__(self, arena_fd: int, span_bytes: int, worker_bytes: int) -> None:
+    def __init__(self, arena_fd: int, arena_bytes: int, worker_bytes: int) -> None:
         self.children: dict[int, Child] = {}
         self._arena_fd = arena_fd
-        self._arguments = (os.getpid(), span_bytes, worker_bytes)
+        self._arguments = (os.getpid(), arena_bytes, worker_bytes)
         adopt_orphans()
 
     def spawn(self, number: int) -> Child:
         with contextlib.ExitStack() as for_child, contextlib.ExitStack() as kept:
-            ours, theirs = _pair(kept, for_child)
-            lifeline, their_lifeline = _pair(kept, for_child)
+
+            def socket_pair() -> tuple[socket.socket, socket.socket]:
+                parent_end, child_end = socket.socketpair()
+                return kept.enter_context(parent_end), for_child.enter_context(child_end)
+
+            (ours, theirs), (lifeline, their_lifeline) = socket_pair(), socket_pair()
             # The child inherits the mask, so Ctrl-C on the daemon's terminal cannot reach it.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
             for_child.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
@@ -127,12 +132,6 @@ class Pool:
         _end_descendants(list(self.children.values()))
 
 
-def _pair(*owners: contextlib.ExitStack) -> list[socket.socket]:
-    return [
-        owner.enter_context(end) for owner, end in zip(owners, socket.socketpair(), strict=True)
-    ]
-
-
 def _mark(worker: int) -> str:
     return f"{os.getpid()}.{worker}"
 
@@ -154,23 +153,22 @@ def _environment(worker: int) -> dict[str, str]:
     return environment
 
 
-@dataclass(frozen=True)
-class _Ring:
+class _Ring(NamedTuple):
     fd: int
     load: messages.Load
 
 
 class Supervisor:
-    """Serves `listener` until SIGTERM or SIGINT; with an `owner`, until that dies or stays away."""
+    """Serves until SIGTERM or SIGINT, or until the `owner` process dies or has had no client."""
 
     def __init__(self, listener: socket.socket, settings: PoolSettings, owner: int | None) -> None:
         memory = settings.memory_bytes // PAGE_BYTES * PAGE_BYTES
-        span = SPAN_A_BUDGET * max(memory, PAGE_BYTES)
+        arena_bytes = ARENA_BUDGET_RATIO * max(memory, PAGE_BYTES)
         self._owner = owner
         self._listener = listener
-        self._arena_fd = create_segment("arena", span)
-        self._scheduler = Scheduler(settings.workers, memory, span, settings.worker_bytes)
-        self._pool = Pool(self._arena_fd, span, settings.worker_bytes)
+        self._arena_fd = create_segment("arena", arena_bytes)
+        self._scheduler = Scheduler(settings.workers, memory, arena_bytes, settings.worker_bytes)
+        self._pool = Pool(self._arena_fd, arena_bytes, settings.worker_bytes)
         self._confinement = Confinement(memory)
         self._poll = select.poll()
         self._children: dict[int, Child] = {}
@@ -202,7 +200,7 @@ class Supervisor:
         try:
             clock = time.monotonic()
             while not self._stopping and not self._is_abandoned():
-                self._settle()
+                self._run_scheduler()
                 timeout = self._timeout_seconds()
                 ready = self._poll.poll(None if timeout is None else timeout * 1000 + 1)
                 before, clock = clock, time.monotonic()
@@ -259,15 +257,15 @@ class Supervisor:
         if not child.connected:
             return False
         try:
-            heard = child.channel.read()
+            has_data = child.channel.read()
             while (report := child.channel.parser.next()) is not None:
-                self._emit(state.WorkerSpoke(child.id, report))
+                self._emit(state.WorkerSent(child.id, report))
         except (OSError, ProtocolError) as error:
-            # A reset, unlike a plain end of stream, means that it left our last message unread.
+            # A reset, unlike a plain end of stream, means that the last message was not read.
             child.unread |= isinstance(error, ConnectionResetError)
             self._disconnect(child)
             return False
-        return heard
+        return has_data
 
     def _flush(self, child: Child) -> None:
         if not child.connected or not child.channel.backlog_bytes:
@@ -296,7 +294,7 @@ class Supervisor:
         self._scheduler.handle(event, self._now)
         self._has_events = True
 
-    def _settle(self) -> None:
+    def _run_scheduler(self) -> None:
         while self._has_events:
             self._has_events = False
             for instruction in self._scheduler.advance(self._now):
@@ -408,7 +406,7 @@ class Confinement:
         self._kept_bytes = 0
 
     def explained(self, reply: messages.Reply) -> messages.Reply:
-        """A remedy such as raising `memory` works only together with raising the limits."""
+        """Add the ulimits to a failure, since raising `memory` alone would not help."""
         failure = getattr(reply, "failure", None) if self._note else None
         if failure is None:
             return reply
@@ -422,9 +420,10 @@ class Confinement:
         return replace(reply, failure=replace(failure, message=message))
 
     def kept(self, end: int, ring_bytes: int) -> messages.Notice | None:
-        """The system has refused to free pages of the arena that end at this offset.
+        """A warning, once pages that the system refuses to free take the pool over its budget.
 
-        The arena is filled from its start, so nearly all pages before that one are resident too.
+        The arena is filled from its start, so nearly all pages before the offset `end` are
+        resident.
         """
         self._kept_bytes = max(self._kept_bytes, end)
         if self._kept_bytes + ring_bytes <= self._memory_bytes:

@@ -53,12 +53,12 @@ def pickled_storage(options: Mapping[str, Any] | None, paths: list[str]) -> byte
 
 
 def _from_environment(names: dict[str, str]) -> dict[str, str]:
-    """Of two variables for one setting, the later counts."""
+    """The settings that variables give. Of two variables for one setting, the later one counts."""
     return {to: value for name, to in names.items() if (value := os.environ.get(name))}
 
 
 def _hub_login() -> dict[str, str]:
-    """The token. Of a saved login, workers get the file, to read it again if it is refused."""
+    """The Hub token, or the file of a saved login, which workers read again after a refusal."""
     try:
         from huggingface_hub import constants, get_token
     except ImportError:

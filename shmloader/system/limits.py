@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 from shmloader import checks
 from shmloader.errors import MemoryBudgetError
-from shmloader.names import SPAN_A_BUDGET
+from shmloader.names import ARENA_BUDGET_RATIO
 from shmloader.text import size_text
 
 MAX_WORKERS = 1024
 MAX_MEMORY_BYTES = 1 << 44
 _MOST_DEFAULT_WORKERS = 16
 _ULIMITS = {"-v": resource.RLIMIT_AS, "-f": resource.RLIMIT_FSIZE, "-d": resource.RLIMIT_DATA}
-# Address space beside shared memory: no worker starts in less, and one decodes at ease in the more.
-_LEAST_OWN_BYTES = 256 << 20
-_AMPLE_OWN_BYTES = 1 << 30
+# Address space beside shared memory: what a worker needs to start, and to decode comfortably.
+_LEAST_PRIVATE_BYTES = 256 << 20
+_AMPLE_PRIVATE_BYTES = 1 << 30
 _LOCAL_RANK_VARIABLES = (
     "LOCAL_WORLD_SIZE",
     "OMPI_COMM_WORLD_LOCAL_SIZE",
@@ -36,7 +36,7 @@ class PoolSettings(NamedTuple):
 
 
 def pool_settings(workers: Any, memory: Any, worker_memory: Any, ranks: int = 1) -> PoolSettings:
-    """Check what was given, and for each None take one of `ranks` equal shares of the machine."""
+    """Check the arguments. Each that is None gets one of `ranks` equal shares of the machine."""
     allowed = allowed_memory_bytes() // ranks
     if workers is None:
         cpus = allowed_cpus(ranks)
@@ -56,8 +56,8 @@ def pool_settings(workers: Any, memory: Any, worker_memory: Any, ranks: int = 1)
 
 def check_ulimits(settings: PoolSettings) -> None:
     """Refuse a pool whose arena could not be made or mapped."""
-    span = SPAN_A_BUDGET * max(settings.memory_bytes, 1 << 14)
-    for flag, need in (("-v", span + _LEAST_OWN_BYTES), ("-f", span)):
+    arena_bytes = ARENA_BUDGET_RATIO * max(settings.memory_bytes, 1 << 14)
+    for flag, need in (("-v", arena_bytes + _LEAST_PRIVATE_BYTES), ("-f", arena_bytes)):
         if need > (limit := _ulimits().get(flag, need)):
             fitting = _fitting_memory_bytes() >> 20
             can_lower = 0 < fitting << 20 < settings.memory_bytes
@@ -65,7 +65,7 @@ def check_ulimits(settings: PoolSettings) -> None:
             raise MemoryBudgetError(
                 f"ulimit {flag} is {size_text(limit)}, too little for a pool with "
                 f"{size_text(settings.memory_bytes)} of memory, whose shared segment counts as a "
-                f"file and as address space, at {SPAN_A_BUDGET} times that size; "
+                f"file and as address space, at {ARENA_BUDGET_RATIO} times that size; "
                 f"raise the limit{lower}"
             )
 
@@ -94,10 +94,10 @@ def _fitting_memory_bytes() -> int:
     """The largest budget whose arena is within the limits, with room for a worker's own needs."""
     limits, fitting = _ulimits(), MAX_MEMORY_BYTES
     if (space := limits.get("-v")) is not None:
-        own = max(min(_AMPLE_OWN_BYTES, space * 3 // 4), space // 4)
+        own = max(min(_AMPLE_PRIVATE_BYTES, space * 3 // 4), space // 4)
         # A worker maps the rings too, and two clients' take up to half of the budget.
-        fitting = int((space - own) / (SPAN_A_BUDGET + 0.5))
-    return min(fitting, limits.get("-f", SPAN_A_BUDGET * fitting) // SPAN_A_BUDGET)
+        fitting = int((space - own) / (ARENA_BUDGET_RATIO + 0.5))
+    return min(fitting, limits.get("-f", ARENA_BUDGET_RATIO * fitting) // ARENA_BUDGET_RATIO)
 
 
 def allowed_descriptors() -> int:
@@ -158,15 +158,15 @@ def _cpuset_cpus(root: Path) -> int:
 
 
 def _cpu_list(file: Path) -> set[int]:
-    spans = [span.split("-") for span in file.read_text().split(",")]
-    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
+    ranges = [text.split("-") for text in file.read_text().split(",")]
+    return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
 
 
 def _quota_cpus(root: Path) -> int:
     cpus = [os.cpu_count() or 1]
     for folder in _cgroups(root, "cpu"):
-        first = _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
-        for pair in (_numbers(folder / "cpu.max"), first):
+        version_1 = _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
+        for pair in (_numbers(folder / "cpu.max"), version_1):
             if len(pair) == 2:
                 cpus.append(math.ceil(pair[0] / pair[1]))
     return min(cpus)

@@ -23,7 +23,10 @@ from shmloader.names import PAGE_BYTES, whole_pages
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 0x01, 0x02
 _F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK = 1033, 0x01, 0x02
 _PUNCH_HOLE_KEEP_SIZE = 0x03
+_MAP_FIXED, MAP_NORESERVE = 0x10, 0x4000
+_ZEROS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
 _MAP_FAILED = ctypes.c_void_p(-1).value
+_DEFAULT_MAPPINGS = 65_530
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_void_p
@@ -37,18 +40,21 @@ libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_
 _Bytes = ctypes.c_ubyte * (1 << 47)
 
 
+def _os_error(prefix: str = "") -> OSError:
+    return OSError(code := ctypes.get_errno(), prefix + os.strerror(code))
+
+
 def create_segment(name: str, size: int) -> int:
     """The descriptor of a new sparse segment, which the caller owns."""
     fd: int = libc.memfd_create(f"shmloader-{name}".encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     if fd < 0:
-        code = ctypes.get_errno()
-        raise OSError(code, f"memfd_create cannot make shared memory: {os.strerror(code)}")
+        raise _os_error("memfd_create cannot make shared memory: ")
     try:
         os.ftruncate(fd, size)
     except OSError:
         os.close(fd)
         raise
-    # Else a peer could shrink it, and whoever touched the lost pages would die of SIGBUS.
+    # Unsealed, a peer could shrink it, and whoever touched the lost pages would die of SIGBUS.
     with contextlib.suppress(OSError):
         fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_SEAL)
     return fd
@@ -76,8 +82,7 @@ class Mapping:
     def __init__(self, fd: int, size: int) -> None:
         address = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0)
         if address == _MAP_FAILED:
-            code = ctypes.get_errno()
-            raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
+            raise _os_error(f"cannot map {size} bytes of shared memory: ")
         self.address: int = address
         # A core dump would otherwise fault in every page of a sparse segment.
         libc.madvise(address, size, mmap.MADV_DONTDUMP)
@@ -94,13 +99,8 @@ class Mapping:
 # Locked and mapped files.
 
 
-_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
-
-_DEFAULT_MAPPINGS = 65_530
-
-
 def try_lock(fd: int, *, shared: bool = False) -> bool:
-    """Never waits. The kernel drops the lock with the last descriptor or mapping of this `open`."""
+    """Take a lock without waiting. It ends with the last descriptor or mapping of this `open`."""
     try:
         fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -109,7 +109,7 @@ def try_lock(fd: int, *, shared: bool = False) -> bool:
 
 
 def allocate(fd: int, size: int) -> None:
-    """A hint. Where a file system cannot, `os.posix_fallocate` would write to every block."""
+    """Reserve disk space if that is cheap. `os.posix_fallocate` may write to every block."""
     libc.fallocate(fd, 0, 0, size)
 
 
@@ -138,30 +138,27 @@ class Addresses:
     """
 
     def __init__(self, size: int) -> None:
-        self._start = _map(
-            None, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE, -1, 0
-        )
+        self._start = _map(None, size, _ZEROS, -1, 0)
         self.view = _owning_view(self._start, size).toreadonly()
 
-    def map(self, place: int, fd: int, offset: int, size: int) -> None:
+    def map(self, position: int, fd: int, offset: int, size: int) -> None:
         """Touching a page beyond the file's end kills the process with SIGBUS."""
-        assert 0 <= place <= len(self.view) - size
-        _map(self._start + place, size, mmap.MAP_SHARED | _MAP_FIXED, fd, offset)
+        assert 0 <= position <= len(self.view) - size
+        _map(self._start + position, size, mmap.MAP_SHARED | _MAP_FIXED, fd, offset)
 
-    def unmap(self, place: int, size: int) -> None:
+    def unmap(self, position: int, size: int) -> None:
         """These addresses read as zeros again."""
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE | _MAP_FIXED
-        _map(self._start + place, size, flags, -1, 0)
+        _map(self._start + position, size, _ZEROS | _MAP_FIXED, -1, 0)
 
-    def advise(self, place: int, size: int, advice: int) -> None:
-        skew = place % mmap.PAGESIZE
-        libc.madvise(self._start + place - skew, size + skew, advice)
+    def advise(self, position: int, size: int, advice: int) -> None:
+        skew = position % mmap.PAGESIZE
+        libc.madvise(self._start + position - skew, size + skew, advice)
 
 
 def _map(address: int | None, size: int, flags: int, fd: int, offset: int) -> int:
     found: int = libc.mmap(address, size, mmap.PROT_READ, flags, fd, offset)
     if found == _MAP_FAILED:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        raise _os_error()
     return found
 
 
@@ -173,14 +170,14 @@ _PORTABLE = 1
 
 
 def pin_for_cuda(address: int, size: int) -> Callable[[], None]:
-    """Returns what undoes it, which may be called once no copy is running. Raises `OSError`."""
+    """Pin memory, or raise `OSError`. Call the result to unpin it, once no copy is running."""
     start = ctypes.c_void_p(address)
     _in_context("cuMemHostRegister_v2", start, ctypes.c_size_t(size), _PORTABLE)
     return lambda: _in_context("cuMemHostUnregister", start)
 
 
 def _in_context(name: str, *arguments: Any) -> None:
-    """A context of its own would cost GPU memory, so this borrows that of JAX or torch."""
+    """Call the driver in the context of JAX or torch, since a new one would cost GPU memory."""
     device, context = _active_device(), ctypes.c_void_p()
     _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
     try:

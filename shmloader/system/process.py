@@ -25,7 +25,7 @@ _M_MMAP_THRESHOLD = -3
 
 
 def die_with_parent(parent: int) -> bool:
-    """Have the kernel kill this process when its parent ends. Says whether that still lives."""
+    """Have the kernel kill this process when its parent ends. Returns False if it has ended."""
     libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
     return os.getppid() == parent
 
@@ -36,7 +36,7 @@ def adopt_orphans() -> None:
 
 
 def resident_bytes() -> tuple[int, int]:
-    """In all, and of those the shared ones."""
+    """This process's resident bytes, and how many of them are shared."""
     with open("/proc/self/statm", "rb", buffering=0) as file:
         _, resident, shared, *_ = file.read().split()
     return int(resident) * mmap.PAGESIZE, int(shared) * mmap.PAGESIZE
@@ -53,7 +53,7 @@ def set_name(name: str) -> None:
 
 
 def keep_heap(hot_bytes: int, largest_block_bytes: int) -> None:
-    """By default glibc unmaps each large buffer on free, and the next task faults it in again."""
+    """Keep freed buffers in the heap. glibc would unmap them, and each task would fault them in."""
     if hasattr(libc, "mallopt"):
         libc.mallopt(_M_MMAP_THRESHOLD, largest_block_bytes)
         libc.mallopt(_M_TRIM_THRESHOLD, hot_bytes)
@@ -83,7 +83,7 @@ def tie(group: int, *ends: socket.socket) -> None:
     Nothing may be sent on the pair, since any event on it sends the signal.
     """
     for end in ends:
-        with contextlib.suppress(OSError):  # Under a sandbox that refuses, the mark must serve.
+        with contextlib.suppress(OSError):  # If a sandbox refuses, `kill_marked` is left.
             fcntl.fcntl(end, fcntl.F_SETOWN, -group)
             fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(end, fcntl.F_SETFL, fcntl.fcntl(end, fcntl.F_GETFL) | os.O_ASYNC)
@@ -107,7 +107,7 @@ def reap_adopted(own: Collection[int]) -> None:
             os.waitpid(ended.si_pid, 0)
 
 
-# Where code comes from, and its environment. Trainer and worker agree on this.
+# Where user code comes from, and its environment. The trainer and its workers share these rules.
 
 
 #: The names that a script runs under: its own process's, and one started by `spawn`.

@@ -9,7 +9,6 @@ MessagePack. A file descriptor may travel with a frame.
 
 import array
 import contextlib
-import fcntl
 import functools
 import os
 import socket
@@ -26,6 +25,8 @@ from shmloader.protocol.digests import MISMATCH, PROTOCOL
 from shmloader.protocol.messages import MAX_MESSAGE_BYTES, Message, encode
 from shmloader.text import shown
 
+from .memory import try_lock
+
 ENVIRONMENT = "SHMLOADER_ADDRESS"
 
 _CREDENTIALS = struct.Struct("iII")
@@ -39,6 +40,7 @@ _M = TypeVar("_M")
 
 _READ_BYTES = 1 << 16
 _MAX_FDS = 8
+_SCM_RIGHTS = (socket.SOL_SOCKET, socket.SCM_RIGHTS)
 
 
 def default_address() -> str:
@@ -99,6 +101,7 @@ def listening_unnamed() -> Iterator[tuple[socket.socket, str]]:
 
 @contextlib.contextmanager
 def listening(address: str) -> Iterator[socket.socket]:
+    """A socket at this path, which only this user can reach, and only one daemon can hold."""
     with contextlib.ExitStack() as stack:
         try:
             _check_folder(os.path.dirname(address))
@@ -137,9 +140,7 @@ def _claim(address: str) -> Iterator[None]:
     for _ in range(_CLAIM_ATTEMPTS):
         fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            if not try_lock(fd):
                 break
             if os.fstat(fd).st_nlink:  # Else its last holder removed it just now.
                 try:
@@ -260,7 +261,7 @@ class Channel(Generic[_M]):
             data, fd = outbox[0]
             if fd is None and len(outbox) > 1 and len(data) < _READ_BYTES:
                 data = self._merge_small()
-            rights = [] if fd is None else [_rights(fd)]
+            rights = [] if fd is None else [(*_SCM_RIGHTS, struct.pack("i", fd))]
             try:
                 sent = self.socket.sendmsg([data], rights, socket.MSG_NOSIGNAL)
             except BlockingIOError:
@@ -283,7 +284,7 @@ class Channel(Generic[_M]):
         return merged
 
     def read(self) -> bool:
-        """Hand the parser what has arrived, and say whether anything had."""
+        """Feed the parser the bytes that have arrived. Returns whether there were any."""
         try:
             if self._takes_fds:
                 data, extras, _, _ = self.socket.recvmsg(
@@ -307,7 +308,3 @@ class Channel(Generic[_M]):
         while self._outbox:
             if (fd := self._outbox.pop()[1]) is not None:
                 os.close(fd)
-
-
-def _rights(fd: int) -> tuple[int, int, bytes]:
-    return socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", fd)

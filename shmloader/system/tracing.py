@@ -1,8 +1,8 @@
 """Reports the files that this process looks at, whether from Python or from native code.
 
-A seccomp filter holds each system call that takes a path until a helper process has noted it.
+A seccomp filter suspends each system call that takes a path until a helper process has noted it.
 Unlike ptrace or fanotify that needs no privilege, and container runtimes allow it by default. It
-needs Linux 5.7. The helper is a process because native code may hold the GIL while it is held.
+needs Linux 5.7. The helper is a process because a suspended call may be holding the GIL.
 
 The helper runs this file as a script, so it imports the standard library alone.
 """
@@ -36,7 +36,7 @@ class Action(enum.IntEnum):
 
 
 class Event(NamedTuple):
-    """`path` is relative if it was given so. `signature` is that of the file as it was opened."""
+    """A traced call. `path` may be relative. `signature` is the file's as it was opened."""
 
     action: int
     path: bytes = b""
@@ -94,7 +94,7 @@ _MOST_EVENTS = 200_000
 
 
 def signature_of(path: bytes) -> tuple[int, ...]:
-    """Changes whenever the file does. It starts with the mode, and is empty if there is none."""
+    """A value that changes with the file. It starts with the mode, or is empty with no file."""
     try:
         status = os.stat(path)
     except OSError:
@@ -138,7 +138,7 @@ class Tracer:
             ours.detach()
 
     def take(self, *, goes_on: bool) -> list[Event]:
-        """The events since the last call, if that said to go on noting them."""
+        """The events since the last call. Recording continues only if it `goes_on`."""
         assert self._helper.stdin and self._helper.stdout
         os.write(self._helper.stdin.fileno(), bytes([goes_on]))
         size = int.from_bytes(self._helper.stdout.read(8))
@@ -146,7 +146,7 @@ class Tracer:
 
 
 class ByteCounter:
-    """Stands in for a `Tracer`: a kernel that does not tell which files are read counts bytes."""
+    """Replaces `Tracer` where seccomp is refused. It can only tell that some bytes were read."""
 
     def __init__(self, has_other_readers: Callable[[], bool]) -> None:
         self._has_other_readers = has_other_readers
@@ -165,7 +165,7 @@ class ByteCounter:
 
 
 def _bytes_read(scope: str) -> tuple[int, int]:
-    """So far, and by this very look."""
+    """The bytes that were read so far, and those that this function has just read."""
     with open(f"/proc/{scope}/io", "rb", buffering=0) as file:
         text = file.read(4096)
     return int(text.split()[1]), len(text)
@@ -196,7 +196,7 @@ def _calls() -> dict[int, _Call]:
 
 
 def _install_filter() -> int:
-    """On all threads, since Arrow's own open files too. Gives the descriptor to listen on."""
+    """Trace all threads, since Arrow's open files too. Returns the descriptor to listen on."""
     architecture, seccomp = _MACHINES[os.uname().machine]
     numbers = list(_calls())
     program = [(_LOAD, 0, 0, 4), (_JUMP_IF_EQUAL, 0, len(numbers) + 1, architecture)]
@@ -213,8 +213,8 @@ def _install_filter() -> int:
     return listener
 
 
-def _help(sock: socket.socket, traced: int, replies: IO[bytes]) -> None:
-    """The helper's life, which ends with that of the traced process."""
+def _run_helper(sock: socket.socket, traced: int, replies: IO[bytes]) -> None:
+    """The helper's main loop, which ends when the traced process does."""
     sock.recv(1)
     try:
         os.close(os.open(f"/proc/{traced}/mem", os.O_RDONLY))
@@ -302,4 +302,4 @@ def _memory(thread: int, address: int, size: int) -> bytes:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    _help(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]), sys.stdout.buffer)
+    _run_helper(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]), sys.stdout.buffer)

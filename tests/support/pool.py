@@ -20,7 +20,7 @@ import pytest
 
 from shmloader import Client, Spec
 from shmloader.client import launch
-from shmloader.names import PAGE_BYTES, SPAN_A_BUDGET
+from shmloader.names import ARENA_BUDGET_RATIO, PAGE_BYTES
 from shmloader.protocol import messages
 from shmloader.protocol.digests import RELEASE
 from shmloader.spec import listed_sources
@@ -127,7 +127,7 @@ class Pool:
 
     def __init__(self, settings):
         budget = settings.memory_bytes // PAGE_BYTES * PAGE_BYTES
-        span = SPAN_A_BUDGET * max(budget, PAGE_BYTES)
+        span = ARENA_BUDGET_RATIO * max(budget, PAGE_BYTES)
         self.channels = {}
         self._welcome = (settings.workers, budget, python_environment())
         self._scheduler = Scheduler(settings.workers, budget, span, settings.worker_bytes)
@@ -210,7 +210,7 @@ class Pool:
         else:
             has_code = isinstance(message, messages.Ask | messages.Open) and message.code
             assert not has_code, "Users' code needs processes; mark this test real_pool"
-            self._emit(events.ClientSpoke(client, message))
+            self._emit(events.ClientSent(client, message))
 
     def _carry_out(self, instruction):
         match instruction:
@@ -218,7 +218,7 @@ class Pool:
                 self._tell(client, reply)
             case events.Spawn(worker):
                 self._workers[worker] = loop._Worker(self._arena, _UnmeasuredMemory())
-                self._emit(events.WorkerSpoke(worker, messages.Ready()))
+                self._emit(events.WorkerSent(worker, messages.Ready()))
             case events.Start(worker, task):
                 self._run_task(worker, task)
             case events.MakeRing(client, job, size):
@@ -243,7 +243,7 @@ class Pool:
         with monitor.task(task.timeout_seconds, warnings.append):
             done = self._workers[worker].run(task)
         for report in (*map(messages.Working, warnings), done):
-            self._emit(events.WorkerSpoke(worker, report))
+            self._emit(events.WorkerSent(worker, report))
 
     def _drop_ring(self, client):
         fd, _, loaded_by = self._rings.pop(client)

@@ -21,8 +21,8 @@ from shmloader.protocol import messages
 from .state import Block, BlockKey, BlockState, ClientRecord, Instruction, Punch, Window
 
 _WARM_FLOOR_BYTES = 64 << 20
-#: Use swings between one window and three, and the pages of the other two are soon needed again.
-_WARM_A_USED = 3
+#: Memory in use swings between one window and three, so freed pages are soon needed again.
+_WARM_TO_USED_RATIO = 3
 
 
 class Ranges:
@@ -58,15 +58,15 @@ class Ranges:
 
 
 class Arena:
-    """All sizes are whole pages. `shared_bytes` never passes `budget_bytes`."""
+    """The shared memory. All sizes are whole pages, and `shared_bytes` never passes the budget."""
 
-    def __init__(self, budget_bytes: int, span_bytes: int, out: list[Instruction]) -> None:
+    def __init__(self, budget_bytes: int, arena_bytes: int, out: list[Instruction]) -> None:
         self.budget_bytes = budget_bytes
         self.ring_bytes = 0
         self.block_bytes = 0
         self._out = out
         self._free = Ranges()
-        self._free.add(0, span_bytes)
+        self._free.add(0, arena_bytes)
         self._warm = Ranges()
 
     @property
@@ -89,7 +89,9 @@ class Arena:
         self._free.remove(offset, offset + size)
         self._warm.remove(offset, offset + size)
         self.block_bytes += size
-        self.cool(min(self.room_bytes, max(_WARM_FLOOR_BYTES, _WARM_A_USED * self.block_bytes)))
+        self.cool(
+            min(self.room_bytes, max(_WARM_FLOOR_BYTES, _WARM_TO_USED_RATIO * self.block_bytes))
+        )
         return offset
 
     def give(self, offset: int, size: int) -> None:
@@ -112,7 +114,7 @@ class Arena:
 
 
 class BlockTable:
-    """`changes` rises whenever memory may have become available."""
+    """Every declared block. `changes` rises whenever memory may have become available."""
 
     def __init__(self, arena: Arena) -> None:
         self.arena = arena
@@ -205,7 +207,7 @@ class BlockTable:
         return True
 
     def finish(self, block: Block, size: int) -> None:
-        """A decode wrote `size` bytes, which fit."""
+        """Mark a block as ready, and free the memory beyond the `size` bytes that were decoded."""
         if (pages := whole_pages(max(size, 1))) < block.size:
             self.arena.give(block.offset + pages, block.size - pages)
             block.size = pages
@@ -266,14 +268,14 @@ class BlockTable:
     def _evict(self, dataset: str | None = None) -> None:
         if dataset is None:
             dataset = min(self._spare, key=lambda name: self._used_at.get(name, 0.0))
-        # The newest goes: an epoch reads each block once, so it is the last to be needed again.
-        # The older ones stay as a stable part, and hits match the share that fits.
+        # Evict the newest block: an epoch reads each block once, so that one is needed last.
+        # The older blocks stay, and the hit rate equals the share of the dataset that fits.
         block = next(reversed(self._spare[dataset]))
         self._release(block)
         self.settle(block)
 
     def _idle_windows(self, keep: Sequence[Window]) -> Iterator[Window]:
-        """Idle clients' first, and of each client the one needed last."""
+        """Windows to revoke: the least active client's first, and its last needed first."""
         kept = set(keep)
         idle = [w for w in reversed(self.allocated) if not w.relying_slots and w not in kept]
         return iter(sorted(idle, key=lambda window: window.client.active_at))

@@ -125,7 +125,7 @@ class ClientTable:
     def return_slot(
         self, pending: PendingSlot, result: bytes = b"", failure: messages.Failure | None = None
     ) -> None:
-        """Hand the slot back. Its task, if it had one, is done, or its worker is reaped."""
+        """Hand the slot back to its client. No task may still be writing to it."""
         client, slot = pending.client, pending.message.slot
         if not client.gone:
             self._out.append(Tell(client.id, messages.Returned(slot, result, failure)))
@@ -153,7 +153,7 @@ class ClientTable:
         self._table.revoke(window)
 
     def requeue(self, block: Block) -> None:
-        """`block` lost its memory, so all that relied on it waits again, in its old place."""
+        """After `block` has lost its memory, make the slots that read it wait again, in order."""
         for window in list(block.holders):
             for pending in window.client.pending_slots.values():
                 if pending.state is SlotState.ALLOCATED and window in pending.windows:
@@ -248,7 +248,7 @@ class ClientTable:
 
 
 def _outgrown(blocks: set[Block]) -> str:
-    """A sentence on the block that most outgrew its estimate, if one did."""
+    """A sentence about the block that most outgrew its estimate, if any did."""
     block = max(blocks, key=lambda block: block.size - block.declared.size)
     estimate, label = block.declared.size, block.declared.label
     if block.size <= 2 * estimate + PAGE_BYTES:

@@ -34,17 +34,17 @@ START_SECONDS = 60.0
 ORPHAN_SECONDS = 3.0
 STUCK_SECONDS = 5.0
 _SURPLUS_SECONDS = 30.0
-_FAILED_STARTS_A_WORKER = 3
+_FAILED_STARTS_PER_WORKER = 3
 
-#: With those of its running task. A worker keeps no more row groups open than this at first.
-_BLOCKS_A_WORKER = 16
-_BYTES_A_WORKER = 136 << 20
+#: Limits on the blocks assigned to a worker, running ones included. It keeps no more groups open.
+_BLOCKS_PER_WORKER = 16
+_BYTES_PER_WORKER = 136 << 20
 _SLOW_SECONDS = 0.05
 _ACTIVE_SECONDS = 5.0
 _CREDIT_SECONDS = 0.5
-#: A worker that has rested for less than this still has its last request.
+#: A worker that has been idle for less than this still remembers its last request.
 _KNOWN_SECONDS = 0.25
-_BLOCKS_A_TASK = 16
+_BLOCKS_PER_TASK = 16
 _TASK_BYTES = 32 << 20
 _READERS_KEPT = 1024
 
@@ -65,7 +65,7 @@ class WorkerTable:
         self._out = out
         self._ids = itertools.count()
         self._failed_starts = 0
-        self._resting = False
+        self._has_given_up = False
 
     def ready(self, worker: Worker, now: float) -> None:
         if worker.state is WorkerState.STARTING:
@@ -87,25 +87,25 @@ class WorkerTable:
             self._out.append(Kill(worker.id))
 
     def remove(self, worker: Worker) -> bool:
-        """Forget a reaped worker. Says whether so many failed to start that it is time to stop."""
+        """Forget a reaped worker. Returns True once too many have failed to start."""
         del self.workers[worker.id]
         self.running -= worker.work is not None
         self._failed_starts += not worker.was_ready
-        if self._failed_starts < _FAILED_STARTS_A_WORKER * self.size:
+        if self._failed_starts < _FAILED_STARTS_PER_WORKER * self.size:
             return False
-        self._failed_starts, self._resting = 0, True
+        self._failed_starts, self._has_given_up = 0, True
         return True
 
     def idle_for(self, code: str) -> Worker | None:
-        """An idle worker for a task that runs `code`, or none of users' code if that is empty."""
+        """An idle worker that can run `code`. An empty `code` is a task that runs no user code."""
         idle = [w for w in self.workers.values() if w.state is WorkerState.IDLE]
         fit = [w for w in idle if not code or w.code in ("", code)]
         # The one that has just finished still has its core and its caches.
         return max(fit, key=lambda w: (w.code == code, w.since), default=None)
 
     def spawn_for(self, code: str, live_codes: Collection[str], now: float) -> None:
-        """A task for `code` found no worker, though fewer than `size` are running."""
-        self._resting = False
+        """Start a worker, if allowed, for a task that runs `code` and found no idle worker."""
+        self._has_given_up = False
         if not code:
             return
         alive = self._alive()
@@ -127,12 +127,12 @@ class WorkerTable:
             self._spawn(now)
 
     def replenish(self, now: float) -> None:
-        if not self._resting:
+        if not self._has_given_up:
             for _ in range(self.size - len(self._alive())):
                 self._spawn(now)
 
     def review(self, live_codes: Collection[str], now: float) -> bool:
-        """Kill workers that are hung, surplus or busy for nobody. Says whether to look again."""
+        """Kill hung, surplus and orphaned workers. Returns whether another review is needed."""
         surplus = len(self._alive()) - self.size
         for worker in sorted(self._alive(), key=lambda w: (w.code in live_codes, w.since)):
             age = now - worker.since
@@ -161,7 +161,7 @@ class WorkerTable:
 
 
 def _is_orphan(work: Work) -> bool:
-    """Such a task would keep a worker, and its client's ring, from the others until its timeout."""
+    """Whether only a client that has left wants this task, which would hold a worker and a ring."""
     return work.client.gone and not (
         isinstance(work, Decoding) and any(block.holders for block in work.blocks)
     )
@@ -184,13 +184,13 @@ class PrefetchAssignments:
     def add(
         self, worker: Worker, client: ClientRecord, task: list[Block], workers: int
     ) -> list[Block]:
-        """Assign the worker its share of the blocks that are needed next. Gives the new ones."""
+        """Assign the worker its share of the blocks that are needed next. Returns the new ones."""
         self._workers = {
             block: other
             for block, other in self._workers.items()
             if block.state is BlockState.RESERVED and other.state is not WorkerState.DYING
         }
-        # If it has come to a block that it left to the others, some are too busy to take turns.
+        # A worker that reaches a block which it left to the others shows that they are too busy.
         if any(self._passed_over.get(block) is worker for block in task):
             workers = max(1, workers // 2)
         self._passed_over = {
@@ -200,8 +200,8 @@ class PrefetchAssignments:
             return []
         held = [*task, *(block for block, other in self._workers.items() if other is worker)]
         missing_count = sum(len(window.missing) for window in client.decoding)
-        count = min(_BLOCKS_A_WORKER, -(-missing_count // workers)) - len(held)
-        room = _BYTES_A_WORKER - sum(block.size for block in held)
+        count = min(_BLOCKS_PER_WORKER, -(-missing_count // workers)) - len(held)
+        room = _BYTES_PER_WORKER - sum(block.size for block in held)
         new, left, own = dict[Block, Worker](), dict[Block, Worker](), 0
         needed = (block for window in client.decoding for block in window.missing)
         for place, block in enumerate(needed):
@@ -257,7 +257,7 @@ class Dispatcher:
                 waiting.remove(client)
         shut_out = [client for client in waiting if not client.running]
         if shut_out and self._pool.is_stuck(now):
-            # Or one trainer's hung transform would hold all others up until its timeout.
+            # Otherwise one trainer's hung transform would block all others until its timeout.
             self._pool.add_extra(now)
             for client in sorted(shut_out, key=lambda c: c.used_seconds):
                 if self._start_one(client, clients, now):
@@ -311,8 +311,8 @@ class Dispatcher:
         self, client: ClientRecord, clients: Collection[ClientRecord], now: float
     ) -> bool:
         pool = self._pool
-        anyone = pool.idle_for("")
-        if anyone is None:
+        idle_worker = pool.idle_for("")
+        if idle_worker is None:
             pool.spawn_for("", (), now)
         elif client.pending_requests:
             if worker := pool.idle_for(code := client.pending_requests[0].message.code):
@@ -328,8 +328,8 @@ class Dispatcher:
                 self.start(worker, pending, now)
                 return True
             pool.spawn_for(client.code, live_codes(clients), now)
-            anyone = pool.idle_for("")  # A new worker may have replaced that one.
-        if anyone is not None and (found := self._next_decode(client, anyone)):
+            idle_worker = pool.idle_for("")  # A new worker may have replaced that one.
+        if idle_worker is not None and (found := self._next_decode(client, idle_worker)):
             self.start(found[0], Decoding(client, found[1]), now)
             return True
         return False
@@ -346,21 +346,21 @@ class Dispatcher:
         )
 
     def _next_decode(
-        self, client: ClientRecord, anyone: Worker
+        self, client: ClientRecord, idle_worker: Worker
     ) -> tuple[Worker, list[Block]] | None:
-        """The next block; or several, if that leaves enough for the other workers."""
-        worker, blocks = anyone, list[Block]()
+        """A worker and the next block to decode, or several if enough remain for the others."""
+        worker, blocks = idle_worker, list[Block]()
         most, room = 0, _TASK_BYTES
         for window in client.decoding:
             for block in window.missing:
                 if block.state is not BlockState.RESERVED or block in blocks:
                     continue
-                if (choice := self._worker_for(block, anyone)) is None:
+                if (choice := self._worker_for(block, idle_worker)) is None:
                     continue
                 if not blocks:
                     missing_count = max(len(window.missing), len(client.decoding))
                     worker = choice
-                    most = min(_BLOCKS_A_TASK, missing_count // (2 * self._pool.size))
+                    most = min(_BLOCKS_PER_TASK, missing_count // (2 * self._pool.size))
                 elif choice is not worker:
                     continue
                 elif block.deaths.weight or block.size > room:
@@ -372,18 +372,18 @@ class Dispatcher:
                     return worker, blocks
         return (worker, blocks) if blocks else None
 
-    def _worker_for(self, block: Block, anyone: Worker) -> Worker | None:
-        """A block waits for the worker that is fetching it, or whose reader has got that far."""
+    def _worker_for(self, block: Block, idle_worker: Worker) -> Worker | None:
+        """The worker that is fetching a block, or whose reader has reached it. None means wait."""
         reader = self._assignments.worker_for(block)
         if block.declared.after:
             key = (block.key[0], block.declared.after)
             before = self._table.blocks.get(key)
             # Waiting only for older blocks keeps blocks from waiting for each other in a circle.
-            if before is not None and before.serial < block.serial and _is_coming(before):
+            if before is not None and before.serial < block.serial and _will_be_decoded(before):
                 return None
             reader = self._readers.get(key)
         if reader is None or reader.slow or reader.state is WorkerState.DYING:
-            return anyone
+            return idle_worker
         return reader if reader.state is WorkerState.IDLE else None
 
 
@@ -391,8 +391,8 @@ def _can_run(pending: PendingSlot) -> bool:
     return pending.state is SlotState.ALLOCATED and not any(w.missing for w in pending.windows)
 
 
-def _is_coming(block: Block) -> bool:
-    """Whether it will be decoded. No task runs for a client that has no ring."""
+def _will_be_decoded(block: Block) -> bool:
+    """A reserved block will be, unless no holder has a ring: no task runs for such a client."""
     return block.state is BlockState.DECODING or (
         block.state is BlockState.RESERVED and any(w.client.ring_bytes for w in block.holders)
     )

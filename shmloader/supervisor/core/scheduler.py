@@ -23,7 +23,7 @@ from .state import (
     ClientJoined,
     ClientLeft,
     ClientRecord,
-    ClientSpoke,
+    ClientSent,
     Deaths,
     Decoding,
     Event,
@@ -38,7 +38,7 @@ from .state import (
     Work,
     Worker,
     WorkerDied,
-    WorkerSpoke,
+    WorkerSent,
     WorkerState,
     live_codes,
 )
@@ -59,9 +59,11 @@ class Scheduler:
     `now` is any clock that does not run backwards. `advance` is due again at `wake_at`.
     """
 
-    def __init__(self, workers: int, memory_bytes: int, span_bytes: int, worker_bytes: int) -> None:
+    def __init__(
+        self, workers: int, memory_bytes: int, arena_bytes: int, worker_bytes: int
+    ) -> None:
         self._out: list[Instruction] = []
-        self.arena = Arena(memory_bytes, span_bytes, self._out)
+        self.arena = Arena(memory_bytes, arena_bytes, self._out)
         self.table = BlockTable(self.arena)
         self.worker_table = WorkerTable(workers, self._out)
         self.client_table = ClientTable(self.table, self._out)
@@ -77,19 +79,19 @@ class Scheduler:
         self._review_soon()
         clients = self.client_table.clients
         match event:
-            case WorkerSpoke(worker, messages.Done() as done):
+            case WorkerSent(worker, messages.Done() as done):
                 self._done(self.worker_table.workers[worker], done)
-            case ClientSpoke(number, message) if number in clients:
+            case ClientSent(number, message) if number in clients:
                 try:
                     self._serve(clients[number], message)
                 except Violation as violation:
                     self.client_table.leave(clients[number])
                     self._out.append(Expel(number, str(violation)))
-            case WorkerSpoke(worker, messages.Working(warning)):
+            case WorkerSent(worker, messages.Working(warning)):
                 self.worker_table.workers[worker].heard_at = now
                 if warning and (work := self.worker_table.workers[worker].work):
                     self._warn(work.client, warning, once=True)
-            case WorkerSpoke(worker):
+            case WorkerSent(worker):
                 self.worker_table.ready(self.worker_table.workers[worker], now)
             case WorkerDied(worker):
                 self._died(self.worker_table.workers[worker], event)
@@ -116,7 +118,7 @@ class Scheduler:
     def _serve(self, client: ClientRecord, message: messages.ClientMessage) -> None:
         match message:
             case messages.FillSlot():
-                self._note(client, message.progress)
+                self._record_progress(client, message.progress)
                 self.client_table.add_slot(client, message)
             case messages.Declare():
                 self.client_table.declare(client, message)
@@ -128,7 +130,7 @@ class Scheduler:
                 client.awaits_left = True
                 self.client_table.leave(client)
             case messages.Ping():
-                self._note(client, message.progress)
+                self._record_progress(client, message.progress)
                 self._out.append(Tell(client.id, messages.Pong()))
             case messages.Ask():
                 self._ask(client, message)
@@ -154,13 +156,13 @@ class Scheduler:
         client.active_at, client.request_code = self._now, message.code or client.request_code
         pending = PendingRequest(client, message, client.request, [None] * len(message.items), size)
         if message.remember:
-            pending.results = self._responses.recall(pending.request.content, message.items)
+            pending.results = self._responses.get_all(pending.request.content, message.items)
         if None in pending.results:
             client.pending_requests.append(pending)
         else:
             self._respond(pending, [])
 
-    def _note(self, client: ClientRecord, progress: messages.Progress) -> None:
+    def _record_progress(self, client: ClientRecord, progress: messages.Progress) -> None:
         client.active_at, client.progress = self._now, progress
         if not client.samples or self._now - client.samples[-1][0] >= _SAMPLE_SECONDS:
             client.samples.append((self._now, progress))
@@ -170,7 +172,7 @@ class Scheduler:
     def _done(self, worker: Worker, done: messages.Done) -> None:
         """A worker has finished a decode, a request, or the assembling of a run."""
         if worker.state is not WorkerState.BUSY or (work := worker.work) is None:
-            return  # It is being killed; its task is dealt with when it has been reaped.
+            return  # The worker is being killed, and `_died` will handle its task.
         if not _is_complete(work, done):
             self.worker_table.kill(worker, "its response did not match its task")
             return
@@ -198,7 +200,7 @@ class Scheduler:
             self.client_table.return_slot(work, b"".join(done.results), done.failure)
         if grown := [block for block in grown if block.state is BlockState.RESERVED]:
             if client.ring_bytes and not client.gone:
-                # This worker still has them, decoded.
+                # This worker still holds the decoded rows, so it can write them at once.
                 self._dispatcher.start(worker, Decoding(client, grown), self._now)
         elif done.private_bytes > self._worker_bytes and not done.outdated:
             self.worker_table.restarts += 1
@@ -209,7 +211,7 @@ class Scheduler:
         self.client_table.release_if_gone(client)
 
     def _decoded(self, client: ClientRecord, block: Block, result: messages.BlockResult) -> bool:
-        """Take one block's outcome, and say whether it has just got more room."""
+        """Record the outcome of decoding a block. Returns True if it was given more room."""
         if result.failure is not None:
             if result.failure.is_a(DataError):
                 self._responses.clear()  # A file may have changed in a way that its listing hid.
@@ -244,7 +246,7 @@ class Scheduler:
             supply = iter(fresh)
             results = [next(supply) if result is None else result for result in pending.results]
             if message.remember and fresh:
-                self._responses.remember(pending.request.content, message.items, results)
+                self._responses.put_all(pending.request.content, message.items, results)
             if sum(map(len, results)) > MAX_MESSAGE_BYTES:
                 error = ServiceError(
                     "A response is too large to send; use fewer files", code="refused"
@@ -382,14 +384,14 @@ class ResponseCache:
         self._responses: OrderedDict[bytes, bytes] = OrderedDict()
         self._size = 0
 
-    def recall(self, request: bytes, items: list[bytes]) -> list[bytes | None]:
+    def get_all(self, request: bytes, items: list[bytes]) -> list[bytes | None]:
         keys = _keys(request, items)
         for key in keys:
             if key in self._responses:
                 self._responses.move_to_end(key)
         return [self._responses.get(key) for key in keys]
 
-    def remember(self, request: bytes, items: list[bytes], responses: list[bytes]) -> None:
+    def put_all(self, request: bytes, items: list[bytes], responses: list[bytes]) -> None:
         for key, response in zip(_keys(request, items), responses, strict=True):
             if key not in self._responses:
                 self._responses[key] = response

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+from msgspec import Struct
+
 from shmloader.protocol import messages
 
 #: The hash of a recipe, and a block's payload. Clients with equal keys share the block.
@@ -47,19 +49,19 @@ class WorkerState(enum.Enum):
 
 @dataclass(eq=False, slots=True)
 class Deaths:
-    """The workers that a task has cost. Those that may not have begun it count for a quarter."""
+    """Counts the workers that died during a task. One that may not have begun it counts 1/4."""
 
     weight: float = 0.0
 
     def add(self, unread: bool) -> bool:
-        """Count one, and say whether to give up."""
+        """Count one death. Returns whether to give the task up."""
         self.weight += 0.25 if unread else 1.0
         return self.weight >= 3
 
 
 @dataclass(eq=False, slots=True)
 class Block:
-    """`holders` are the allocated windows that pin it; `wanted` counts declared windows."""
+    """A decoded range. `holders` are the allocated windows that pin it; `wanted` counts all."""
 
     key: BlockKey
     serial: int
@@ -78,7 +80,7 @@ class Block:
 
 @dataclass(eq=False, slots=True)
 class Window:
-    """While `allocated`, all its blocks have memory, and `missing` are those that are not ready.
+    """Blocks that are allocated together. `missing` are those that are not decoded yet.
 
     `pending_slots` counts the slots that read it, and `relying_slots` those that are past WAITING.
     """
@@ -111,7 +113,7 @@ class PendingSlot:
 
 
 class Request(NamedTuple):
-    """`name` is its client's id, and its number among that one's requests."""
+    """A client's encoded request. `name` is the client's id and the request's serial number."""
 
     name: tuple[int, int]
     content: bytes
@@ -143,14 +145,14 @@ class ClientRecord:
     """A client, for one connection. It outlives the socket until its running tasks have ended.
 
     Attributes:
-        ring: The ring that it has or waits for; `ring_bytes` is what it holds.
+        ring: The ring that it has or waits for. `ring_bytes` is 0 until that has memory.
         abandoned_slots: Slots, as offset and size, that were handed back after it had left.
         request_bytes: What its windows and slots keep of the supervisor's own memory.
         ahead: Declared windows that were never allocated, soonest first.
         decoding: Allocated windows with blocks missing, soonest first.
         used_seconds: Worker time; the client with the least goes first.
         assemble_seconds: How long its last slot took to fill; None before the first.
-        request_code: The users' code that its last such request ran.
+        request_code: Names the user code, such as `prepare`, that its requests last ran.
         samples: Recent (time, progress) pairs, for rates.
     """
 
@@ -197,7 +199,7 @@ def live_codes(clients: Iterable[ClientRecord]) -> set[str]:
 
 @dataclass(eq=False, slots=True)
 class Worker:
-    """`code` names the user code that it has loaded, and `request` what its last task asked."""
+    """A worker. `code` names the user code that it has loaded, and `request` its last request."""
 
     id: int
     since: float
@@ -215,32 +217,27 @@ class Worker:
 # Events: what the scheduler is told.
 
 
-@dataclass(frozen=True, slots=True)
-class ClientJoined:
+class ClientJoined(Struct, frozen=True):
     client: int
     pid: int
     hello: messages.Hello
 
 
-@dataclass(frozen=True, slots=True)
-class ClientSpoke:
+class ClientSent(Struct, frozen=True):
     client: int
     message: messages.ClientMessage
 
 
-@dataclass(frozen=True, slots=True)
-class ClientLeft:
+class ClientLeft(Struct, frozen=True):
     client: int
 
 
-@dataclass(frozen=True, slots=True)
-class WorkerSpoke:
+class WorkerSent(Struct, frozen=True):
     worker: int
     report: messages.Report
 
 
-@dataclass(frozen=True, slots=True)
-class WorkerDied:
+class WorkerDied(Struct, frozen=True):
     """The worker is reaped, so it writes no more. With `unread`, it may never have got its task."""
 
     worker: int
@@ -250,35 +247,31 @@ class WorkerDied:
     aborted: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class RingRefused:
-    """The system would not carry out a `MakeRing`."""
+class RingRefused(Struct, frozen=True):
+    """The system refused the memory for a `MakeRing`."""
 
     client: int
 
 
-Event: TypeAlias = ClientJoined | ClientSpoke | ClientLeft | WorkerSpoke | WorkerDied | RingRefused
+Event: TypeAlias = ClientJoined | ClientSent | ClientLeft | WorkerSent | WorkerDied | RingRefused
 
 
 # Instructions: what the scheduler wants done.
 
 
-@dataclass(frozen=True, slots=True)
-class Tell:
+class Tell(Struct, frozen=True):
     client: int
     reply: messages.Reply
 
 
-@dataclass(frozen=True, slots=True)
-class Expel:
-    """Close the connection of a client that broke the protocol. It has left already."""
+class Expel(Struct, frozen=True):
+    """Close the connection of a client that broke the protocol. The scheduler has forgotten it."""
 
     client: int
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
-class MakeRing:
+class MakeRing(Struct, frozen=True):
     """Make the client's ring, and send it with `Attached`."""
 
     client: int
@@ -286,35 +279,30 @@ class MakeRing:
     size: int
 
 
-@dataclass(frozen=True, slots=True)
-class DropRing:
-    """Let go of a ring that no worker writes to. `abandoned_slots` were filled for nobody."""
+class DropRing(Struct, frozen=True):
+    """Close a ring that no worker writes to, and free the slots that nobody will read."""
 
     client: int
     abandoned_slots: list[tuple[int, int]]
 
 
-@dataclass(frozen=True, slots=True)
-class Punch:
+class Punch(Struct, frozen=True):
     """Give a free part of the arena back to the system."""
 
     offset: int
     size: int
 
 
-@dataclass(frozen=True, slots=True)
-class Spawn:
+class Spawn(Struct, frozen=True):
     worker: int
 
 
-@dataclass(frozen=True, slots=True)
-class Start:
+class Start(Struct, frozen=True):
     worker: int
     task: messages.Task
 
 
-@dataclass(frozen=True, slots=True)
-class Kill:
+class Kill(Struct, frozen=True):
     worker: int
 
 

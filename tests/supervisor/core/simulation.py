@@ -183,7 +183,7 @@ class World:
     def send(self, trainer, message):
         if trainer.gone:
             return
-        self.scheduler.handle(e.ClientSpoke(trainer.id, message), self.now)
+        self.scheduler.handle(e.ClientSent(trainer.id, message), self.now)
         if trainer.id not in self.scheduler.client_table.clients:
             trainer.gone = True
             return
@@ -270,7 +270,7 @@ class World:
             self.finish(process)
         else:
             process.ready = True
-            self.scheduler.handle(e.WorkerSpoke(process.id, m.Ready()), self.now)
+            self.scheduler.handle(e.WorkerSent(process.id, m.Ready()), self.now)
         if self.calm:
             self.now += 0.01
             self.advance()
@@ -298,7 +298,7 @@ class World:
         else:
             done["results"] = [task.run]
         process.task, process.slot, process.writes, process.reads = None, None, set(), set()
-        self.scheduler.handle(e.WorkerSpoke(process.id, m.Done(**done)), self.now)
+        self.scheduler.handle(e.WorkerSent(process.id, m.Done(**done)), self.now)
 
     def decode(self, trainer, allocation):
         size = self.true_bytes[allocation.payload[0]]

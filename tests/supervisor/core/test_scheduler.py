@@ -33,7 +33,7 @@ class Bench:
         for instruction in self.scheduler.advance(self.now):
             match instruction:
                 case e.Spawn(worker):
-                    follow.append(e.WorkerSpoke(worker, m.Ready()))
+                    follow.append(e.WorkerSent(worker, m.Ready()))
                 case e.Kill(worker):
                     self.killed.append(self.tasks.pop(worker, None))
                     follow.append(e.WorkerDied(worker, "killed by SIGKILL"))
@@ -47,7 +47,7 @@ class Bench:
             self.tell(*follow)
 
     def say(self, client, *requests):
-        self.tell(*(e.ClientSpoke(client, request) for request in requests))
+        self.tell(*(e.ClientSent(client, request) for request in requests))
 
     def join(self, client, code="", cache=False, recipe=b"recipe"):
         self.tell(e.ClientJoined(client, 1, m.Hello("", 1000)))
@@ -64,7 +64,7 @@ class Bench:
         task = self.tasks.pop(worker)
         blocks = [m.BlockResult(x.size, None, warning) for x in getattr(task, "allocations", ())]
         results = getattr(task, "items", [b"batch"])
-        self.tell(e.WorkerSpoke(worker, m.Done(**{"results": results, "blocks": blocks, **fields})))
+        self.tell(e.WorkerSent(worker, m.Done(**{"results": results, "blocks": blocks, **fields})))
 
     def finish_all(self, **fields):
         while self.tasks:
@@ -186,7 +186,7 @@ def test_a_worker_that_is_replaced_for_its_old_code_is_given_no_decode():
     bench.join(2, code="new")
     fill = m.FillSlot(0, [], b"run", "", m.Progress())
     declare = m.Declare(0, b"", [m.BlockRequest(b"block", PAGE, "")])
-    bench.tell(e.ClientLeft(1), e.ClientSpoke(2, fill), e.ClientSpoke(2, declare))
+    bench.tell(e.ClientLeft(1), e.ClientSent(2, fill), e.ClientSent(2, declare))
     bench.finish_all()
     assert bench.killed == [None]
     assert bench.replies(2, m.Returned) == [m.Returned(0, b"batch")]
@@ -301,7 +301,7 @@ def test_a_client_that_piles_up_requests_is_expelled(make, monkeypatch):
 def test_workers_that_cannot_start_are_an_error_and_are_not_started_for_ever():
     pool = Scheduler(2, 100 * PAGE, 400 * PAGE, 1 << 30)
     pool.handle(e.ClientJoined(1, 1, m.Hello("", 10)), 0)
-    pool.handle(e.ClientSpoke(1, m.Ask(0, b"?", [b""], False, "")), 0)
+    pool.handle(e.ClientSent(1, m.Ask(0, b"?", [b""], False, "")), 0)
     told = []
     for _ in range(10):
         for instruction in pool.advance(0):
