@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 # Keras asks its public `PyDataset` for batches in an order of its own, and does not tell it when a
-# pass begins, so that a look at the first batch could not be told from a short epoch.
+# pass begins, so that a peek at the first batch could not be told from a short epoch.
 from keras.src.trainers.data_adapters.data_adapter_utils import class_weight_to_sample_weights
 from keras.src.trainers.data_adapters.generator_data_adapter import GeneratorDataAdapter
 
@@ -85,7 +85,7 @@ class Dataset(GeneratorDataAdapter):  # type: ignore[misc]
         return len(self.client)
 
     def generator(self) -> Iterator[tuple[Any, ...]]:
-        """A whole epoch. One that was left early, as by Keras's look at a batch, starts over."""
+        """A whole epoch. One that was left early, as by Keras's peek at a batch, starts over."""
         calls = dict(calls_of("keras"))
         verb = next((name for name in ("predict", "evaluate", "fit") if name in calls), "")
         call = calls.get(verb, {})
@@ -119,10 +119,10 @@ class Dataset(GeneratorDataAdapter):  # type: ignore[misc]
                 yield kept
 
     def _follow_distribution(self) -> None:
-        """Processes that share a model need the same rows. It may be set after this is made."""
-        if (spread := keras.distribution.distribution()) is None or self._has_ranks:
+        """Take the ranks from Keras's distribution, which may be set after this is made."""
+        if (distribution := keras.distribution.distribution()) is None or self._has_ranks:
             return
-        ranks = {"rank": spread.data_shard_id, "world_size": spread.num_data_shards}
+        ranks = {"rank": distribution.data_shard_id, "world_size": distribution.num_data_shards}
         if not ranks.items() <= self._lazy.options.items():
             self._lazy.close()
             self._lazy.options.update(ranks)
@@ -176,13 +176,13 @@ class _Replicated(np.ndarray[Any, Any]):
 
 
 class _ReplicatedShape(tuple[int, ...]):
-    """A distribution is shown only the shape of what it is to lay out."""
+    """Marks a `_Replicated` array, since a distribution sees only an array's shape."""
 
 
 def _real_rows(parts: Any, real: Any, rank: int) -> Any:
     """What this process gives Keras of a batch, or None if no row of it is real."""
-    spread = keras.distribution.distribution()
-    if spread is not None and spread.num_processes > 1:
+    distribution = keras.distribution.distribution()
+    if distribution is not None and distribution.num_processes > 1:
         from jax.experimental.multihost_utils import process_allgather
 
         masks, ranks = process_allgather((real, np.int32(rank)))
@@ -198,19 +198,19 @@ def _real_rows(parts: Any, real: Any, rank: int) -> Any:
         return parts
     if not real.any():
         return None
-    if spread is None:
+    if distribution is None:
         return keras.tree.map_structure(lambda array: array[real], parts)
-    _allow_replicated(spread)
+    _allow_replicated(distribution)
     return keras.tree.map_structure(lambda array: array[real].view(_Replicated), parts)
 
 
-def _allow_replicated(spread: Any) -> None:
+def _allow_replicated(distribution: Any) -> None:
     def get_data_layout(shape: Any) -> Any:
         if isinstance(shape, _ReplicatedShape):
-            return keras.distribution.TensorLayout([None] * len(shape), spread.device_mesh)
-        return type(spread).get_data_layout(spread, shape)
+            return keras.distribution.TensorLayout([None] * len(shape), distribution.device_mesh)
+        return type(distribution).get_data_layout(distribution, shape)
 
-    spread.get_data_layout = get_data_layout
+    distribution.get_data_layout = get_data_layout
 
 
 def _picked(batch: Batch, names: _Names) -> Any:

@@ -36,7 +36,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
         super().__init__(
             sampler.dataset,
             batch_sampler=loader.BatchSampler(sampler),
-            collate_fn=loader.as_it_is,
+            collate_fn=loader.unchanged,
             # A plain loader of these parts would draw a seed from the trainer's generator.
             generator=torch.Generator(),
         )

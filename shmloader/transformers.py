@@ -17,15 +17,7 @@ from shmloader.client.outputs import Batch
 from shmloader.errors import SpecError, StateError
 from shmloader.integrations import hf_inputs, hf_trainer
 from shmloader.integrations.hf_inputs import ModelTraits
-from shmloader.integrations.hf_trainer import (
-    Evaluation,
-    Feed,
-    Step,
-    check_file_order,
-    check_has_rows,
-    pads_left,
-    replaced,
-)
+from shmloader.integrations.hf_trainer import Evaluation, Feed, Step, check_has_rows, replaced
 from shmloader.integrations.loader import without_masked_rows
 from shmloader.names import FILE, POSITIONS, ROW, SEGMENT_IDS, SOURCE
 from shmloader.spec import Spec
@@ -165,7 +157,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         _refuse_unwrapped(test_dataset)
         if isinstance(test_dataset, DataLoader):
-            check_file_order(test_dataset.spec)
+            hf_trainer.check_file_order(test_dataset.spec)
             return self._prepared(test_dataset)
         return super().get_test_dataloader(test_dataset)
 
@@ -181,14 +173,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return self.accelerator.prepare_data_loader(loader)
 
     def _prepare_dataset(self, dataset: Any, *rest: Any, **named: Any) -> Any:
-        """TRL's. A loader's rows are prepared as they come."""
+        """Overrides TRL's method, since a loader's rows are prepared batch by batch."""
         self._hidden_options.close()
         if dataset is self._placeholder or isinstance(dataset, DataLoader):
             return dataset
         return super()._prepare_dataset(dataset, *rest, **named)
 
     def _reject_skip_prepare_without_labels(self, datasets: dict[str, Any], collator: Any) -> None:
-        """TRL's. A loader's rows are checked as they come."""
+        """Overrides TRL's method, since a loader's rows are checked batch by batch."""
         others = {
             name: dataset
             for name, dataset in datasets.items()
@@ -248,14 +240,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _weigh(self, feed: Feed, steps: list[Step], items: Any) -> None:
         """Sets each step's weight, so that the ranks learn what one process would from all rows."""
-        counts = hf_trainer.table_of(
+        counts = hf_trainer.gather_integers(
             [(step.rows, step.targets) for step in steps], self.args.device
         )
         rows, targets = counts.unbind(2)  # By process, and by step.
         is_even = (rows == rows[0]).all(0)
-        # Where the library would have made the same batch, each rank keeps the weight it has there.
+        # Where all ranks have as many rows, each keeps the weight that Transformers would give it.
         counted = targets if feed.is_packed else torch.where(is_even, rows, targets)
-        shares, is_counted = hf_trainer.shares(counted), (counted > 0).double()
+        shares, is_counted = hf_trainer.process_weights(counted), (counted > 0).double()
 
         is_summed = self.loss_is_scaled_for_ga
         if is_summed is None:
@@ -268,7 +260,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         elif self.args.average_tokens_across_devices:
             weights = is_counted
         else:
-            weights = is_counted * hf_trainer.shares(targets.sum(1, keepdim=True))
+            weights = is_counted * hf_trainer.process_weights(targets.sum(1, keepdim=True))
         for number, step in enumerate(steps):
             step.weight = float(weights[self.accelerator.process_index, number])
             step.rows_by_process = rows[:, number].tolist()
@@ -287,7 +279,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                     for count in (torch.ones_like(items), torch.full_like(items, 2))
                 )
             divides = bool(whole.abs().sum() > 1.5 * half.abs().sum())
-            self._divides_by_count = bool(hf_trainer.table_of([divides], self.args.device).any())
+            self._divides_by_count = bool(
+                hf_trainer.gather_integers([divides], self.args.device).any()
+            )
         return self._divides_by_count
 
     # Evaluation
@@ -305,7 +299,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return super().evaluation_loop(dataloader, *rest, **named)
         with contextlib.ExitStack() as stack:
             if loader is self.train_dataset:  # Training must go on from where it is.
-                loader = stack.enter_context(self._prepared(_twin(loader)))
+                loader = stack.enter_context(self._prepared(_copy_of(loader)))
             loader._lazy.for_ranks().reset(0, 0)
             name = "per_device_eval_batch_size"
             hf_trainer.check_batch_size(self.args, name, loader.spec, _data_ranks(loader))
@@ -369,19 +363,19 @@ def _data_ranks(loader: DataLoader) -> int:
 
 
 def _rows_in_a_batch(loader: DataLoader) -> int:
-    """Of all ranks together. Where that varies, the mean."""
+    """The rows of a batch over all ranks, or their mean if that varies."""
     spec = loader.spec
     if isinstance(spec.batch_size, int) and spec.buckets is None:
         return spec.batch_size
     return round(len(loader.dataset) / max(len(loader), 1))
 
 
-def _twin(loader: DataLoader) -> DataLoader:
+def _copy_of(loader: DataLoader) -> DataLoader:
     """A loader of the same rows, with a position of its own."""
     return DataLoader(loader.spec, **loader._lazy.options)
 
 
 def _first_row(loader: DataLoader) -> dict[str, Any]:
-    with _twin(loader) as twin:
-        batch = hf_inputs.widened(next(iter(twin)), ModelTraits(None))
-        return hf_inputs.as_rows(batch, pads_left(loader.spec))[0]
+    with _copy_of(loader) as copy:
+        batch = hf_inputs.widened(next(iter(copy)), ModelTraits(None))
+        return hf_inputs.as_rows(batch, hf_trainer.pads_left(loader.spec))[0]

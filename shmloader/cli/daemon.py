@@ -123,7 +123,7 @@ def _text(pool: PoolStatus) -> str:
 
 
 class _Collector:
-    """Its thread asks through the socket, so it shares nothing with the supervisor's loop."""
+    """Gathers metrics in its own thread. It asks through the socket, so it needs no locks."""
 
     def __init__(self, address: str) -> None:
         self._address = address

@@ -40,11 +40,11 @@ _NOTABLE_BYTES = 1 << 20
 _MOST_GROUPS = 2048
 _MOST_COLUMNS = 128
 _GROUPS_PER_TASK = 256
-#: A column is sorted if a row group's range holds, on average, no more of the others' than this.
+#: A column is sorted if, on average, a row group's bounds overlap at most this share of the others.
 _MOST_OVERLAP = 0.5
 _NOTABLE_SHARE = 0.75
 
-_Ends = tuple[int | str, int | str]
+_Bounds = tuple[int | str, int | str]
 
 
 class Problem(NamedTuple):
@@ -69,7 +69,8 @@ def find_problems(
     columns = named_columns(spec) or {}
     lists = [h.name for h in recipe.host if h.name not in columns or not columns[h.name].host]
     request = requests.Diagnose(recipe, narrows=spec.transform is None, measured=[])
-    findings: dict[tuple[str, str], requests.Finding] = {}
+    # Only the first finding of each kind in a column is reported.
+    findings: dict[object, requests.Finding] = {}
     for source in dataset.sources:
         problems += [_corrupt(message, spec) for message in source.metadata.left_out]
         if not len(source.manifest):
@@ -80,16 +81,15 @@ def find_problems(
             tasks = [_task(row_range) for row_range in _suspects(workers, recipe, tasks)]
         first = [_task(*source.ranges(slice(1)))]
         sizes: dict[RowRange, int] = {}
-        for asked, parts in ((replace(request, measured=lists), first), (request, tasks)):
+        for own_request, own_tasks in ((replace(request, measured=lists), first), (request, tasks)):
             responses = workers.ask(
-                asked, parts, requests.Diagnosis, activity="Decoding", remember=False
+                own_request, own_tasks, requests.Diagnosis, activity="Decoding", remember=False
             )
-            for row_range, response in zip(
-                (p for _, part in parts for p in part), responses, strict=True
-            ):
+            for row_range, response in zip(_ranges_of(own_tasks), responses, strict=True):
                 sizes[row_range] = response.block_bytes
                 for finding in response.findings:
-                    findings.setdefault((finding.output or finding.message, finding.kind), finding)
+                    key = (finding.output, finding.kind) if finding.output else finding
+                    findings.setdefault(key, finding)
         growths.append(_growth(source, recipe, sizes))
         if growths[-1] >= _NOTABLE_GROWTH:
             problems.append(_underestimated(source, spec, growths[-1]))
@@ -121,9 +121,12 @@ def _task(row_range: RowRange) -> tuple[str, list[RowRange]]:
     return f"the checking of {range_label(row_range)}", [row_range]
 
 
-def _suspects(
-    workers: Workers, recipe: Recipe, tasks: list[tuple[str, list[RowRange]]]
-) -> list[RowRange]:
+def _ranges_of(tasks: requests.Tasks) -> list[RowRange]:
+    return [row_range for _, ranges in tasks for row_range in ranges]
+
+
+def _suspects(workers: Workers, recipe: Recipe, tasks: requests.Tasks) -> list[RowRange]:
+    """A few of the ranges whose statistics point to each kind of fault."""
     responses = workers.ask(
         requests.Screen(recipe),
         tasks,
@@ -132,7 +135,7 @@ def _suspects(
         if_aborted=lambda row_range: ["damaged statistics"],
     )
     tries, suspects = Counter[str](), []
-    for row_range, labels in zip((p for _, part in tasks for p in part), responses, strict=True):
+    for row_range, labels in zip(_ranges_of(tasks), responses, strict=True):
         tries.update(labels)
         if any(tries[label] <= _SAMPLES_PER_LABEL for label in labels):
             suspects.append(row_range)
@@ -179,7 +182,7 @@ def _corrupt(message: str, spec: Spec) -> Problem:
 
 
 def windows_of(source: SourceRanges, spec: Spec) -> int:
-    """Those of one lane in a pass; 1 under the global shuffle."""
+    """The number of windows of one lane in a pass, which is 1 under the global shuffle."""
     if spec.shuffle == "global":
         return 1
     window = window_bytes(spec, is_released=False)
@@ -203,10 +206,8 @@ def sorted_columns(
 ) -> list[Sorted]:
     wanted = [path for output in recipe.dense for path in output.sources]
     wanted += [output.source for output in recipe.host]
-    paths = [path for path in dict.fromkeys(wanted) if path not in ((ROW,), (FILE,))][
-        :_MOST_COLUMNS
-    ]
-    firsts = source.manifest.group_starts()
+    paths = [path for path in dict.fromkeys(wanted) if path not in ((ROW,), (FILE,))]
+    paths, firsts = paths[:_MOST_COLUMNS], source.manifest.group_starts()
     if len(firsts) < 2 or not paths:
         return []
     ranges = source.ranges(firsts[:: -(-len(firsts) // _MOST_GROUPS)])
@@ -220,7 +221,7 @@ def sorted_columns(
     responses = workers.ask(
         requests.Bounds(recipe.storage, paths),
         tasks,
-        list[_Ends | None],
+        list[_Bounds | None],
         activity="Reading statistics",
         if_aborted=lambda row_range: [None] * len(paths),
     )
@@ -255,7 +256,7 @@ def sorting_problems(source: SourceRanges, columns: list[Sorted], spec: Spec) ->
 
 
 def _distinct_values(
-    bounds: list[_Ends], places: float, ranges: int, spec: Spec
+    bounds: list[_Bounds], places: float, ranges: int, spec: Spec
 ) -> tuple[int | None, int | None] | None:
     """The two figures of `Sorted`, or None if the column is not sorted.
 

@@ -44,8 +44,6 @@ from . import launch
 _TICK_SECONDS = 0.2
 _PING_AFTER_TICKS = 2
 
-_R = TypeVar("_R", bound=messages.Reply)
-
 _MOST_LOSSES = 5
 _START_SECONDS = 30.0
 _REDIAL_SECONDS = 0.05
@@ -53,13 +51,15 @@ _LEAVE_SECONDS = 2.0
 _WARNINGS_KEPT = 100_000
 # Errors that are raised as the reply to a message, and so leave the connection in order.
 _REPLIED_ERRORS = (DataError, MemoryBudgetError, SpecError, StoreError, TransformError, WorkerError)
-_T = TypeVar("_T")
 _PROGRESS_AFTER_SECONDS = 1.0
 _MOST_IN_FLIGHT = 128
 
+_R = TypeVar("_R", bound=messages.Reply)
+_T = TypeVar("_T")
+
 
 class ConnectionLost(Exception):
-    """The supervisor has gone, or with `hung`, has stopped answering."""
+    """The supervisor has gone, or with `hung`, has stopped responding."""
 
     def __init__(self, cause: str, *, hung: bool = False) -> None:
         super().__init__(cause)
@@ -67,7 +67,7 @@ class ConnectionLost(Exception):
 
 
 class Connection:
-    """`on_notice` gets the warnings. `heartbeat` is called during waits, and may raise."""
+    """One socket. `on_notice` gets warnings. `heartbeat` is called during waits, and may raise."""
 
     def __init__(
         self,
@@ -120,7 +120,7 @@ class Connection:
         return None
 
     def wait(self, kind: type[_R]) -> _R:
-        """Silence is counted in ticks, so that time spent suspended does not make a hang."""
+        """Wait for a reply. Silence is counted in ticks, so being suspended is not a timeout."""
         channel, ticks = self._channel, 0
         while (reply := self._pick(kind)) is None:
             self.flush()
@@ -148,7 +148,7 @@ class Connection:
         return self.wait(messages.Status).pool
 
     def leave(self, seconds: float) -> None:
-        """Close, once none of this client's tasks is running, or after about so many `seconds`."""
+        """Close once none of this client's tasks is running, or after about `seconds`."""
         self.timeout_seconds, self._heartbeat = seconds, lambda: None
         with contextlib.closing(self), contextlib.suppress(ConnectionLost, ServiceError):
             self.put(messages.Leave())
@@ -185,11 +185,8 @@ def unreachable(address: str, error: Exception) -> ServiceError:
 def fetch_status(address: str, timeout_seconds: float) -> messages.PoolStatus:
     """Ask a daemon for its status, without becoming its client."""
     try:
-        connection = Connection(dial(address, timeout_seconds), timeout_seconds)
-        try:
-            return connection.status()
-        finally:
-            connection.close()
+        with contextlib.closing(Connection(dial(address, timeout_seconds), timeout_seconds)) as own:
+            return own.status()
     except (OSError, ConnectionLost) as error:
         raise unreachable(address, error) from None
 
@@ -215,10 +212,10 @@ class Counters:
 
 
 class Link:
-    """`target` is a daemon's address, or the settings of an embedded supervisor.
+    """Holds the connection to `target`, and reconnects when it is lost.
 
-    It alone holds the connection, and hands it to one action at a time. `serial` rises with each
-    new one. `counters` ride on its pings, for the status.
+    `target` is a daemon's address, or the settings of an embedded supervisor. `serial` rises with
+    each new connection. `counters` are sent with each ping, for the status.
     """
 
     def __init__(
@@ -236,7 +233,7 @@ class Link:
 
     @property
     def welcome(self) -> messages.Welcome:
-        """What the supervisor last said of itself."""
+        """The supervisor's latest greeting."""
         if self._welcome is None:
             self.run(lambda connection: None)
         assert self._welcome is not None
@@ -255,7 +252,7 @@ class Link:
     def run(self, action: Callable[[Connection], _T], done: Sized = ()) -> _T:
         """Call `action`, and call it again on a new connection if that one is lost.
 
-        `done` grows as the action makes progress. Losses are in a row only while it does not.
+        `done` grows as the action makes progress, which resets the count of lost connections.
         """
         losses, redials, last_done = 0, 0, len(done)
         while True:
@@ -319,7 +316,7 @@ class Link:
             else:
                 sock, embedded = launch.connect(self._target, timeout)
                 self._embedded = embedded
-                patience = timeout if embedded.has_answered else max(timeout, _START_SECONDS)
+                patience = timeout if embedded.has_started else max(timeout, _START_SECONDS)
         except OSError as error:
             raise ConnectionLost(error.strerror or str(error)) from None
         connection = Connection(sock, patience, self.warn, self._heartbeat)

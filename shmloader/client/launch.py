@@ -26,7 +26,7 @@ from shmloader.system.process import import_path
 from shmloader.system.sockets import ENVIRONMENT, dial, listening_unnamed
 
 _STOP_SECONDS = 1.0
-#: Any pipe holds so much, so the supervisor never waits to write it.
+#: Every pipe holds this much, so the supervisor never blocks on its report.
 _REPORT_BYTES = 4096
 # The interpreter's own path comes first, so that no file in the trainer's folder hides a library.
 # Until the supervisor has started, a traceback goes into the pipe of the first argument.
@@ -41,7 +41,7 @@ _PROGRAM = (
 
 @dataclass
 class Embedded:
-    """`report` is the pipe for the traceback of a failed start. It closes at the first reply."""
+    """A supervisor. `report` is a pipe for the traceback of a failed start, closed on success."""
 
     process: subprocess.Popen[bytes]
     address: str
@@ -49,7 +49,7 @@ class Embedded:
     clients: int = 0
 
     @property
-    def has_answered(self) -> bool:
+    def has_started(self) -> bool:
         return self.report.closed
 
 
@@ -60,7 +60,7 @@ _lock = threading.RLock()
 def target_of(
     address: Any, workers: int | None, memory: Any, worker_memory: Any
 ) -> str | limits.PoolSettings:
-    """With `workers=0` the transform needs no worker, but one still decodes."""
+    """A client's target. With `workers=0` the transform runs inline, but one worker decodes."""
     count = 1 if workers == 0 else workers
     settings = limits.pool_settings(count, memory, worker_memory, limits.local_ranks())
     if address is None:
@@ -133,7 +133,7 @@ def connect(settings: PoolSettings, timeout_seconds: float) -> tuple[socket.sock
 def _discard(embedded: Embedded) -> None:
     """Clear a supervisor away. Raises if it failed to start, since another would fail too."""
     with _lock:
-        was_starting = not embedded.has_answered
+        was_starting = not embedded.has_started
         report = embedded.report.read(_REPORT_BYTES) if was_starting else None
         kill(embedded)
     cause = f"The supervisor cannot start under {sys.executable}"
@@ -154,7 +154,7 @@ def kill(embedded: Embedded) -> None:
         for key in [key for key, other in _running.items() if other is embedded]:
             del _running[key]
         embedded.report.close()
-        _has_ended(embedded.process)  # Finds out whether somebody else has reaped it.
+        _has_ended(embedded.process)  # Sets `returncode` if other code has reaped it.
         # Until it is reaped, its id cannot have gone to another process.
         if embedded.process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
@@ -169,7 +169,7 @@ def stop_all() -> None:
 
 
 def _stop(running: list[Embedded]) -> None:
-    """Ask first, so that each supervisor reaps its workers."""
+    """Send SIGTERM before SIGKILL, so that each supervisor can reap its workers."""
     for embedded in running:
         embedded.process.terminate()
     for embedded in running:
@@ -179,7 +179,7 @@ def _stop(running: list[Embedded]) -> None:
 
 
 def _has_ended(process: subprocess.Popen[bytes]) -> bool:
-    """Without reaping it, so that `kill` can still end workers that are starting."""
+    """Does not reap the process, so that `kill` can still reach its process group."""
     if process.returncode is not None:
         return True
     try:

@@ -58,9 +58,11 @@ class Split(NamedTuple):
 
 
 class NumpyOutput:
-    """Attributes:
-    transfers: Whether `convert` starts a copy to an accelerator, which is worth starting early.
-    pins: Whether the ring is to be pinned for such copies.
+    """Gives NumPy arrays, and is the base class of the other outputs.
+
+    Attributes:
+        transfers: Whether `convert` starts a copy to an accelerator, which is worth starting early.
+        pins: Whether the ring is to be pinned for such copies.
     """
 
     transfers = False

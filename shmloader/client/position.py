@@ -1,7 +1,7 @@
 """Where the next batch comes from, and every way in which that can change.
 
 Programs often take one batch after loading a state, to build a model by. So a pass that is asked
-for a single batch from a loaded position counts as a look, and the next pass starts there again.
+for a single batch from a loaded position counts as a peek, and the next pass starts there again.
 """
 
 import enum
@@ -11,7 +11,7 @@ from shmloader.errors import StateError
 
 
 class Since(enum.Enum):
-    """What last happened here. Taking a batch leads to BATCH, or to RESET at an epoch's end."""
+    """The last event. Taking a batch gives BATCH, or RESET at the end of an epoch."""
 
     RESET = enum.auto()
     BATCH = enum.auto()
@@ -23,7 +23,7 @@ class Since(enum.Enum):
 
 
 class Position:
-    """`index` counts batches from the start of epoch 0. `passes` names the running pass."""
+    """`index` counts batches from the start of epoch 0. `passes` changes when a pass ends."""
 
     def __init__(self, steps: int, *, endless: bool) -> None:
         self.index = 0
@@ -32,11 +32,11 @@ class Position:
         self.steps = max(steps, 1)
         self._is_empty = steps == 0
         self.is_endless = endless
-        # The loaded index and its `since`, until a pass from there has ended.
+        # The loaded index and its `since`, kept until a pass from that index has ended.
         self._loaded: tuple[int, Since] | None = None
-        # The first pass from there, until it is asked for a second batch.
-        self._looker: weakref.ref[object] | None = None
-        self._has_looked = False
+        # The first pass from the loaded index, until it is asked for a second batch.
+        self._peeking_iterator: weakref.ref[object] | None = None
+        self._has_peeked = False
 
     @property
     def epoch(self) -> int:
@@ -47,9 +47,9 @@ class Position:
         return self._shown_index % self.steps
 
     @property
-    def is_after_look(self) -> bool:
+    def is_after_peek(self) -> bool:
         """Whether one batch has been taken since a load, and no other has been asked for."""
-        if self._loaded is None or self._looker is None:
+        if self._loaded is None or self._peeking_iterator is None:
             return False
         return self.index == self._loaded[0] + 1
 
@@ -64,20 +64,20 @@ class Position:
             self._loaded = None
             self._move(index, Since.RESET)
         elif epoch is None:
-            self._go_on(ends_epoch=not self.is_endless)
+            self._continue(ends_epoch=not self.is_endless)
         else:
             self._go_to(epoch)
 
     def load(self, index: int, *, is_recounted: bool) -> None:
         self._move(index, Since.LOAD_RECOUNTED if is_recounted else Since.LOAD)
-        self._loaded, self._looker, self._has_looked = (index, self.since), None, False
+        self._loaded, self._peeking_iterator, self._has_peeked = (index, self.since), None, False
 
     def return_to(self, earlier: "Position") -> None:
-        """Be as this copy of it is, but for the running pass, which ends."""
+        """Restore an earlier copy of this position, and end the running pass."""
         vars(self).update(vars(earlier), passes=self.passes + 1)
 
-    def undo_look(self) -> None:
-        if self._loaded is not None and self.is_after_look:
+    def undo_peek(self) -> None:
+        if self._loaded is not None and self.is_after_peek:
             self._move(*self._loaded)
 
     def begin_epoch_pass(self, iterator: object) -> int:
@@ -86,16 +86,16 @@ class Position:
         if self.since is Since.LOAD_FINISHED:
             self.since = Since.LOAD
             return self.index
-        self._looker = weakref.ref(iterator) if self.is_loaded else None
+        self._peeking_iterator = weakref.ref(iterator) if self.is_loaded else None
         return self.index if self._is_empty else (self.epoch + 1) * self.steps
 
     def begin_endless_pass(self, iterator: object) -> None:
-        self._go_on(ends_epoch=False)
-        self._looker = weakref.ref(iterator) if self.is_loaded else None
+        self._continue(ends_epoch=False)
+        self._peeking_iterator = weakref.ref(iterator) if self.is_loaded else None
 
     def continue_pass(self) -> None:
-        """The running pass is asked for another batch, so it is no look."""
-        self._looker = None
+        """The running pass is asked for another batch, so it is no peek."""
+        self._peeking_iterator = None
 
     def advance(self) -> None:
         self.index += 1
@@ -103,19 +103,19 @@ class Position:
 
     @property
     def _shown_index(self) -> int:
-        """A look at an epoch's last batch must not start a loop over epochs at the next one."""
-        is_dropped = self._looker is not None and self._looker() is None
-        if is_dropped and self.is_after_look and self.index % self.steps == 0:
+        """A peek at an epoch's last batch must not start a loop over epochs at the next one."""
+        is_dropped = self._peeking_iterator is not None and self._peeking_iterator() is None
+        if is_dropped and self.is_after_peek and self.index % self.steps == 0:
             return self.index - 1
         return self.index
 
-    def _go_on(self, *, ends_epoch: bool) -> None:
+    def _continue(self, *, ends_epoch: bool) -> None:
         moves_on = ends_epoch and self.since is Since.BATCH
         # Only once, or a program that makes an iterator for each step would never advance.
-        if self.is_after_look and not self._has_looked:
-            self._has_looked = True
-            self.undo_look()
-        elif self.is_after_look and moves_on:
+        if self.is_after_peek and not self._has_peeked:
+            self._has_peeked = True
+            self.undo_peek()
+        elif self.is_after_peek and moves_on:
             raise StateError(
                 "Two passes have each taken one batch from the loaded position, and another would "
                 f"leave out the rest of epoch {self.epoch}; call reset({self.epoch}) to start at "
@@ -130,7 +130,7 @@ class Position:
 
     def _go_to(self, epoch: int) -> None:
         if self._loaded is not None and epoch <= self._loaded[0] // self.steps:
-            self.undo_look()
+            self.undo_peek()
             loaded_epoch, loaded_step = divmod(self._loaded[0], self.steps)
             if loaded_step and not self.is_loaded and epoch == loaded_epoch == self.epoch:
                 raise StateError(

@@ -98,7 +98,7 @@ def check_known(world_size: int | None) -> None:
 
 
 def gather(value: dict[str, Any]) -> list[dict[str, Any]]:
-    """Every process's `value`. All must call this."""
+    """The `value` of every process. All processes must call this."""
     framework = started()
     if framework == "jax":
         import numpy as np

@@ -32,7 +32,7 @@ _MOST_KEPT_WHOLE = 2
 class Reader:
     """Makes the outputs of one layout. They are views, which keep `base` alive.
 
-    Those that are not by row come wrapped in `Unbatched`, which `convert` takes off.
+    Outputs that are not by row come wrapped in `Unbatched`, which `convert` takes off.
     """
 
     def __init__(self, layout: BatchLayout) -> None:
@@ -96,7 +96,7 @@ class Ring:
         self._ended: deque[_Lease] = deque()
 
     def pin_for_cuda(self) -> None:
-        """Pin it, once. It stays so until neither it nor any of its batches is in use."""
+        """Pin the ring, once. It stays pinned while it or any of its batches is in use."""
         if self._has_tried_pinning:
             return
         self._has_tried_pinning, view = True, self._mapping.view
@@ -141,9 +141,9 @@ class Ring:
         return base
 
     def retire(self) -> None:
-        """Give up all pages but those of living batches, and each of theirs when it dies."""
+        """Free all pages but those of living batches, which are freed as each batch dies."""
         alive = [(x, base) for x in list(self._leases.values()) if (base := x()) is not None]
-        # Complete before any finalizer exists, since each frees all that is not in it.
+        # Filled before any finalizer exists, since each one frees all that `living` lacks.
         living = {lease.start: lease.start + lease.size for lease, _ in alive}
         for lease, base in alive:
             remains = (self._mapping, living, lease.start, self._owner)

@@ -1,11 +1,11 @@
 """Turns a batch, padded or packed, into the arguments of a Hugging Face model.
 
-For padded rows, this does what the library's collators do; or it gives a collator its rows.
+Padded rows are treated as Transformers' collators would, or are handed to the user's collator.
 
-Packed rows are given in such a way that each document is learnt as if it were alone. The library's
-models keep documents apart if positions start again in each, and there is neither an
-`attention_mask` nor a cache. Flash attention goes by the documents' offsets, and recurrent layers
-by their numbers. A model that ignores these says nothing, so each is tried once.
+Packed rows are given so that each document is learnt as if it were alone. Transformers' models keep
+documents apart if positions restart in each, and there is neither an `attention_mask` nor a cache.
+Flash attention goes by the documents' offsets, and recurrent layers by their numbers. A model that
+ignores these raises no error, so each model is tested once.
 """
 
 import contextlib
@@ -39,7 +39,7 @@ PadsLeft = Callable[[str], bool]
 
 
 class ModelTraits:
-    """What a model takes. Without a model, what a causal language model of the library's does."""
+    """The arguments that a model takes. With no model, those of a causal language model."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -64,7 +64,7 @@ class ModelTraits:
 
     @property
     def predicts_next_token(self) -> bool:
-        """A model that is not the library's is taken to, as most that train on tokens do."""
+        """Assumed of a model that is not from Transformers, as most that train on tokens do."""
         if not isinstance(self.model, transformers.PreTrainedModel):
             return True
         return bool(self.model.can_generate()) and not self.is_encoder_decoder
@@ -158,7 +158,7 @@ def as_rows(batch: Batch, pads_left: PadsLeft) -> list[dict[str, Any]]:
 
 
 def padding_of(batch: Batch, name: str, is_left: bool) -> Any:
-    """True where an output that comes with its lengths is padded. None for another output."""
+    """A mask that is true on an output's padding, or None if the output has no lengths."""
     value, lengths = batch.get(name), batch.get(f"{name}_length")
     if getattr(value, "ndim", 0) < 2 or getattr(lengths, "ndim", 0) != 1:
         return None
@@ -208,7 +208,7 @@ def padded_inputs(batch: Batch, traits: ModelTraits, pads_left: PadsLeft) -> Bat
 
 
 def check_pad_side(batch: Batch, side: str) -> None:
-    """Padding is one value, so several show that it lies at the other end."""
+    """Padding has one value, so several values there mean that it is on the other side."""
     for name in ("input_ids", "labels"):
         if (padding := padding_of(batch, name, side == "left")) is None:
             continue
@@ -219,7 +219,7 @@ def check_pad_side(batch: Batch, side: str) -> None:
 
 
 def without_labels(batch: Batch) -> Batch:
-    """With nothing to learn, and nothing to count."""
+    """The batch with every label ignored, so that nothing is learnt or counted."""
     names = [name for name in ("labels", "shift_labels") if torch.is_tensor(batch.get(name))]
     return batch | {name: torch.full_like(batch[name], IGNORED) for name in names}
 
@@ -267,7 +267,7 @@ _verified: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def looks_packed(batch: Batch) -> bool:
-    """Whether it has a `Pack`'s outputs. They may have been stored in the files."""
+    """Whether the batch has a `Pack`'s outputs, which the files may also have stored."""
     segments, positions = (getattr(batch.get(n), "shape", ()) for n in (SEGMENT_IDS, POSITIONS))
     return len(segments) == 2 and segments == positions
 
@@ -284,7 +284,7 @@ def token_column(batch: Batch) -> str:
 
 
 def packed_inputs(batch: Batch, traits: ModelTraits, attend_across_documents: bool) -> Batch:
-    """The batch, and the model's arguments. Each of those has the rows of the batch, or none."""
+    """The batch with the model's arguments added. Each of those is by row, or has no rows."""
     for name in ("labels", "shift_labels", *LOSS_MASKS):
         if isinstance(batch.get(name), pa.Array):
             raise SpecError(
@@ -333,7 +333,7 @@ def has_own_mask(batch: Batch) -> bool:
 
 
 def in_one_row(arguments: Batch, traits: ModelTraits) -> Batch:
-    """The kernels of flash attention take documents end to end. Others take rows as they are."""
+    """Joins packed rows into one for flash attention, whose kernels take documents end to end."""
     if "flash" not in _attention(traits) or not {"seq_idx", "input_ids"} <= arguments.keys():
         return arguments
     shape = arguments["input_ids"].shape
@@ -477,7 +477,7 @@ def _attention(traits: ModelTraits) -> str:
 
 
 def _trial_documents(tokens: Any, traits: ModelTraits, length: int) -> list[Any]:
-    """Three, of the batch's own tokens. The first two differ in every place."""
+    """Three documents made of the batch's own tokens. The first two differ at every position."""
     known = [token for token in tokens.unique().tolist() if token != traits.pad_token]
     if len(known) < 2:
         known = [token for token in range(3) if token != traits.pad_token]

@@ -32,6 +32,11 @@ from .hf_inputs import IGNORED, ModelTraits
 from .lazy import LazyClient
 from .loader import holds_only_tensors, ragged_names, row_count, without_masked_rows
 
+Row = dict[str, Any]
+
+#: What a rank runs, at a weight of zero, if TRL's preparation drops all of its rows.
+FILLER = {"input_ids": [0, 0], "labels": [0, 0]}
+FILLER |= {name: [0] for name in ("prompt_ids", "chosen_ids", "rejected_ids")}
 #: Collators that only pad or join rows, which packing has done.
 _PADDING_COLLATORS = {
     "transformers.DataCollatorWithPadding",
@@ -58,16 +63,12 @@ class Step:
 
 
 class Feed:
-    """Making one refuses what the trainer could not honour."""
+    """Turns a loader's batches into steps. The constructor refuses what the trainer cannot do."""
 
     def __init__(self, trainer: Any, lazy: LazyClient, *, is_training: bool) -> None:
         spec, self._lazy, self._is_training = lazy.spec, lazy, is_training
         self.traits, self.is_packed = ModelTraits(trainer.model), spec.pack is not None
-        self._trainer, self._spec, self._kind = (
-            trainer,
-            spec,
-            trl_trainer_name(trainer),
-        )
+        self._trainer, self._spec, self._kind = trainer, spec, trl_trainer_name(trainer)
         self._preparation = TrlPreparation(trainer)
         self._filler: Batch | None = None
         if self._kind:
@@ -79,7 +80,7 @@ class Feed:
 
     @property
     def run(self) -> Callable[..., Any]:
-        """The model for a trial run. Its hooks stay out of that, unless they fetch its weights."""
+        """The model for a trial run. Hooks are skipped, unless they fetch sharded weights."""
         trainer = self._trainer
         is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
         if (
@@ -132,7 +133,7 @@ class Feed:
         return Step(inputs, rows, targets, is_token)
 
     def _real_rows(self, batch: Batch) -> tuple[Batch, int]:
-        """With none, a real row of an earlier batch is run: a masked one may not suit the model."""
+        """If all rows are masked, an earlier real row is run: a masked one may break the model."""
         given, rows = without_masked_rows(batch)
         if rows and MASK in batch and self._filler is None:
             first = batch[MASK] & (batch[MASK].cumsum(0) == 1)
@@ -154,7 +155,7 @@ class Feed:
             )
 
     def _needs_collator(self, batch: Batch) -> bool:
-        """Whether it has anything to do that the `Spec` has not done."""
+        """Whether the trainer's collator has any work that the `Spec` has not done."""
         collator = self._trainer.data_collator
         if hf_inputs.unpadded_list(batch, self.traits):
             return True
@@ -179,7 +180,7 @@ class Feed:
         return self._without_unused(inputs, batch)
 
     def _check_labels(self, batch: Batch) -> None:
-        """That a packed batch says what to learn, if the data does."""
+        """Raise if a packed batch lacks its labels, or leaves out a column that marks them."""
         trainer, traits = self._trainer, self.traits
         if not batch.keys().isdisjoint({"labels", "shift_labels"}):
             return
@@ -207,7 +208,7 @@ class Feed:
         check_trl_masks(trainer.args, batch)
 
     def _with_masked_tokens(self, batch: Batch) -> Batch:
-        """The library's collator for language models treats each token by itself."""
+        """Applies the collator for language models, which is safe as it treats tokens singly."""
         source = hf_inputs.token_column(batch)
         columns = {"input_ids": batch[source]}
         if "special_tokens_mask" in batch:
@@ -232,7 +233,7 @@ class Feed:
 
 
 def pads_left(spec: Spec) -> hf_inputs.PadsLeft:
-    """An output that a transform has named is taken to be padded as the columns are."""
+    """Which outputs are padded on the left. A transform's new outputs follow the columns."""
     columns = named_columns(spec) or {}
     is_any_left = any(column.pad_side == "left" for column in columns.values())
     return lambda name: columns[name].pad_side == "left" if name in columns else is_any_left
@@ -244,7 +245,7 @@ def _only_stacks(collator: Any) -> bool:
 
 
 class Evaluation:
-    """One pass. Its methods stand in for the trainer's `prediction_step` and `gather_function`."""
+    """One evaluation pass. It replaces the trainer's `prediction_step` and `gather_function`."""
 
     def __init__(self, trainer: Any, lazy: LazyClient, *, keeps_order: bool) -> None:
         self.feed = Feed(trainer, lazy, is_training=False)
@@ -265,7 +266,7 @@ class Evaluation:
         batch.clear()
         batch.update(step.inputs)  # The loop takes the inputs for metrics from here.
         counts = [step.rows, step.targets, self._data_rank]
-        rows, targets, data_ranks = table_of(counts, trainer.args.device).T.tolist()
+        rows, targets, data_ranks = gather_integers(counts, trainer.args.device).T.tolist()
         # Processes that share a model hold the same rows.
         distinct = [n if data_ranks.index(data_ranks[p]) == p else 0 for p, n in enumerate(rows)]
         self._gather = gatherer(distinct, trainer.accelerator.process_index)
@@ -299,14 +300,14 @@ class Evaluation:
         return loss, *outputs
 
     def gather(self, outputs: Any) -> Any:
-        """The loop asks for the losses first, and has repeated them by a batch size of its own."""
+        """The loop gathers the losses first, repeated by the wrong batch size, so use ours."""
         if (losses := self._losses) is not None:
             self._losses = None
             return losses
         return self._gather(outputs, self._trainer.args.eval_use_gather_object)
 
     def in_file_order(self, outputs: Any) -> Any:
-        """Each lane is a run of the files' rows, and a batch has some of each."""
+        """Sorts outputs by lane, since each lane is a run of the files' rows."""
         if not (lanes := self._lanes):
             return outputs
         order = np.argsort(lanes, kind="stable")
@@ -326,8 +327,7 @@ class Evaluation:
         real = np.concatenate(list(dict(gather_object([(self._data_rank, own)])).values()))
         order = self._order
         number = 0 if len(real) == order.settings.batch_size else len(order.sizes) - 1
-        shares = order.lane_rows(number)
-        return list(np.arange(order.settings.lanes).repeat(shares)[real])
+        return list(np.arange(order.settings.lanes).repeat(order.lane_rows(number))[real])
 
 
 def check_has_rows(lazy: LazyClient) -> None:
@@ -336,7 +336,7 @@ def check_has_rows(lazy: LazyClient) -> None:
 
 
 def check_file_order(spec: Spec) -> None:
-    """A prediction is matched to its row by its place alone."""
+    """Predictions are matched to rows by position alone, so the order must be the files'."""
     if spec.shuffle or spec.steps_per_epoch is not None or spec.remainder == "drop":
         raise SpecError(
             "predict gives a result for each row, in file order, but this Spec shuffles, repeats "
@@ -378,7 +378,7 @@ def check_training(args: Any, spec: Spec, ranks: int) -> None:
 
 
 def check_batch_size(args: Any, name: str, spec: Spec, ranks: int) -> None:
-    """The library's default cannot be told from a choice, so there the `Spec` decides."""
+    """A default value cannot be told from a choice, so it leaves the `Spec` to decide."""
     if is_default(args, name):
         return
     wanted = getattr(args, name) * max(1, args.n_gpu)
@@ -418,13 +418,13 @@ def refusal(args: Any, name: str, field: str) -> SpecError:
 # Gathering from ranks that have different numbers of rows, once masked ones are gone
 
 
-def table_of(values: Sequence[Any], device: Any) -> Any:
-    """Every process's integers, with the process as the first dimension."""
+def gather_integers(values: Sequence[Any], device: Any) -> Any:
+    """Gathers every process's integers, with the process as the first dimension."""
     return gather(torch.tensor([values], dtype=torch.int64, device=device)).cpu()
 
 
-def shares(counts: Any) -> Any:
-    """The factors by which the mean of the processes' means becomes the mean of all they count."""
+def process_weights(counts: Any) -> Any:
+    """Weights that turn the mean of the processes' means into the mean over all their items."""
     return counts.double() * len(counts) / counts.sum(0).clamp(min=1)
 
 
@@ -435,7 +435,7 @@ def gatherer(rows: list[int], process: int) -> Callable[..., Any]:
         tensor = torch.atleast_1d(tensor)
         if len(rows) == 1:
             return tensor if rows[0] else tensor[:0]
-        sizes = table_of([len(tensor)], tensor.device).flatten().tolist()
+        sizes = gather_integers([len(tensor)], tensor.device).flatten().tolist()
         padded = tensor.new_zeros(max(sizes), *tensor.shape[1:])
         padded[: len(tensor)] = tensor
         parts = zip(gather(padded).chunk(len(rows)), sizes, rows, strict=True)
@@ -450,7 +450,7 @@ def gatherer(rows: list[int], process: int) -> Callable[..., Any]:
 
 
 def gathering(accelerator: Any, rows: list[int]) -> contextlib.AbstractContextManager[None]:
-    """A loss may gather its metrics, as TRL's do. Only real rows are to reach them."""
+    """Keeps masked rows out of the metrics that a loss gathers, as TRL's losses do."""
     function = gatherer(rows if any(rows) else [1] * len(rows), accelerator.process_index)
     return replaced(accelerator, gather=function, gather_for_metrics=function)
 
@@ -470,7 +470,7 @@ def replaced(target: Any, **attributes: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def learning_nothing(model: Any, *, has_rows: bool) -> Iterator[None]:
-    """For a step of weight 0. That factor would not undo a NaN, nor a batch norm's statistics."""
+    """For a step of weight 0, which alone would not stop a NaN or a batch norm's update."""
 
     def zeroed(gradient: Any) -> Any:
         return None if gradient is None else torch.zeros_like(gradient)
@@ -491,13 +491,6 @@ def learning_nothing(model: Any, *, has_rows: bool) -> Iterator[None]:
 
 
 # TRL
-
-
-Row = dict[str, Any]
-
-#: What a rank runs, at a weight of zero, if TRL's preparation drops all of its rows.
-FILLER = {"input_ids": [0, 0], "labels": [0, 0]}
-FILLER |= {name: [0] for name in ("prompt_ids", "chosen_ids", "rejected_ids")}
 
 
 def trl_trainer_name(trainer: Any) -> str | None:

@@ -34,10 +34,10 @@ _MODEL_DIMENSIONS = {
     *("tensor_parallel", "context_parallel", "pipeline_parallel", "model_parallel"),
 }
 
-#: These fold some of those dimensions into others, so a mesh that has one says nothing of rows.
+#: These merge model and data dimensions, so a mesh that has one does not say how rows are split.
 _FOLDED_DIMENSIONS = {"dp_cp", "dp_shard_cp", "ep"}
 
-# For each resumed loop, by how many epochs its numbers are ahead. It may make new loaders later.
+# How far each resumed loop's epoch number is ahead of the loader's. A loop may make new loaders.
 _epoch_offsets: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
@@ -52,17 +52,17 @@ def on_len() -> None:
         return
     if loop.is_resuming:
         epochs, batches = loop.epoch_progress.state_dict(), loop.epoch_loop.batch_progress
-        if loop._combined_loader_states_to_load and _reopen(epochs, batches.state_dict()):
+        if loop._combined_loader_states_to_load and _reopen_epoch(epochs, batches.state_dict()):
             loop.epoch_progress.load_state_dict(epochs)
             loop.restarting = True
     elif loops := loop.trainer._checkpoint_connector._loaded_checkpoint.get("loops"):
         saved = loops["fit_loop"]
         if saved["state_dict"].get("combined_loader"):
-            _reopen(saved["epoch_progress"], saved["epoch_loop.batch_progress"])
+            _reopen_epoch(saved["epoch_progress"], saved["epoch_loop.batch_progress"])
 
 
 def on_set_epoch(announced: int, position: Position, reset: Callable[..., None]) -> None:
-    """Go to the announced epoch, or where a resumed loop goes on. `reset` is the client's."""
+    """Go to the announced epoch, or to where a resumed loop continues, by the client's `reset`."""
     kind, loop = calling_loop()
     if kind == "_FabricDataLoader":
         return
@@ -73,11 +73,11 @@ def on_set_epoch(announced: int, position: Position, reset: Callable[..., None])
     _check_not_validated_on(loop, position)
     loop._load_combined_loader_states()
     if loop.is_resuming and position.is_endless and loop._combined_loader_states_to_load:
-        # An endless stream goes on across epochs, so other lanes would give other rows.
+        # An endless stream continues across epochs, so it needs the state's lanes.
         loop._combined_loader._load_state_dicts(loop._combined_loader_states_to_load)
         loop._combined_loader_states_to_load = []
     if loop.restarting:
-        position.undo_look()
+        position.undo_peek()
     is_resumed = loop.restarting and position.since is Since.LOAD
     if is_resumed and (epoch := _resume(loop, position, reset)) is not None:
         _epoch_offsets[loop] = announced - epoch
@@ -92,32 +92,32 @@ def on_set_epoch(announced: int, position: Position, reset: Callable[..., None])
 
 
 def data_parallel_rank(process: int, processes: int) -> tuple[int, int]:
-    """This process's rank among those that do not share a model: by Megatron, or torch's meshes."""
+    """This process's data-parallel rank and world size, from Megatron or torch's meshes."""
     megatron = sys.modules.get("megatron.core.parallel_state")
     if megatron is not None and megatron.model_parallel_is_initialized():
         return megatron.get_data_parallel_rank(), megatron.get_data_parallel_world_size()
     kind = getattr(sys.modules.get("torch.distributed.device_mesh"), "DeviceMesh", None)
     # torch keeps no list of its meshes, but each of them refers to their class.
     meshes = [mesh for mesh in gc.get_referrers(kind) if type(mesh) is kind] if kind else []
-    places = {
+    ranks = {
         _rank_in_mesh(mesh)
         for mesh in meshes
         if mesh.size() == processes and _FOLDED_DIMENSIONS.isdisjoint(mesh.mesh_dim_names or ())
     }
-    places = {place for place in places if place[1] < processes}
-    if len(places) > 1:
+    ranks = {pair for pair in ranks if pair[1] < processes}
+    if len(ranks) > 1:
         raise SpecError(
             "This process's DeviceMeshes split the model in different ways, so they do not say "
             "which rows are its own; give rank and world_size, counting data-parallel ranks only",
             code="unknown_rank",
         )
-    return places.pop() if places else (process, processes)
+    return ranks.pop() if ranks else (process, processes)
 
 
 def calls_of(*packages: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """The name and variables of these packages' running functions, from the nearest outwards.
+    """The name and variables of each running function of these packages, innermost first.
 
-    It ends where the user's own code comes between.
+    The search stops at the first frame of the user's own code.
     """
     frame = inspect.currentframe()
     while frame is not None:
@@ -130,7 +130,7 @@ def calls_of(*packages: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
 
 
 def called_by(*packages: str) -> Any:
-    """The nearest object on the stack whose method is of these packages, or None."""
+    """The `self` of the innermost running method of these packages, or None."""
     for _, variables in calls_of(*packages):
         if "self" in variables:
             return variables["self"]
@@ -143,8 +143,8 @@ def calling_loop() -> tuple[str, Any]:
     return type(loop).__name__, loop
 
 
-def _reopen(epochs: dict[str, Any], batches: dict[str, Any]) -> bool:
-    """Change Lightning's count of epochs if it has a cut one as done. Returns whether it had."""
+def _reopen_epoch(epochs: dict[str, Any], batches: dict[str, Any]) -> bool:
+    """If Lightning counts an interrupted epoch as done, undo that and return True."""
     is_done = epochs["current"]["processed"] == epochs["current"]["ready"]
     if not is_done or batches["is_last_batch"] or not batches["current"]["completed"]:
         return False
@@ -164,7 +164,7 @@ def _check_not_validated_on(loop: Any, position: Position) -> None:
 
 
 def _resume(loop: Any, position: Position, reset: Callable[..., None]) -> int | None:
-    """Go where the loop goes on, and say in which epoch. None if the state is not the loop's."""
+    """Go to where the loop continues, and return that epoch. None if the state does not fit."""
     steps, progress = position.steps, loop.epoch_loop.batch_progress
     fetched, trained = progress.current.ready, progress.current.processed
     cycles = loop._combined_loader._mode == "max_size_cycle"

@@ -27,8 +27,8 @@ _IN_THE_SPEC = {
 }
 
 
-class _Carried(NamedTuple):
-    """What one client hands on to the next."""
+class _Handover(NamedTuple):
+    """The position that a closed client leaves for the next one."""
 
     state: dict[str, Any]
     processes: int
@@ -37,7 +37,7 @@ class _Carried(NamedTuple):
 
 
 class LazyClient:
-    """It can be pickled, forked and closed, and then goes on with a new client."""
+    """Survives pickling, forking and closing: a new client then starts at the same position."""
 
     def __init__(
         self, spec: Spec | Mapping[str, Any] | Path, output: str, options: Mapping[str, Any]
@@ -55,9 +55,9 @@ class LazyClient:
             raise SpecError(f"This loader's output is {output!r}; leave output out")
         self._client: Client | None = None
         self._pid = 0
-        self._carried: _Carried | None = None
+        self._handover: _Handover | None = None
         self._is_pickling = False
-        self._spare: LazyClient | None = None
+        self._evaluation: LazyClient | None = None
 
     @property
     def client(self) -> Client:
@@ -66,16 +66,16 @@ class LazyClient:
         if self._client is None:
             client = Client(self.spec, **self.options)
             try:
-                if self._carried is not None:
-                    _go_on(client, self._carried)
+                if self._handover is not None:
+                    _resume(client, self._handover)
             except BaseException:
                 client.close()
                 raise
-            self._client, self._pid, self._carried = client, os.getpid(), None
+            self._client, self._pid, self._handover = client, os.getpid(), None
         return self._client
 
     def for_ranks(self) -> Client:
-        """The client; a new one if a look at the data has fixed it to ranks that are no more."""
+        """The client, made anew if it gave a batch before the process group changed."""
         stream = self.client._stream
         is_given = None not in (self.options.get("rank"), self.options.get("world_size"))
         if stream.has_begun and not is_given and stream.process != ranks.of_process():
@@ -83,11 +83,11 @@ class LazyClient:
         return self.client
 
     def for_evaluation(self) -> "LazyClient":
-        """A second one, at its start. A pass over it leaves this one's position alone."""
-        if self._spare is None:
-            self._spare = LazyClient(self.spec, self.options["output"], self.options)
-        self._spare.for_ranks().reset(0, 0)
-        return self._spare
+        """A second lazy client, at its start, so that evaluation does not move this one."""
+        if self._evaluation is None:
+            self._evaluation = LazyClient(self.spec, self.options["output"], self.options)
+        self._evaluation.for_ranks().reset(0, 0)
+        return self._evaluation
 
     @property
     def order(self) -> BatchSampler:
@@ -109,7 +109,7 @@ class LazyClient:
     def skip_to(self, step: int) -> None:
         """Steps count from the epoch's start, so a state that was loaded is not skipped twice."""
         client = self.for_ranks()
-        client._position.undo_look()
+        client._position.undo_peek()
         if client._position.is_loaded and client.step not in (0, step):
             raise StateError(
                 f"The loaded state is at step {client.step} of epoch {client.epoch}, but "
@@ -121,14 +121,19 @@ class LazyClient:
             client.reset(client.epoch, step)
 
     def close(self) -> None:
-        if self._spare is not None:
-            self._spare.close()
+        if self._evaluation is not None:
+            self._evaluation.close()
         if self._client is not None:
-            client, self._carried, self._client = self._client, self._carry(), None
+            client, self._handover, self._client = self._client, self._make_handover(), None
             client.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        fresh = {"_client": None, "_spare": None, "_carried": self._carry(), "_is_pickling": False}
+        fresh = {
+            "_client": None,
+            "_evaluation": None,
+            "_handover": self._make_handover(),
+            "_is_pickling": False,
+        }
         if self._is_pickling:  # The transform is a method of something that holds this loader.
             return vars(self) | fresh
         try:
@@ -143,21 +148,21 @@ class LazyClient:
         if isinstance(state["spec"], bytes):
             self.spec = cloudpickle.loads(state["spec"])
 
-    def _carry(self) -> _Carried | None:
+    def _make_handover(self) -> _Handover | None:
         if (client := self._client) is None:
-            return self._carried
+            return self._handover
         position = client._position
-        state = client._state(batches_back=int(position.is_after_look))
-        is_at_load = position.is_loaded or position.is_after_look
-        return _Carried(state, client._stream.process[1], client._has_loaded, is_at_load)
+        state = client._state(batches_back=int(position.is_after_peek))
+        is_at_load = position.is_loaded or position.is_after_peek
+        return _Handover(state, client._stream.process[1], client._has_loaded, is_at_load)
 
 
-def _go_on(client: Client, carried: _Carried) -> None:
-    """Batches that a lone process took before the ranks were started were none of theirs."""
-    epoch, step = carried.state["epoch"], carried.state["step"]
-    if carried.has_loaded or (step and carried.processes == ranks.of_process()[1]):
-        client.load_state_dict(carried.state)
-        if not carried.is_at_load:
+def _resume(client: Client, handover: _Handover) -> None:
+    """Batches that one process took before its ranks were started do not count for the ranks."""
+    epoch, step = handover.state["epoch"], handover.state["step"]
+    if handover.has_loaded or (step and handover.processes == ranks.of_process()[1]):
+        client.load_state_dict(handover.state)
+        if not handover.is_at_load:
             client.reset(epoch, step)
     else:
         client.reset(epoch, 0)

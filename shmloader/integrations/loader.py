@@ -47,9 +47,11 @@ class _EndedPass(NamedTuple):
 
 
 class Dataset(torch.utils.data.Dataset):  # type: ignore[misc]
-    """Attributes:
-    accelerator, placement: Who has prepared the loader, and with which `device_placement`.
-    trainer: Lightning's, if it trains on the loader.
+    """Runs the loader's passes. It gives whole batches, and refuses to be indexed by row.
+
+    Attributes:
+        accelerator, placement: What has prepared the loader, and with which `device_placement`.
+        trainer: Lightning's, if it trains on the loader.
     """
 
     def __init__(self, lazy: LazyClient) -> None:
@@ -61,7 +63,7 @@ class Dataset(torch.utils.data.Dataset):  # type: ignore[misc]
         self._ended: _EndedPass | None = None
 
     def batches(self) -> Generator[Batch, None, None]:
-        """The rest of the epoch; or for an evaluation in the midst of training, a whole one."""
+        """The rest of the epoch, or a whole epoch for an evaluation in the middle of training."""
         # A Trainer gathers through its accelerator, even from a loader that was not prepared.
         if not hasattr(trainer := called_by("transformers"), "accelerator"):
             trainer = None
@@ -77,14 +79,14 @@ class Dataset(torch.utils.data.Dataset):  # type: ignore[misc]
             guard = MaskGuard()
             batches = (guard(batch) for batch in lazy.client)
         with contextlib.closing(batches):
-            yield from batches if interrupts else self._watched(batches, position, accelerator)
+            yield from batches if interrupts else self._rewinding(batches, position, accelerator)
 
-    def _watched(
+    def _rewinding(
         self, batches: Iterator[Batch], position: Position, accelerator: Any
     ) -> Iterator[Batch]:
-        """A pass that trains nothing, just after or before one that does, uses up no epoch.
+        """Yields the batches, and rewinds after an evaluation pass that is next to a training pass.
 
-        Other such passes go on from epoch to epoch, as inference and its saved states need.
+        Such a pass uses up no epoch. Passes with no training around them do, as inference needs.
         """
         models = accelerator._models if accelerator else []
         ended, self._ended = self._ended, None
@@ -97,7 +99,7 @@ class Dataset(torch.utils.data.Dataset):  # type: ignore[misc]
         try:
             for batch in batches:
                 may_train = may_train or _may_train(models)
-                # With no model in sight, a first batch may be a look whose iterator is still held.
+                # With no known model, a first batch may be a peek whose iterator is still held.
                 trains = may_train and (bool(models) or number is not None)
                 number = position.passes
                 self._training_pass = number if trains else None
@@ -138,7 +140,7 @@ def _may_train(models: list[Any]) -> bool:
 
 
 def _updates(accelerator: Any) -> list[int]:
-    """Changes when a model is trained, which it may be in evaluation mode."""
+    """Counters that change when a model is trained, which can happen in evaluation mode too."""
     if not accelerator:
         return []
     weights = (weight for model in accelerator._models for weight in model.parameters())
@@ -175,7 +177,7 @@ class Sampler(torch.utils.data.DistributedSampler):  # type: ignore[misc]
 
 
 class BatchSampler:
-    """Lightning makes one anew, with the arguments of torch's."""
+    """Yields step numbers. Lightning rebuilds it with the arguments of torch's own."""
 
     def __init__(self, sampler: Any, batch_size: None = None, drop_last: bool = False) -> None:
         if isinstance(sampler, torch.utils.data.SequentialSampler):  # For `overfit_batches`.
@@ -197,8 +199,8 @@ class BatchSampler:
             reader.close()
 
 
-def as_it_is(batch: Batch) -> Batch:
-    """The `collate_fn`."""
+def unchanged(batch: Batch) -> Batch:
+    """The `collate_fn`. Batches are collated already."""
     return batch
 
 
@@ -291,7 +293,7 @@ def accelerated(
 
 
 def _multiplied_schedules(accelerator: Any) -> list[tuple[Any, int]]:
-    """The schedulers whose every step counts once for each process, and where each now is."""
+    """Each scheduler that Accelerate steps once for each process, with its current count."""
     return [
         (each.scheduler, each.scheduler.last_epoch)
         for each in accelerator._schedulers
@@ -331,7 +333,7 @@ class _Progress:
 
 
 def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bool = False) -> Any:
-    """Each real row once. Processes that share a model hold the same rows, so the first counts."""
+    """Gathers each real row once. Of processes that share a model, only the first counts."""
     progress = accelerator.gradient_state.active_dataloader
     if not isinstance(progress, _Progress) or progress.real is None:
         return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
@@ -361,7 +363,7 @@ def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bo
 
 
 def _has_masked_rows(data: Any, real: Any) -> bool:
-    """True if it has an entry for each row of the batch, and false if for each real row."""
+    """True if `data` has an entry for each row of the batch, and False if for each real row."""
     count = len(data) if isinstance(data, Sized) and not isinstance(data, Mapping) else None
     if count not in (len(real), int(real.sum())):
         raise SpecError(
@@ -402,7 +404,7 @@ def ragged_names(batch: Batch) -> set[str]:
 
 
 def without_masked_rows(batch: Batch) -> tuple[Batch, int]:
-    """The real rows, and their number. With none, one stays, since every rank runs the model."""
+    """The real rows and their count. With none, one stays, as every rank must run the model."""
     count, real = row_count(batch), batch.get(MASK)
     batch = {name: value for name, value in batch.items() if name != MASK}
     if real is None or real.all():
@@ -436,9 +438,9 @@ def ragged_lists(values: Any, offsets: Any) -> list[Any]:
 class MaskGuard:
     """Keeps masked rows out of what a `LightningModule` learns, logs and predicts, for one pass.
 
-    One process gets the real rows alone. Several need batches of one shape for what they gather,
-    and a rank may have no real row, so there the module must use `"_mask"`, and is seen to. The
-    guard does nothing unless one of Lightning's loops is making the pass.
+    A single process gets only the real rows. Several processes need batches of one shape to gather,
+    and a rank may have no real row, so there the module must read `"_mask"`, and the guard checks
+    that it does. Outside Lightning's loops the guard does nothing.
     """
 
     def __init__(self) -> None:
@@ -459,7 +461,7 @@ class MaskGuard:
         return {self._key if name == MASK else name: value for name, value in batch.items()}
 
     def _check_after_step(self, trainer: Any) -> None:
-        """By a callback, since Lightning does not come back to a loader after its last batch."""
+        """Uses a callback, since Lightning does not return to a loader after its last batch."""
         key, undo = self._key, contextlib.ExitStack()
         if trainer.lightning_module._compiler_ctx:  # The compiler cannot trace the key.
             undo.enter_context(torch.compiler.set_stance("force_eager"))
@@ -485,7 +487,7 @@ class MaskGuard:
 
 
 class _WatchedKey(str):
-    """Notes that it was looked up, in the batch or in any of the copies that Lightning makes."""
+    """A dict key that records being looked up, in the batch or in Lightning's copies of it."""
 
     was_read = False
     __hash__ = str.__hash__
@@ -500,6 +502,6 @@ class _WatchedKey(str):
 
 
 def _has_only_rows(batch: Batch) -> bool:
-    """An `Unbatched` output may refer to rows by their places."""
+    """Whether every output is by row. An `Unbatched` one may refer to rows by their indexes."""
     ragged = {name + suffix for name in ragged_names(batch) for suffix in ("", "_offsets")}
     return all(size_of(batch[name]) == len(batch[MASK]) for name in batch.keys() - ragged)
