@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 # Before the "@" of an Azure URL stands its container, which is no secret unless a key follows.
 _USER_INFO = re.compile(r"(?<=://)(?:(?<!abfs://)(?<!abfss://)|(?=[^/@\s]*:))[^/?\s]+@")
@@ -44,8 +44,13 @@ def suggest(name: str, known: Iterable[str]) -> str:
     by_case = {other.lower(): other for other in names}
     if close := difflib.get_close_matches(name.lower(), by_case, n=1):
         return f"did you mean {quoted(by_case[close[0]])}?"
-    more = f" and {len(names) - 20} more" if len(names) > 20 else ""
-    return f"choose from {', '.join(map(quoted, names[:20]))}{more}"
+    return f"choose from {first_few(names, 20, quoted)}"
+
+
+def first_few(items: Sequence[str], most: int, show: Callable[[str], str] = str) -> str:
+    """Up to `most` items with commas between them, and a count of the rest."""
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(show, items[:most])) + more
 
 
 def counted(count: int, noun: str, plural: str = "s") -> str:

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 import msgspec
 
 from shmloader.errors import DataError, SpecError
-from shmloader.text import printable, quoted, shown, suggest
+from shmloader.text import first_few, printable, quoted, shown, suggest
 
 from ..storage.files import read_small
 from ..storage.service import Outage
@@ -59,7 +59,7 @@ class _Config(msgspec.Struct):
 
     @property
     def patterns(self) -> dict[str, list[str]]:
-        """Those of each split. The split "" is one whose files' names must tell."""
+        """The patterns of each split. Under "" are those whose files' names give the split."""
         splits: dict[str, list[str]] = {"": ["**"]} if self.data_files is None else {}
         for entry in _listed(self.data_files or []):
             split, paths = ("train", entry) if isinstance(entry, str) else (entry.split, entry.path)
@@ -83,14 +83,14 @@ class CardFiles(NamedTuple):
 
 
 def by_cards(match: Match, search: Search) -> list[CardFiles]:
-    """What each card leaves of the files below it, and the files below no card."""
+    """The files that each card keeps of those below it, and the files that have no card."""
     if match.is_named or not match.files:
         return [CardFiles(match, False, False)]
     root, parts, rest = match.files[0].root, [], match.files
     for folder, configs in _cards(match, search):
         files = [file for file in rest if file.path.startswith(f"{folder}/")]
         card = _Card(folder, configs, match.keeping(files), search)
-        if part := card.obeyed(takes_all=match.takes_all and len(root) <= len(folder)):
+        if part := card.apply(takes_all=match.takes_all and len(root) <= len(folder)):
             parts.append(part)
             rest = [file for file in rest if not file.path.startswith(f"{folder}/")]
     if not parts or any(not is_note(file.name, search.format) for file in rest):
@@ -132,7 +132,7 @@ def _configs(path: str, content: bytes) -> list[_Config]:
     import yaml
 
     try:
-        # Nesting can overflow the stack of the loader in C, which this one reports.
+        # Not the loader in C: deep nesting overflows its stack, while this one raises an error.
         given = yaml.safe_load(front[1])["configs"] or []
         if all(isinstance(entry, str) for entry in given):
             return []  # Early cards list only names here.
@@ -146,7 +146,7 @@ def _configs(path: str, content: bytes) -> list[_Config]:
     except (yaml.YAMLError, ValueError, LookupError, TypeError, RecursionError) as error:
         cause = printable(" ".join(str(error).split()))[:300]
         raise DataError(
-            f"The configs in {shown(path)} cannot be read ({cause}); mend the card, or list the "
+            f"The configs in {shown(path)} cannot be read ({cause}); correct the card, or list the "
             "files that you mean"
         ) from None
 
@@ -180,10 +180,10 @@ class _Card:
                 for above in ("", *upwards(path.rpartition("/")[0])):
                     self._below.setdefault(above, []).append(path)
 
-    def obeyed(self, *, takes_all: bool) -> CardFiles | None:
-        """None if the card says nothing of these files.
+    def apply(self, *, takes_all: bool) -> CardFiles | None:
+        """The files that the card chooses, or None if it says nothing about them.
 
-        Without `takes_all`, the source's path has narrowed them down already.
+        Without `takes_all`, the source's path has already narrowed the files down.
         """
         split = self._search.split
         if (config := self._config(takes_all)) is None:
@@ -218,7 +218,7 @@ class _Card:
         return match.below(root) if match.files and len(root) > len(match.files[0].root) else match
 
     def _splits(self, config: _Config) -> dict[str, list[Found]]:
-        """Those that have a file."""
+        """The files of each split that has any."""
         found = {
             split: list(dict.fromkeys(file for p in patterns for file in self._matching(p)))
             for split, patterns in config.patterns.items()
@@ -267,11 +267,10 @@ class _Card:
             if whole or len(held) == 1:
                 return configs[next(iter(whole or held))]
         names = list(configs if takes_all and len(defaults) != 1 else held)
-        more = f" and {len(names) - _CONFIGS_SHOWN:,} more" if names[_CONFIGS_SHOWN:] else ""
         line = self._search.line(self._match.label, config=next(iter(held)))
         raise SpecError(
             f"By {shown(self._path)}, {self._match.label} has the configs "
-            f"{', '.join(map(quoted, names[:_CONFIGS_SHOWN]))}{more}, and no default among them. "
+            f"{first_few(names, _CONFIGS_SHOWN, quoted)}, and no default among them. "
             f"For one, add config, as in {line}; for several, list their folders or files"
         )
 

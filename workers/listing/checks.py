@@ -1,5 +1,4 @@
-"""Obeys the logs by which writers say which files are data, and refuses folders and globs whose
-names show that rows would be repeated or missing.
+"""Checks which files are data by their writers' logs, and that no rows are repeated or missing.
 
 - Spark's streams list each file that they commit in `_spark_metadata`. Its jobs write below
   `_temporary`, and end with `_SUCCESS`.
@@ -7,8 +6,8 @@ names show that rows would be repeated or missing.
   `_committed_<id>`, which lists the files that it added and those that it replaced.
 - `datasets` lists a saved folder's files in `state.json`, and its splits in `dataset_dict.json`.
 
-Files that a source lists by name are taken as meant, and so is a path that it repeats word for
-word. Files with equal content are found later, from their footers.
+Files that a source lists by name are not checked, nor is a path that it repeats word for word.
+Files with equal content are found later, from their footers.
 """
 
 import functools
@@ -37,7 +36,7 @@ _DATABRICKS_MARKER = re.compile(r"_(started|committed)_(\d+)")
 _DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 _NUMBERED = re.compile(r"(?<!\d)(\d{1,9})[-_]of[-_](\d{1,9})(-[\da-f]{16})?(?=(\.\w+)*$)")
-#: Of a series with more gaps, no more are held against a glob.
+#: At most this many missing names of a numbered series are tested against a glob.
 _MOST_GAPS = 100_000
 # What file managers and people add to the name of a copy. It counts only beside the original.
 _COPY_MARK = re.compile(
@@ -49,45 +48,45 @@ _COPY_MARK = re.compile(
 )
 
 
-class _Verdict(NamedTuple):
-    """What one `log` says: the paths that are not data, and those that it names and are gone."""
+class _Log(NamedTuple):
+    """What the log at `path` says: which paths are not data, and which of its files are missing."""
 
-    log: str
-    void: set[str]
+    path: str
+    excluded: set[str]
     missing: list[str]
 
 
 def committed(matches: Sequence[Match], search: Search) -> list[Match]:
-    """Files that the source names are kept, whatever a log says."""
+    """The matches without files that logs exclude. Files that the source names always stay."""
     files = [file for match in matches if not match.is_named for file in match.files]
-    verdicts = [*_saved(files, search), *_spark(files, search), *_databricks(files, search)]
+    logs = [*_saved(files, search), *_spark(files, search), *_databricks(files, search)]
     if search.split is None:
         _refuse_jobs_with_no_output_yet(matches, files, search)
-    for verdict in verdicts:
-        folder = verdict.log.rpartition("/")[0]
-        if verdict.missing and any(_takes_all_in(match, folder) for match in matches):
+    for log in logs:
+        folder = log.path.rpartition("/")[0]
+        if log.missing and any(_takes_all_in(match, folder) for match in matches):
             raise DataError(
-                f"{some(verdict.missing)} is in {shown(verdict.log)} but missing; restore it, or "
+                f"{some(log.missing)} is in {shown(log.path)} but missing; restore it, or "
                 "list the files that you mean"
             )
-    if not (void := {path: verdict.log for verdict in verdicts for path in verdict.void}):
+    if not (excluded := {path: log.path for log in logs for path in log.excluded}):
         return list(matches)
     kept = []
     for match in matches:
         if match.is_named:
             kept.append(match)
             continue
-        if (paths := [file.path for file in match.shards]) and all(p in void for p in paths):
+        if (paths := [file.path for file in match.shards]) and all(p in excluded for p in paths):
             raise DataError(
-                f"{match.label} holds only {some(paths)}, which by {shown(void[paths[0]])} was "
+                f"{match.label} holds only {some(paths)}, which by {shown(excluded[paths[0]])} was "
                 "replaced or never committed; let the job finish, or list the files"
             )
-        kept.append(match.keeping([file for file in match.files if file.path not in void]))
+        kept.append(match.keeping([file for file in match.files if file.path not in excluded]))
     return kept
 
 
 def _takes_all_in(match: Match, folder: str) -> bool:
-    """A partition, or a glob that picks some files, does not miss the others."""
+    """Whether the match means all of `folder`, unlike a partition or a selective glob."""
     if match.is_named or not match.takes_all:
         return False
     inside = (file for file in match.files if file.path.startswith(f"{folder}/"))
@@ -120,7 +119,7 @@ def without_stale_splits(match: Match, search: Search) -> Match:
     return match.keeping([f for f in match.files if f.folder not in stale]) if stale else match
 
 
-def _saved(files: list[Found], search: Search) -> Iterator[_Verdict]:
+def _saved(files: list[Found], search: Search) -> Iterator[_Log]:
     by_folder: dict[str, list[Found]] = {}
     for file in files:
         by_folder.setdefault(file.folder, []).append(file)
@@ -142,11 +141,11 @@ def _saved(files: list[Found], search: Search) -> Iterator[_Verdict]:
         missing = names.difference(file.name for file in by_folder[folder])
         if missing:  # A glob may have passed over them.
             missing.difference_update(child.name for child in children(folder, search.storage))
-        void = {file.path for file in by_folder[folder] if file.name not in names}
-        yield _Verdict(path, void, [f"{folder}/{name}" for name in sorted(missing)])
+        excluded = {file.path for file in by_folder[folder] if file.name not in names}
+        yield _Log(path, excluded, [f"{folder}/{name}" for name in sorted(missing)])
 
 
-def _spark(files: list[Found], search: Search) -> Iterator[_Verdict]:
+def _spark(files: list[Found], search: Search) -> Iterator[_Log]:
     outputs: dict[str, list[Found]] = {}
     for file in files:
         outputs.setdefault(above_partitions(file.folder), []).append(file)
@@ -159,9 +158,9 @@ def _spark(files: list[Found], search: Search) -> Iterator[_Verdict]:
     for folder, name in marked(folders, (_SPARK_LOG, "_temporary"), search):
         if name == _SPARK_LOG:
             logged = _spark_files(log := f"{folder}/{name}", search.storage)
-            tails = {_tail(file.path): file.path for file in outputs[folder]}
-            void = {path for tail, path in tails.items() if tail not in logged}
-            yield _Verdict(log, void, [f"{folder}/{t}" for t in sorted(logged - tails.keys())])
+            by_name = {_below_output(file.path): file.path for file in outputs[folder]}
+            excluded = {path for logged_name, path in by_name.items() if logged_name not in logged}
+            yield _Log(log, excluded, [f"{folder}/{t}" for t in sorted(logged - by_name.keys())])
         elif not marked([folder], ["_SUCCESS"], search):
             raise DataError(
                 f"{shown(folder)} has a _temporary folder and no _SUCCESS, so the job that wrote "
@@ -189,7 +188,7 @@ def _refuse_jobs_with_no_output_yet(
 
 
 def _spark_files(log: str, storage: bytes) -> set[str]:
-    """A compact batch holds all before it. Each has a version line, then a JSON object a file."""
+    """The files that a log lists. A compact batch includes all batches before it."""
     names = (_SPARK_BATCH.fullmatch(child.name) for child in children(log, storage))
     batches = sorted((int(name[1]), name[0]) for name in names if name)
     start = max((number for number, name in batches if name.endswith(".compact")), default=0)
@@ -200,33 +199,32 @@ def _spark_files(log: str, storage: bytes) -> set[str]:
             "the rows to another folder with Spark, or list the files"
         )
     logged: set[str] = set()
-    for path, content in zip(
-        paths, map_paths(lambda p: read_small(p, storage), paths), strict=True
-    ):
-        try:
+    contents = map_paths(lambda path: read_small(path, storage), paths)
+    for path, content in zip(paths, contents, strict=True):
+        try:  # A version line, then a JSON object for each file.
             for entry in map(json.loads, filter(None, (content or b"").splitlines()[1:])):
-                tail = _tail(unquote(str(entry["path"])))
+                logged_name = _below_output(unquote(str(entry["path"])))
                 if entry.get("action") == "delete":
-                    logged.discard(tail)
+                    logged.discard(logged_name)
                 else:
-                    logged.add(tail)
+                    logged.add(logged_name)
         except _DAMAGE:
             raise _damaged(path) from None
     return logged
 
 
-def _tail(path: str) -> str:
-    """The partition folders and the name, which stay the same when the output is moved."""
+def _below_output(path: str) -> str:
+    """A file's partition folders and name, which stay the same when the output is moved."""
     path = unquote(path) if is_web(path) else path
     return path[len(above_partitions(path.rpartition("/")[0])) + 1 :]
 
 
-def _databricks(files: list[Found], search: Search) -> list[_Verdict]:
+def _databricks(files: list[Found], search: Search) -> list[_Log]:
     folders = dict.fromkeys(file.folder for file in files if "-tid-" in file.name)
-    return map_paths(lambda folder: _databricks_verdict(folder, search.storage), folders)
+    return map_paths(lambda folder: _databricks_log(folder, search.storage), folders)
 
 
-def _databricks_verdict(folder: str, storage: bytes) -> _Verdict:
+def _databricks_log(folder: str, storage: bytes) -> _Log:
     names = [child.name for child in children(folder, storage)]
     jobs, added, removed = set(), set[str](), set[str]()
     for marker in filter(None, map(_DATABRICKS_MARKER.fullmatch, names)):
@@ -239,14 +237,14 @@ def _databricks_verdict(folder: str, storage: bytes) -> _Verdict:
             except _DAMAGE:
                 raise _damaged(f"{folder}/{marker[0]}") from None
     # A file whose job has no marker is data: old markers are cleared away, and copies lack them.
-    void = {
+    excluded = {
         f"{folder}/{name}"
         for name in names
         if name in removed
         or (name not in added and (job := _DATABRICKS_JOB.search(name)) and job[1] in jobs)
     }
     missing = [f"{folder}/{name}" for name in sorted(added.difference(removed, names))]
-    return _Verdict(f"{folder}/_committed_*", void, missing)
+    return _Log(f"{folder}/_committed_*", excluded, missing)
 
 
 def _damaged(log: str) -> DataError:
@@ -306,14 +304,14 @@ def _refuse_second_paths(matches: Sequence[Match]) -> None:
 
 
 def _are_links_to_a_blob(one: str, other: str) -> bool:
-    """Caches, such as the Hub's and DVC's, keep equal files once. They count as equal files."""
+    """Caches, such as the Hub's and DVC's, store equal files once. Such links are two files."""
     if not os.path.islink(one) or not os.path.islink(other):
         return False
     return os.lstat(one).st_ino != os.lstat(other).st_ino
 
 
 def _refuse_broken_series(match: Match) -> None:
-    """Gaps and doubles among files that are numbered as in `train-00002-of-00008`."""
+    """Refuses gaps and repeats among files that are numbered as in `train-00002-of-00008`."""
     series: dict[tuple[str, str, str], list[tuple[int, int, str]]] = {}
     for file in match.shards:
         if "of" in (name := file.name) and (found := _NUMBERED.search(name)):
@@ -363,7 +361,7 @@ def _gap(path: str, present: set[int], total: int, pattern: str) -> str:
 
 
 def _refuse_named_copies(match: Match) -> None:
-    """A copy that has been changed since still repeats most rows."""
+    """Goes by names, since a copy that was changed later still repeats most rows."""
     paths = {f"/{file.below_root}": file.path for file in match.shards}
     for below, path in paths.items():
         for mark in _COPY_MARK.finditer(below):

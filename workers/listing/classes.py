@@ -1,6 +1,6 @@
 """Loose files: which are rows, the class folder of each, and the classes of the splits beside it.
 
-A file is named below its *root*, whose subfolders are the classes. A label is a class's place in a
+A file is named below its *root*, whose subfolders are the classes. A label is a class's index in a
 list, so that list must not depend on which split is read, nor on whether `split=`, a path or a glob
 names it. It is therefore found from the folders alone.
 """
@@ -28,7 +28,7 @@ from .files import HIDDEN, common_folder, is_leftover, is_leftover_folder, is_we
 from .splits import split_named
 from .walk import fixed_part, is_pattern, without_file_scheme
 
-#: Not opened, since there may be one for each image. A file with any other name is.
+#: Files that are not opened to see if they are images, since there may be one for each image.
 _NO_IMAGE = re.compile(
     r".*\.(txt|md|rst|jsonl?|xml|xmp|[ct]sv|ya?ml|ini|db|log|py|html?|pdf|np[yz]|mat|pt|pkl"
     r"|caption|cls|cache|parquet|zip|tar|gz|wav|mp3|flac|mp4|mov)",
@@ -37,9 +37,9 @@ _NO_IMAGE = re.compile(
 #: Folders that hold the files of a split that has no labels, as in Tiny ImageNet's `val/images`.
 _NO_CLASS = re.compile(r"(test_?)?(images?|imgs?)|test|unknown|unlabell?ed|all", re.IGNORECASE)
 _HEAD_BYTES = 32
-#: A folder with more folders than this is no dataset of splits, unless their names say so.
+#: More sibling folders than this are not taken for splits, unless their names say so.
 _MOST_UNNAMED_SPLITS = 16
-#: A folder is listed only if it has one of so many classes, since it may hold millions of files.
+#: A sibling may hold millions of files, so it is listed only if it has one of this many classes.
 _CLASSES_TRIED = 6
 #: How far below a class folder a first file is looked for.
 _MOST_DEPTH = 8
@@ -48,7 +48,7 @@ _MOST_DEPTH = 8
 def roots_of(
     files: Sequence[str], paths: Sequence[str], folder: str, split: str | None
 ) -> list[str]:
-    """For each file: the folder that was named, or a glob's start, or what listed files share."""
+    """Each file's root: the named folder, a glob's fixed part, or what listed files share."""
     named = {_start(path, folder) for path in paths}
     parents = [redact(file).rpartition("/")[0] for file in files]
     found = {parent: _within(parent, named, split) for parent in set(parents)}
@@ -87,7 +87,7 @@ def _is_split(folder: str, split: str | None) -> bool:
 
 
 class _Split(NamedTuple):
-    """The class folder of each file of one split, by the file's place in the listing."""
+    """The class folder of each file of one split, by the file's index in the listing."""
 
     folders: dict[int, str]
     #: Whether a dataset card has made it a split, under a name that does not tell.
@@ -117,16 +117,16 @@ def with_classes(listing: Listing, request: ListFiles) -> Listing:
 
 
 def _splits_of(listing: Listing, request: ListFiles) -> dict[str, _Split]:
-    """By each folder that holds class folders."""
+    """The splits, by the folder that holds their class folders."""
     below: dict[str, dict[int, list[str]]] = defaultdict(dict)
-    for place, (file, root) in enumerate(zip(listing.files, listing.roots, strict=True)):
+    for index, (file, root) in enumerate(zip(listing.files, listing.roots, strict=True)):
         path = redact(os.fsdecode(file.path))[len(os.fsdecode(root)) :]
-        below[os.fsdecode(root)][place] = path.lstrip("/").split("/")[:-1]
+        below[os.fsdecode(root)][index] = path.lstrip("/").split("/")[:-1]
     splits: dict[str, _Split] = {}
     for top, files in below.items():
         above, _, last = top.rpartition("/")
         if not any(files.values()) and request.only_images and _is_class(last, above):
-            top, files = above, {place: [last] for place in files}
+            top, files = above, {index: [last] for index in files}
         depth = _class_depth(list(files.values()), request.split)
         is_by_card = False
         if not depth and request.split != last and _family(last) != "":
@@ -134,37 +134,37 @@ def _splits_of(listing: Listing, request: ListFiles) -> dict[str, _Split]:
             depth = _lone_depth(list(files.values()), is_picked)
             is_by_card = is_picked and depth > 0
         by_split: dict[str, dict[int, list[str]]] = defaultdict(dict)
-        for place, names in files.items():
+        for index, names in files.items():
             if len(names) > depth:
-                by_split["/".join([top, *names[:depth]])][place] = names[depth:]
+                by_split["/".join([top, *names[:depth]])][index] = names[depth:]
         for folder, own in by_split.items():
             tops, level = {names[0] for names in own.values()}, 0
             if _is_wrapper(tops, folder) and all(len(names) > 1 for names in own.values()):
                 folder, level = f"{folder}/{tops.pop()}", 1
             split = splits.setdefault(folder, _Split({}, is_by_card))
-            split.folders.update((place, names[level]) for place, names in own.items())
+            split.folders.update((index, names[level]) for index, names in own.items())
     return splits
 
 
 def _images_of(listing: Listing, request: ListFiles) -> Listing:
-    """All files if none is an image: `prepare` may make images of them, or else they are named."""
+    """The listing's images and named files, or all if it has none: `prepare` may make images."""
     named, files = set(listing.named), {os.fsdecode(file.path): file for file in listing.files}
     by_name = {path: _is_named_image(redact(path)) for path in files}
     unsure = [path for path, is_image in by_name.items() if is_image is None]
     found = map_paths(lambda path: _starts_as_image(files[path], request.storage), unsure)
     by_name.update(zip(unsure, found, strict=True))
     kept = [
-        place
-        for place, file in enumerate(listing.files)
-        if place in named or by_name[os.fsdecode(file.path)]
+        index
+        for index, file in enumerate(listing.files)
+        if index in named or by_name[os.fsdecode(file.path)]
     ]
     if not kept:
         return listing
     return replace(
         listing,
-        files=[listing.files[place] for place in kept],
-        roots=tuple(listing.roots[place] for place in kept),
-        named=[new for new, place in enumerate(kept) if place in named],
+        files=[listing.files[index] for index in kept],
+        roots=tuple(listing.roots[index] for index in kept),
+        named=[new for new, index in enumerate(kept) if index in named],
     )
 
 
@@ -186,7 +186,7 @@ def _is_class(name: str, parent: str) -> bool:
 
 
 def _is_wrapper(names: Collection[str], parent: str) -> bool:
-    """Whether these folders are just one that is no class: `val/images`, or `val/val` of a zip."""
+    """Whether `names` is a single folder that is not a class, as in `val/images` or `val/val`."""
     own = parent.rpartition("/")[2]
     return len(names) == 1 and all(name == own or _NO_CLASS.fullmatch(name) for name in names)
 
@@ -232,7 +232,7 @@ def _lone_depth(folders: list[list[str]], is_picked: bool) -> int:
 
 
 def _family(name: str) -> str | None:
-    """What a split's folder name has beside the split: "pets" for `pets_val`, "" for `val2017`."""
+    """A split folder's name without the split: "pets" for `pets_val`, "" for `val2017`."""
     words = re.findall(r"[a-z]+|\d+", name.lower())
     if (split := next(filter(split_named, words), None)) is None:
         return None
@@ -314,9 +314,8 @@ class _Splits:
             for other in {o for o, child in zip(paths.values(), found, strict=True) if child}:
                 theirs = set(self._class_names(f"{parent}/{other}")[1])
                 are_splits = len({split_named(one), split_named(other)} - {None}) == 2
-                if are_splits or 2 * len(theirs.intersection(classes)) >= len(
-                    theirs.union(classes)
-                ):
+                common, either = theirs.intersection(classes), theirs.union(classes)
+                if are_splits or 2 * len(common) >= len(either):
                     group.add(other)
                     todo.append(other)
         return sorted(group) if len(group) > 1 and 2 * len(group) >= len(beside) else []
@@ -329,7 +328,7 @@ class _Splits:
         return split, names
 
     def _classes(self, splits: Iterable[str], known: set[str]) -> list[set[str]]:
-        """Each split's class folders that have a row. Those `known` to be classes need no look."""
+        """Each split's class folders that have a row. `known` classes are not checked."""
         classes, known = [], set(known)
         for folder, names in map(self._class_names, splits):
             new = {f"{folder}/{name}": name for name in names if name not in known}

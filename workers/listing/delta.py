@@ -1,8 +1,7 @@
 """Delta Lake tables. `deltalake` replays the log, and says which files a version has.
 
-It gets a local copy of the part of the log that the version needs. So it needs no storage of its
-own: the log comes with the same credentials and retries as the data, and a later commit is not
-seen.
+`deltalake` is given a local copy of the part of the log that the version needs. So the log is read
+with the same credentials and retries as the data, and a later commit is not seen.
 """
 
 import base64
@@ -31,7 +30,7 @@ from ..formats.views import Unsupported, type_of, value_bytes
 from ..schema.arrays import conform
 from ..storage.files import Child, children, open_file
 from .files import Search, map_paths, natural
-from .tables import Logged, Snapshot, reachable
+from .tables import Snapshot, TableFile, reachable
 
 _LOG = "_delta_log"
 
@@ -39,7 +38,7 @@ _COMMIT = re.compile(r"(\d{20})\.json")
 _CHECKPOINT = re.compile(r"(\d{20})\.checkpoint(?:\.\d{10}\.(\d{10})|(\.[\w-]+))?\.(parquet|json)")
 _STEP_BYTES = 16 << 20
 
-#: The variant features pass since tables declare them unused; a column of that type is refused.
+#: Tables often declare the variant features without using them. A variant column is refused.
 _FEATURES = {
     "columnMapping",
     "deletionVectors",
@@ -114,8 +113,8 @@ def _field(
     )
 
 
-def _files(folder: str, actions: Any, partitions: list[TableField]) -> list[Logged]:
-    """In the order of their writing, which a checkpoint does not change."""
+def _files(folder: str, actions: Any, partitions: list[TableField]) -> list[TableFile]:
+    """The snapshot's files in the order of their writing, which a checkpoint does not change."""
     if not actions.num_rows:
         return []
     values = []
@@ -127,7 +126,7 @@ def _files(folder: str, actions: Any, partitions: list[TableField]) -> list[Logg
     has_vectors = "deletion_vector" in actions.column_names
     vectors = actions["deletion_vector"].to_pylist() if has_vectors else [None] * len(actions)
     files = [
-        Logged(_located(folder, path), tuple(own), (_deletes(folder, vector),) if vector else ())
+        TableFile(_located(folder, path), tuple(own), (_deletes(folder, vector),) if vector else ())
         for path, vector, *own in zip(actions["path"].to_pylist(), vectors, *values, strict=True)
     ]
     times = actions["modification_time"].to_pylist()
@@ -156,12 +155,12 @@ def _deletes(folder: str, vector: dict[str, Any]) -> Deletes:
 
 
 def _from_z85(text: str) -> bytes:
-    """Python has this only from 3.13, but has the same code in another alphabet."""
+    """`base64` has Z85 only from Python 3.13, but Ascii85 differs only in its alphabet."""
     return base64.a85decode(bytes(33 + _Z85.index(digit) for digit in text))
 
 
 def _copy_log(table: str, version: int | None, target: str, storage: bytes) -> int:
-    """Gives the version that the copy ends with."""
+    """Copies what a version needs of the log to `target`, and returns that version's number."""
     log, copy = f"{table}/{_LOG}", f"{target}/{_LOG}"
     found = [child for child in children(log, storage) if not child.is_folder]
     commits = {int(name[1]): child for child in found if (name := _COMMIT.fullmatch(child.name))}
@@ -193,8 +192,7 @@ def _copy_log(table: str, version: int | None, target: str, storage: bytes) -> i
 
 
 def _replace_user_types(path: str) -> None:
-    """`deltalake` refuses Spark's user-defined types, such as ML vectors. Each is stored as its
-    `sqlType`, so the copy of the log is made to say that."""
+    """Replaces Spark's user-defined types, which `deltalake` refuses, by their `sqlType`."""
 
     def plain(schema: str) -> str:
         def stored(node: dict[str, Any]) -> Any:
@@ -205,12 +203,12 @@ def _replace_user_types(path: str) -> None:
     if path.endswith(".json"):
         with open(path, "rb") as file:
             lines = file.readlines()
-        places = [n for n, line in enumerate(lines) if b"sqlType" in line and b"metaData" in line]
-        for place in places:
+        indexes = [n for n, line in enumerate(lines) if b"sqlType" in line and b"metaData" in line]
+        for place in indexes:
             if metadata := (action := json.loads(lines[place])).get("metaData"):
                 metadata["schemaString"] = plain(metadata["schemaString"])
                 lines[place] = json.dumps(action).encode() + b"\n"
-        if places:
+        if indexes:
             with open(path, "wb") as changed:
                 changed.writelines(lines)
         return
@@ -230,7 +228,7 @@ def _replace_user_types(path: str) -> None:
 
 
 def _whole_checkpoints(found: list[Child]) -> dict[int, list[Child]]:
-    """For each version that has one. A writer may have stopped between the parts of another."""
+    """The parts of each complete checkpoint, by version. A writer may have stopped part way."""
     attempts: dict[tuple[int, int, str], list[Child]] = {}
     for child in found:
         if child.size and (name := _CHECKPOINT.fullmatch(child.name)):

@@ -27,7 +27,7 @@ from shmloader.spec.formats import (
     is_sidecar_name,
     kind_of,
 )
-from shmloader.text import is_url, quoted, redact, shown
+from shmloader.text import first_few, is_url, quoted, redact, shown
 
 from ..formats.sniff import may_be_converted, may_be_shard
 from ..storage.files import look_up
@@ -84,7 +84,7 @@ def is_web(path: str) -> bool:
 
 
 class Found(NamedTuple):
-    """A file, and the folder above which no name counts."""
+    """A listed file. Folder names above `root` say nothing of its split or class."""
 
     path: str
     size: int
@@ -122,8 +122,8 @@ class Search:
     #: The columns that any filter reads.
     filtered: frozenset[str] = frozenset()
     keeps_strays: bool = False
-    #: For each folder that was walked, the markers in it; whether others exist; and what each
-    #: dataset card says. They save requests.
+    #: Caches that save requests: each walked folder's markers, whether other paths exist, and each
+    #: dataset card's configs.
     markers: dict[str, set[str]] = field(default_factory=dict)
     looked_up: dict[str, bool] = field(default_factory=dict)
     cards: dict[str, list[Any]] = field(default_factory=dict)
@@ -133,7 +133,7 @@ class Search:
         return kind_of(self.format) is Kind.LOOSE
 
     def line(self, label: str, **changes: str) -> str:
-        """The `Source` to type, with those of its settings that choose files."""
+        """The `Source(...)` to suggest in a message, with the settings that choose files."""
         settings = {"format": self.format, "config": self.config, "split": self.split} | changes
         given = (f", {name}={quoted(value)}" for name, value in settings.items() if value)
         return f"Source({label!r}{''.join(given)})"
@@ -141,9 +141,9 @@ class Search:
 
 @dataclass(frozen=True)
 class Match:
-    """One of a source's paths, and its files. With `is_named`, the path is that of its one file.
+    """One of a source's paths, and its files. With `is_named`, the path names a single file.
 
-    A table's files are `logged` instead, and `pin` says how to read that version again.
+    A table's files are in `logged` instead, and `pin` says how to read that version again.
     """
 
     given: str
@@ -153,7 +153,7 @@ class Match:
     pin: str = ""
     #: The part of a glob below its files' root.
     pattern: str = ""
-    #: The `Source`'s.
+    #: The format that the `Source` gives.
     format: str | None = None
 
     @property
@@ -178,7 +178,7 @@ class Match:
 
 
 def is_note(name: str, format: str | None = None) -> bool:
-    """Documents, code and logs, whose names may speak of a split too. Loose files may be code."""
+    """Whether the name is that of a document, code or a log. Among loose files, code is data."""
     is_code = name.rpartition(".")[2].lower() in _CODE and kind_of(format) is not Kind.LOOSE
     return is_code or bool(_NOTE.fullmatch(name))
 
@@ -230,8 +230,7 @@ def _is_json_rows(name: str) -> bool:
 
 def some(paths: Sequence[str]) -> str:
     """Several files in a message."""
-    more = f" and {len(paths) - _FILES_SHOWN:,} more" if len(paths) > _FILES_SHOWN else ""
-    return ", ".join(map(shown, paths[:_FILES_SHOWN])) + more
+    return first_few(paths, _FILES_SHOWN, shown)
 
 
 def partition_of(file: Found, *, is_escaped: bool = True) -> dict[str, str | None]:
@@ -253,7 +252,7 @@ def partition_of(file: Found, *, is_escaped: bool = True) -> dict[str, str | Non
 
 
 def partition_types(partitions: list[dict[str, str | None]]) -> dict[str, str]:
-    """Integers only if every value is written as one, so that "007" keeps its zeros."""
+    """Each key's type. It is int64 only if all values are plain integers, so "007" is text."""
     types: dict[str, str] = {}
     for partition in partitions:
         for key, value in partition.items():
@@ -279,12 +278,12 @@ def map_paths(action: Callable[[str], _T], paths: Collection[str]) -> list[_T]:
 
 
 def is_marker(name: str) -> bool:
-    """Whether `marked` may be asked for this name."""
+    """Whether listings must remember this name, for `marked`."""
     return name.startswith(HIDDEN) or name in _PLAIN_MARKERS
 
 
 def exists(path: str, storage: bytes) -> bool:
-    """A refusal counts as no: permissions, or a repository, may reach no further than the files."""
+    """A refusal counts as False, since permissions may cover no more than the source's files."""
     try:
         return look_up(path, storage) is not None
     except Outage:
@@ -364,7 +363,7 @@ def natural(path: str) -> tuple[tuple[int | str, ...], ...]:
 
 @functools.lru_cache(maxsize=1)
 def _natural_folder(folder: str) -> tuple[tuple[int | str, ...], ...]:
-    """A walk gives a folder's files together."""
+    """Cached, since a walk gives the files of one folder together."""
     return tuple(map(_runs, folder.split("/")))
 
 

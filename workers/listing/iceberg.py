@@ -24,8 +24,8 @@ from ..storage.files import children, look_up, read_small
 from .files import Search, is_web, map_paths, natural, some
 from .tables import (
     MOST_BYTES,
-    Logged,
     Snapshot,
+    TableFile,
     metadata_number,
     names_iceberg_metadata,
     numbered_metadata,
@@ -37,7 +37,7 @@ from .tables import (
 _NEWEST_FORMAT = 3
 _HINT = "version-hint.text"
 _SUFFIXES = (".metadata.json", ".gz.metadata.json", ".metadata.json.gz")
-#: The places in a record of a file, in format 3, of fields that `pyiceberg` gives no names.
+#: Indexes of the fields that `pyiceberg` does not name, in a data file's record of format 3.
 _REFERENCED_FILE, _CONTENT_OFFSET = 17, 18
 
 
@@ -70,9 +70,9 @@ def snapshot_of(path: str, search: Search) -> Snapshot:
     mapping = metadata.properties.get("schema.name-mapping.default")
     names = dict(_mapped_names(json.loads(mapping or "[]")))
     fields = tuple(_field(field, names) for field in schema.fields)
-    place = _Places(path, metadata.location, snapshot.manifest_list, search.storage)
-    entries = _entries(snapshot.manifest_list, place, search.storage)
-    files = _files(entries, metadata.specs(), fields, place)
+    locate = _Locator(path, metadata.location, snapshot.manifest_list, search.storage)
+    entries = _entries(snapshot.manifest_list, locate, search.storage)
+    files = _files(entries, metadata.specs(), fields, locate)
     return Snapshot(pin, TableSchema(fields), files)
 
 
@@ -106,7 +106,7 @@ def _current_metadata(table: str, search: Search) -> str:
             )
     if not numbered:
         raise DataError(f"{shown(folder)} holds no metadata of an Iceberg table; check the path")
-    # A commit that failed leaves a twin of the newest, and a table made anew one of the first.
+    # A failed commit repeats the newest number, and a table that was made anew repeats the first.
     for number in (max(numbered), 0):
         if len(twins := numbered.get(number, [])) > 1:
             raise DataError(
@@ -166,10 +166,10 @@ def _as_bytes(value: Any, field: TableField) -> bytes | None:
     return value_bytes(pa.array([value], type_of(field)))[0]
 
 
-def _entries(manifest_list: str, place: Callable[[str], str], storage: bytes) -> list[Any]:
-    """Those of the files that the snapshot has, in format 3, which tells of deletion vectors."""
-    listing = _Fetched(_fetch(place(manifest_list), storage))
-    by_path = {place(m.manifest_path): m for m in manifests.read_manifest_list(listing)}
+def _entries(manifest_list: str, locate: Callable[[str], str], storage: bytes) -> list[Any]:
+    """The snapshot's manifest entries, read as format 3, which has deletion vectors."""
+    listing = _Fetched(_fetch(locate(manifest_list), storage))
+    by_path = {locate(m.manifest_path): m for m in manifests.read_manifest_list(listing)}
 
     def live(path: str) -> list[Any]:
         manifest = by_path[path]
@@ -191,9 +191,9 @@ def _entries(manifest_list: str, place: Callable[[str], str], storage: bytes) ->
 
 
 def _files(
-    entries: list[Any], specs: Any, fields: tuple[TableField, ...], place: Callable[[str], str]
-) -> list[Logged]:
-    """In the order of their commits."""
+    entries: list[Any], specs: Any, fields: tuple[TableField, ...], locate: Callable[[str], str]
+) -> list[TableFile]:
+    """The data files with their deletes, in the order of their commits."""
     data, listed, vectors = [], DeleteFileIndex(), dict[str, list[Deletes]]()
     for entry in entries:
         file = entry.data_file
@@ -203,7 +203,7 @@ def _files(
         if file.key_metadata:
             raise Unsupported("encryption")
         if format == "PUFFIN":
-            vector = Deletes(os.fsencode(place(file.file_path)), offset=file[_CONTENT_OFFSET])
+            vector = Deletes(os.fsencode(locate(file.file_path)), offset=file[_CONTENT_OFFSET])
             vectors.setdefault(file[_REFERENCED_FILE], []).append(vector)
         elif format != "PARQUET":
             raise Unsupported(f"{printable(format)} files")
@@ -221,30 +221,30 @@ def _files(
             if str(part.transform) == "identity" and part.source_id in by_id
         )
         lists = listed.for_data_file(entry.sequence_number, file, file.partition)
-        paths = sorted(place(each.file_path) for each in lists)
+        paths = sorted(locate(each.file_path) for each in lists)
         deletes = vectors.get(path) or [Deletes(os.fsencode(p), about=path) for p in paths]
-        files.append(Logged(place(path), values, tuple(deletes)))
+        files.append(TableFile(locate(path), values, tuple(deletes)))
     return files
 
 
-class _Places:
-    """A log holds whole paths, which go stale when a table is copied or mounted elsewhere."""
+class _Locator:
+    """Maps a log's absolute paths, which go stale when a table is moved, to the present ones."""
 
     def __init__(self, metadata: str, location: str, first: str, storage: bytes) -> None:
-        """`first` is a path in the log, by which to tell whether the table lies around it."""
+        """`first` is a path from the log, which shows whether the table has moved."""
         self._metadata = metadata
         self._root = metadata.rpartition("/")[0].rpartition("/")[0]
         written = (location, first.rpartition("/metadata/")[0])
         self._written = [f"{_plain(path).rstrip('/')}/" for path in written if path]
         is_in_place = self(first) == _plain(first)
-        if is_in_place or (_is_whole(_plain(first)) and look_up(self(first), storage) is None):
+        if is_in_place or (_is_absolute(_plain(first)) and look_up(self(first), storage) is None):
             self._written = []
 
     def __call__(self, path: str) -> str:
         plain = _plain(path)
         if start := next((start for start in self._written if plain.startswith(start)), ""):
             plain = plain.removeprefix(start)
-        elif _is_whole(plain):
+        elif _is_absolute(plain):
             return reachable(plain, self._metadata)
         return f"{self._root}/{quote(plain, safe='/=') if is_web(self._root) else plain}"
 
@@ -253,5 +253,5 @@ def _plain(path: str) -> str:
     return re.sub(r"^s3[an]:", "s3:", re.sub(r"^file:/+", "/", path)).removeprefix("./")
 
 
-def _is_whole(path: str) -> bool:
+def _is_absolute(path: str) -> bool:
     return path.startswith("/") or is_url(path)

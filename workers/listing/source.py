@@ -1,6 +1,6 @@
 """From a source's paths to its files, in natural order, each with its Hive partition.
 
-`listing_of` is the whole of it: braces are expanded, each path is walked or read as a table, and
+`listing_of` is the entry point: braces are expanded, each path is walked or read as a table, and
 `_chosen` then takes out leftovers, obeys cards, splits and commit logs, and checks what is left.
 """
 
@@ -21,6 +21,7 @@ from shmloader.protocol.recipe import File
 from shmloader.protocol.requests import Listing
 from shmloader.text import is_remote, is_url, redact, shown
 
+from . import splits, tables
 from .cards import CardFiles, by_cards
 from .checks import check_files, committed, refuse_empty_paths, without_stale_splits
 from .classes import roots_of, with_classes
@@ -40,30 +41,10 @@ from .files import (
     some,
     without_leftovers,
 )
-from .splits import (
-    ALL,
-    hub_split,
-    no_such_split,
-    of_split,
-    refuse_several_splits,
-    refuse_split_partitions,
-    spelled,
-    split_named,
-    stem,
-)
-from .tables import (
-    ICEBERG,
-    PLAIN,
-    TableFound,
-    is_logged,
-    names_iceberg_metadata,
-    numbered_metadata,
-    of_several_tables,
-    refuse_table_files,
-    stop_at_tables,
-    table_match,
-)
+from .splits import ALL, hub_split, split_named
+from .tables import ICEBERG, PLAIN, TableFound, is_logged, names_iceberg_metadata, table_match
 from .walk import (
+    before_braces,
     expand_braces,
     fixed_part,
     named_file,
@@ -73,6 +54,7 @@ from .walk import (
     without_file_scheme,
 )
 
+#: Rules of release 0.2.0, for `_advice_for_old_states`.
 _HELD_ROWS = re.compile(
     r"(^tmp|\.(parquet|arrow|feather|jsonl|tar))(?!.*(lock|aria2|identifier)$)", re.I
 )
@@ -177,7 +159,7 @@ def list_files(paths: Sequence[str], search: Search, known: Sequence[File] = ())
 
 def _chosen(walked: list[Match], search: Search) -> list[Match]:
     """The files that the source means, of those that its paths lead to."""
-    refuse_table_files(walked, search)
+    tables.refuse_table_files(walked, search)
     refuse_empty_paths(walked, search)
     matches = walked if search.keeps_strays else list(map(without_leftovers, walked))
     matches = [without_stale_splits(match, search) for match in matches]
@@ -188,9 +170,9 @@ def _chosen(walked: list[Match], search: Search) -> list[Match]:
             "config out, or name the folder of the README.md"
         )
     wanted = _of_split(list(itertools.chain(*parts)), search)
-    for place, (match, own) in enumerate(zip(matches, parts, strict=True)):
+    for index, (match, own) in enumerate(zip(matches, parts, strict=True)):
         paths = {file.path for part in own for file in part.match.files} & wanted
-        matches[place] = match.keeping([file for file in match.files if file.path in paths])
+        matches[index] = match.keeping([file for file in match.files if file.path in paths])
     matches = committed([match for match in matches if match.files or match.logged], search)
     if search.split is None:
         kept = {file.path for match in matches for file in match.files}
@@ -198,10 +180,10 @@ def _chosen(walked: list[Match], search: Search) -> list[Match]:
             if match.is_named or is_split:
                 continue
             match = match.keeping([file for file in match.files if file.path in kept])
-            refuse_several_splits(match, search)
+            splits.refuse_several_splits(match, search)
             folders = {file.folder: file for file in match.shards}.values()
             pairs = (pair for file in folders for pair in partition_of(file).items())
-            refuse_split_partitions(pairs, match.given, search)
+            splits.refuse_split_partitions(pairs, match.given, search)
     check_files(matches, search)
     return matches
 
@@ -213,7 +195,7 @@ def _of_split(parts: list[CardFiles], search: Search) -> set[str]:
     others = [part.match for part in parts if not part.is_split and part.match.files]
     if search.split == ALL:
         for match in others:
-            if found := spelled(match.files, ALL, search):
+            if found := splits.spelled(match.files, ALL, search):
                 raise SpecError(
                     f'split="all" means every split, but {match.label} also has files that are '
                     f'called "all": {some([file.path for file in found])}. Name their folder, or '
@@ -222,9 +204,9 @@ def _of_split(parts: list[CardFiles], search: Search) -> set[str]:
     if search.split in (None, ALL) or not any(part.match.files for part in parts):
         return by_card | {file.path for match in others for file in match.files}
     assert search.split is not None
-    picked, names = of_split(others, search)
+    picked, names = splits.of_split(others, search)
     if not picked and not by_card:
-        raise no_such_split(label, search.split, names)
+        raise splits.no_such_split(label, search.split, names)
     return by_card | {file.path for file in picked}
 
 
@@ -243,28 +225,28 @@ def _matches(given: str, search: Search) -> list[Match]:
     wildcards = "*" if is_web(path) else "*?["
     is_in_glob = any(each in start for each in wildcards) and not _exists(start, search)
     cut = 0 if is_in_glob else _first_wildcard(rest, wildcards)
-    heads, tail = expand_braces(rest[:cut]), rest[cut:]
-    tails = expand_braces(tail, _MOST_PATTERNS)
+    prefixes, suffix = expand_braces(rest[:cut]), rest[cut:]
+    suffixes = expand_braces(suffix, _MOST_PATTERNS)
 
-    def match_of(head: str) -> Match:
-        patterns = [start + head + each + mark + query for each in tails]
-        return _match(start + head + tail + mark + query, patterns, search)
+    def match_of(prefix: str) -> Match:
+        patterns = [start + prefix + each + mark + query for each in suffixes]
+        return _match(start + prefix + suffix + mark + query, patterns, search)
 
     if not is_url(path):
-        return list(map(match_of, heads))
-    return map_paths(lambda url: match_of(url[len(start) :]), [start + head for head in heads])
+        return list(map(match_of, prefixes))
+    return map_paths(
+        lambda url: match_of(url[len(start) :]), [start + prefix for prefix in prefixes]
+    )
 
 
 def _first_wildcard(path: str, wildcards: str) -> int:
-    """Its place, or that of the braces around it. Without one, the length of the path."""
-    place = min((path.index(each) for each in wildcards if each in path), default=len(path))
-    while place < len(path) and path.count("{", 0, place) > path.count("}", 0, place):
-        place = path.rindex("{", 0, place)
-    return place
+    """The index of the first wildcard or of the braces around it, or else the path's length."""
+    indexes = [path.index(each) for each in wildcards if each in path]
+    return before_braces(path, min(indexes)) if indexes else len(path)
 
 
 def _exists(path: str, search: Search) -> bool:
-    """A name with braces may be a file's or folder's own. It is also one that servers refuse."""
+    """A name with braces may be a real name. Servers may refuse it, which counts as False."""
     if not is_url(path):
         return os.path.lexists(whole_path(path, search.folder))
     return "*" not in path and exists(path, search.storage)
@@ -275,15 +257,15 @@ def _match(given: str, patterns: list[str], search: Search) -> Match:
     whole = given.rstrip("/") if is_url(given) else whole_path(given, search.folder)
     if is_logged(search.format) or (not search.format and names_iceberg_metadata(whole)):
         return table_match(whole, search.format or ICEBERG, search)
-    check = functools.partial(stop_at_tables, search=search)
+    check = functools.partial(tables.stop_at_tables, search=search)
     try:
         results = [walk(pattern, search, check) for pattern in patterns]
     except TableFound as table:
         if table.folder == whole and not search.format and is_logged(table.format):
             return table_match(whole, table.format, search)
         is_plain = (table.folder, table.format, search.format) == (whole, ICEBERG, PLAIN)
-        storage = search.storage
-        if not is_plain or not of_several_tables(numbered_metadata(whole, storage), storage):
+        numbered = tables.numbered_metadata(whole, search.storage) if is_plain else {}
+        if not tables.of_several_tables(numbered, search.storage):
             raise table.error() from None
         return Match(given, _sorted([walk(f"{whole}/data", search)]), is_named=False)
     if len(results) == 1 and isinstance(results[0], Found):
@@ -306,7 +288,7 @@ def _sorted(results: list[Found | list[Found]]) -> list[Found]:
 def distinguishing_folders(
     files: Sequence[File], paths: Sequence[str], working_folder: str
 ) -> dict[bytes, bytes]:
-    """By the path of each file that needs them: its folders, without those of its partition.
+    """The folders, without partitions, that tell apart files of one name. Keyed by path.
 
     `Spec.split` knows a file by its name and partition. Folders count only where those are not
     enough, and only below the folder that the source names, which can therefore be moved.
@@ -338,6 +320,9 @@ def _without_partition(folder: str, file: File) -> str:
     keys = dict(file.partition)
     parts = (part.partition("=") for part in folder.split("/"))
     return "/".join("".join(part) for part in parts if not (part[1] and unquote(part[0]) in keys))
+
+
+# States that release 0.2.0 saved, when it chose other files.
 
 
 def _advice_for_old_states(walked: Sequence[Match], chosen: Sequence[Match], search: Search) -> str:
@@ -403,7 +388,7 @@ def _of_released_split(files: list[Found], search: Search) -> list[Found]:
         return [name.removeprefix("split=") for name in names]
 
     ways: list[Callable[[Found], Iterable[str]]]
-    ways = [lambda file: [hub_split(file.name)], folders, lambda file: [stem(file.name)]]
+    ways = [lambda file: [hub_split(file.name)], folders, lambda file: [splits.stem(file.name)]]
     spelled = [[file for file in files if split in names(file)] for names in ways]
     if found := next((each for each in spelled if 0 < len(each) < len(files)), []):
         return found
@@ -416,7 +401,7 @@ def _of_released_split(files: list[Found], search: Search) -> list[Found]:
         by_name.setdefault(own or folder or other, []).append(file)
         by_folder.setdefault(folder or own or other, []).append(file)
     usual = max(by_name, by_folder, key=len)
-    splits = usual.keys() - {""}
-    if (any(spelled) and len(splits) < 2) or (not splits and split == "train"):
+    known = usual.keys() - {""}
+    if (any(spelled) and len(known) < 2) or (not known and split == "train"):
         return files
     return usual.get(split_named(split) or split, [])

@@ -1,12 +1,12 @@
-"""Which split of a dataset each file belongs to, and the files of the one that a `Source` asks for.
+"""Which split of a dataset each file belongs to, and the files of the split that is asked for.
 
 The rules are those of Hugging Face's `datasets`, in its order: `data/{split}-00000-of-00004`, then
 a split's word in a folder's name, then in a file's name. Before them come `split=` partitions and
 saved `DatasetDict`s, and after each comes a looser form of it. A rule only adds splits that the
 earlier ones did not find, and no file is in two splits.
 
-`layout_of` applies the rules. `of_split` then picks one split, and refuses if its word may be
-chance. `refuse_several_splits` is for a source that names none.
+`layout_of` applies the rules. `of_split` then picks one split, and refuses if the split's word may
+be a coincidence. `refuse_several_splits` checks a source that names no split.
 """
 
 import functools
@@ -18,7 +18,7 @@ from urllib.parse import unquote
 
 from shmloader.errors import SpecError
 from shmloader.spec.formats import Kind, kind_of
-from shmloader.text import printable, quoted, shown, suggest
+from shmloader.text import first_few, printable, quoted, shown, suggest
 
 from .checks import saved_splits
 from .files import Found, Match, Search, common_folder, data_files, is_note, some
@@ -60,7 +60,7 @@ class Clue(NamedTuple):
     """Why a file is taken to be in `split`.
 
     Attributes:
-        word: As it is spelled. It is empty where the name is a split's for certain.
+        word: The split's word as it is spelled, or empty if the name is certainly a split's.
         context: The rest of the name, without numbers. It is empty for `train/` or `val_3.tar`.
         depth: For a folder, how many names of the path it ends.
         also: Other splits that the same name speaks of.
@@ -93,7 +93,7 @@ def _clue(name: str, pattern: re.Pattern[str], depth: int = 0) -> Clue | None:
 
 
 def _by_folder(pattern: re.Pattern[str]) -> _Rule:
-    """The outermost counts, but `train` comes before `web_dev`."""
+    """The outermost folder counts, but a bare word such as `train` beats `web_dev`."""
 
     @functools.cache
     def of(folders: str) -> Clue | None:
@@ -150,7 +150,7 @@ class Layout:
 
     @functools.cached_property
     def certain(self) -> set[str]:
-        """The splits whose names are hardly chance: the word alone, or a name that recurs."""
+        """The splits that are unlikely to be coincidences: a bare word, or a recurring name."""
         contexts = {
             split: {clue.context for clue in clues.values() if not self._is_a_sample(clue)}
             for split, clues in self.splits.items()
@@ -181,7 +181,7 @@ class Layout:
         return bool(words) and len(self.splits) > 1
 
     def within_folders(self) -> "Layout | None":
-        """If folders show only one split, what the names below them show."""
+        """If the folders show only one split, the layout of the names below them."""
         by_folder = [clues for clues in self.splits.values() if next(iter(clues.values())).depth]
         if len(by_folder) != 1:
             return None
@@ -197,7 +197,7 @@ def _apply_rules(
     lower = text.lower()
     has_words, has_shards = any(word in lower for word in WORDS), "-of-" in text
     if not (has_words or has_shards or saved or (by_partitions and "=" in text)):
-        return Layout({}, [], set(), paths, format)  # As most sources, of millions of files too.
+        return Layout({}, [], set(), paths, format)  # The usual case, which must be fast.
     parts = {
         f: path.rpartition("/")[::2] for f, path in paths.items() if not is_note(f.name, format)
     }
@@ -246,7 +246,7 @@ def _apply_rules(
 def layout_of(
     files: list[Found], search: Search, base: str | None = None, *, by_partitions: bool = True
 ) -> Layout:
-    """Names count below `base`, by default each file's root."""
+    """The splits of these files. Only names below `base` count, by default each file's root."""
     paths = {}
     for file in files:
         start = len(file.root if base is None else base)
@@ -256,14 +256,14 @@ def layout_of(
 
 
 def own_split(files: list[Found]) -> str | None:
-    """The split that the folder which the source names is called after, if it is just that."""
+    """The split that the source's own folder is named after, if its name says nothing else."""
     name = files[0].root.rpartition("/")[2] if files else ""
     clue = _clue(name.removeprefix("split="), _WORD)
     return clue.split if clue and not clue.context else None
 
 
 def refuse_several_splits(match: Match, search: Search) -> None:
-    """For a folder or glob of a source that names no split. Those of a list are meant."""
+    """Raises if a folder or glob holds several splits. Separately listed paths may differ."""
     files = match.files
     layout = layout_of(files, search, by_partitions=False)
     if layout.is_several(wants_proof=layout.is_loose or bool(own_split(files))):
@@ -292,14 +292,13 @@ def several_splits(
 
 
 def _example(files: Collection[Found]) -> str:
-    more = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
-    return shown(next(iter(files)).below_root) + more
+    return first_few([file.below_root for file in files], 1, shown)
 
 
 def refuse_split_partitions(
     partitions: Iterable[tuple[str, object]], source: str, search: Search
 ) -> None:
-    """The same for a partition column that tells splits apart, and that no filter reads."""
+    """Raises if a partition column tells splits apart, and no filter reads it."""
     values: dict[str, set[object]] = {}
     for key, value in partitions if search.split is None else ():
         if value is not None and key not in search.filtered:
@@ -367,9 +366,9 @@ def _pick(layout: Layout, files: list[Found], label: str, search: Search) -> lis
         if is_shared and (clue.context or name is None):
             return _pick(inner, files, label, search)  # As in `test_run/train.parquet`.
         if name in (clue.split, *inner.splits) and (clue.context or is_shared):
-            raise _maybe_chance(label, split, list(inner.paths), "hold splits of their own")
+            raise _ambiguous(label, split, list(inner.paths), "hold splits of their own")
     if name is not None:
-        return _unless_chance(layout, name, label, split)
+        return _unless_ambiguous(layout, name, label, split)
     if found := spelled(files, split, search):
         return found
     if not layout.splits:
@@ -381,7 +380,7 @@ def _pick(layout: Layout, files: list[Found], label: str, search: Search) -> lis
     return []
 
 
-def _unless_chance(layout: Layout, name: str, label: str, split: str) -> list[Found]:
+def _unless_ambiguous(layout: Layout, name: str, label: str, split: str) -> list[Found]:
     """The files of the split that is called `name` here, and was asked for as `split`."""
     clues = layout.splits[name]
     if split != name:  # A dataset may have both `dev` and `validation`.
@@ -394,9 +393,7 @@ def _unless_chance(layout: Layout, name: str, label: str, split: str) -> list[Fo
     if is_alone and first.depth:  # Files beside the folder are no names of its kind.
         is_alone = any("/" in layout.paths[file] for file in unlike)
     if unlike and (name not in layout.certain or is_alone):
-        raise _maybe_chance(
-            label, split, list(clues), f"lie beside {some([f.path for f in unlike])}"
-        )
+        raise _ambiguous(label, split, list(clues), f"lie beside {some([f.path for f in unlike])}")
     shared = set.intersection(*({*c.also} for cs in layout.splits.values() for c in cs.values()))
     for other, theirs in layout.splits.items():
         for file, clue in theirs.items():
@@ -404,11 +401,11 @@ def _unless_chance(layout: Layout, name: str, label: str, split: str) -> list[Fo
             # The folder of `web_dev/train.jsonl` says less than the name.
             is_hidden = other != name and clue.depth and other not in layout.certain
             if is_twofold or (is_hidden and split_named(file.name) == name):
-                raise _maybe_chance(label, split, [file], "speaks of another split too")
+                raise _ambiguous(label, split, [file], "speaks of another split too")
     return list(clues)
 
 
-def _maybe_chance(label: str, split: str, files: list[Found], why: str) -> SpecError:
+def _ambiguous(label: str, split: str, files: list[Found], why: str) -> SpecError:
     return SpecError(
         f"It is unclear which files of {label} are its split {quoted(split)}, since the word may "
         f"be chance: {some([file.path for file in files])} ({why}). Name the split's own folder, "
@@ -417,7 +414,7 @@ def _maybe_chance(label: str, split: str, files: list[Found], why: str) -> SpecE
 
 
 def spelled(files: list[Found], split: str, search: Search) -> list[Found]:
-    """The files with just this name, such as `train_sft`, where that is no usual word."""
+    """The files of a split with an unusual name, such as `train_sft`, by its exact spelling."""
     data = data_files(files, search.format)
     ways: list[Callable[[Found], bool]] = [
         lambda file: hub_split(file.name) == split,

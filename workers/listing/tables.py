@@ -123,7 +123,7 @@ def refuse_table_files(matches: Sequence[Match], search: Search) -> None:
 
 
 def _possible_tables(match: Match, search: Search) -> Iterator[tuple[str, Found]]:
-    """Each folder that may be the table of one of the files.
+    """Each folder that may be the table of one of the files, with such a file.
 
     A table's file lies below its partitions and `data/`. One that lies deeper has a UUID in its
     name.
@@ -148,8 +148,8 @@ def _possible_tables(match: Match, search: Search) -> Iterator[tuple[str, Found]
                     break
 
 
-class Logged(NamedTuple):
-    """A data file. Its `deletes` have paths, but as yet no sizes or stamps."""
+class TableFile(NamedTuple):
+    """A table's data file. Its `deletes` have paths, but no sizes or stamps yet."""
 
     path: str
     values: tuple[tuple[int, bytes | None], ...]
@@ -161,7 +161,7 @@ class Snapshot(NamedTuple):
 
     pin: str
     schema: TableSchema
-    files: list[Logged]
+    files: list[TableFile]
 
 
 def table_match(path: str, format: str, search: Search) -> Match:
@@ -214,13 +214,13 @@ def _snapshot(path: str, format: str, search: Search) -> Snapshot:
 
 
 def _files_of(table: str, snapshot: Snapshot, search: Search) -> list[File]:
-    """Those that the filter leaves a chance, each with what the log says of it."""
+    """The files that may pass the filter, each with what the log says about it."""
     logged = _possible(snapshot, search.filter) if search.filter else snapshot.files
     paths = [file.path for file in logged]
     paths += [os.fsdecode(d.path) for file in logged for d in file.deletes if d.path]
     found, schema = _looked_up(paths, search.storage), packed(snapshot.schema)
 
-    def there(path: str) -> Child:
+    def existing(path: str) -> Child:
         if (child := found.get(path)) is None or child.is_folder:
             raise DataError(
                 f"{shown(path)} is in its table's log at {snapshot.pin}, but is missing; restore "
@@ -229,19 +229,22 @@ def _files_of(table: str, snapshot: Snapshot, search: Search) -> list[File]:
         return child
 
     def stamped(deletes: Deletes) -> Deletes:
-        child = there(os.fsdecode(deletes.path)) if deletes.path else None
+        child = existing(os.fsdecode(deletes.path)) if deletes.path else None
         return replace(deletes, size=child.size, stamp=child.stamp) if child else deletes
 
     refuse_split_partitions(_text_partitions(snapshot.schema, logged), table, search)
     files = []
     for path, values, deletes in logged:
-        child, metadata = there(path), TableMetadata(schema, values, tuple(map(stamped, deletes)))
+        child, metadata = (
+            existing(path),
+            TableMetadata(schema, values, tuple(map(stamped, deletes))),
+        )
         files.append(File(os.fsencode(path), child.size, child.stamp, table_metadata=metadata))
     return files
 
 
 def reachable(path: str, table: str) -> str:
-    """A log comes from others, and must not lead a remote table's credentials elsewhere."""
+    """Raises if a log's path would send a remote table's credentials to other storage."""
     path = "s3" + path[3:] if path.startswith(("s3a://", "s3n://")) else path
     if is_url(table):
         scheme, _, host = table.replace("s3a://", "s3://", 1).split("/")[:3]
@@ -250,7 +253,7 @@ def reachable(path: str, table: str) -> str:
     return path
 
 
-def _possible(snapshot: Snapshot, pickled: bytes) -> list[Logged]:
+def _possible(snapshot: Snapshot, pickled: bytes) -> list[TableFile]:
     from shmloader.protocol.expressions import terms_of
 
     from ..schema.filters import FAULTS, Range, columns_read, expression_of, may_pass
@@ -264,7 +267,7 @@ def _possible(snapshot: Snapshot, pickled: bytes) -> list[Logged]:
         return snapshot.files  # If the filter is at fault, resolving it will say how.
 
     @functools.cache
-    def has_a_chance(values: tuple[tuple[int, bytes | None], ...]) -> bool:
+    def may_match(values: tuple[tuple[int, bytes | None], ...]) -> bool:
         ranges = {
             names[key]: Range(repeated(value, types[names[key]], 2), value is None)
             for key, value in values
@@ -273,10 +276,10 @@ def _possible(snapshot: Snapshot, pickled: bytes) -> list[Logged]:
         return may_pass(terms, ranges)
 
     # One file stays in any case, for the columns.
-    return [file for file in snapshot.files if has_a_chance(file.values)] or snapshot.files[:1]
+    return [file for file in snapshot.files if may_match(file.values)] or snapshot.files[:1]
 
 
-def _text_partitions(schema: TableSchema, files: list[Logged]) -> Iterable[tuple[str, Any]]:
+def _text_partitions(schema: TableSchema, files: list[TableFile]) -> Iterable[tuple[str, Any]]:
     names = {field.key: field.name for field in schema.fields if field.kind == "string"}
     pairs = {pair for file in files for pair in file.values}
     return [(names[k], v.decode(errors="replace")) for k, v in pairs if k in names and v]
@@ -300,13 +303,12 @@ def _looked_up(paths: list[str], storage: bytes) -> dict[str, Child | None]:
         for child in held
     }
     rest = [path for held in by_folder.values() for path in held if path not in found]
-    return found | dict(
-        zip(rest, map_paths(lambda path: look_up(path, storage), rest), strict=True)
-    )
+    found.update(zip(rest, map_paths(lambda path: look_up(path, storage), rest), strict=True))
+    return found
 
 
 def names_iceberg_metadata(path: str) -> bool:
-    """A file that is asked for by name need not be numbered."""
+    """Whether the path is an Iceberg metadata file, which need not be numbered."""
     return path.endswith((".metadata.json", ".metadata.json.gz"))
 
 
@@ -331,7 +333,7 @@ def parsed_metadata(content: bytes) -> Any:
 
 
 def of_several_tables(numbered: dict[int, list[str]], storage: bytes) -> list[str]:
-    """Two metadata files that belong to different tables, if there are such.
+    """Two metadata files that belong to different tables, if there are any.
 
     A table's files have consecutive numbers. So a second table's show at an end of a run of
     numbers, or where a number is used twice, and only those files are read.

@@ -37,13 +37,13 @@ class _Folder(NamedTuple):
     """A folder to list.
 
     Attributes:
-        places: Where in the pattern its path has arrived.
+        states: The states of the `_Pattern` after its path.
         is_open: Whether files at any depth below it may match.
         only: The one name in it that can match, if there is just one.
     """
 
     path: str
-    places: frozenset[int]
+    states: frozenset[int]
     is_open: bool
     only: str | None
 
@@ -58,7 +58,7 @@ class _Storage(Protocol):
         """What lies in each folder. Also notes their markers in the `Search`."""
 
     def files(self, entries: list[Any], root: str) -> list[Found]:
-        """With their sizes and stamps, which only the files that match are asked for."""
+        """The entries with their sizes and stamps. Only matching files are asked for those."""
 
 
 def walk(
@@ -78,11 +78,11 @@ def walk(
         below = []
         for folder, entries in zip(level, storage.entries(level), strict=True):
             for entry in entries:
-                if not (places := pattern.after(folder.places, entry.name)):
+                if not (states := pattern.after(folder.states, entry.name)):
                     continue
                 if not entry.is_file():
-                    below.append(pattern.folder(entry.path, places))
-                elif places == pattern.end:
+                    below.append(pattern.folder(entry.path, states))
+                elif states == pattern.end:
                     files.append(entry)
         if not parts:
             check([folder.path for folder in level])
@@ -92,7 +92,7 @@ def walk(
 
 
 class _Pattern:
-    """Matches a path name by name. A place in the pattern is the number of parts matched so far.
+    """Matches a path name by name. A state is the number of the pattern's parts matched so far.
 
     Names that start with "_" or "." count only where the pattern spells that out.
     """
@@ -101,34 +101,34 @@ class _Pattern:
         self._parts = [*parts[:-1], "*"] if parts[-1:] == ["**"] else parts
         self._tests = [re.compile(fnmatch.translate(part)).match for part in self._parts]
         self._is_escaped = is_escaped
-        self._arrivals = [self._from(place) for place in range(len(parts) + 1)]
-        self.start, self.end = self._arrivals[0], self._arrivals[-1]
+        self._closures = [self._closure(state) for state in range(len(parts) + 1)]
+        self.start, self.end = self._closures[0], self._closures[-1]
 
-    def _from(self, place: int) -> frozenset[int]:
+    def _closure(self, state: int) -> frozenset[int]:
         """`**` may stand for no folder at all."""
-        is_any = self._parts[place : place + 1] == ["**"]
-        return frozenset([place, *(self._from(place + 1) if is_any else ())])
+        is_any = self._parts[state : state + 1] == ["**"]
+        return frozenset([state, *(self._closure(state + 1) if is_any else ())])
 
-    def after(self, places: frozenset[int], name: str) -> frozenset[int]:
-        """The places after one more name. None are left if nothing with that path can match."""
+    def after(self, states: frozenset[int], name: str) -> frozenset[int]:
+        """The states after one more name. None are left if nothing with that path can match."""
         # Over HTTP, a pattern may be written with escapes or without.
         plain = unquote(name) if self._is_escaped else name
         is_hidden = plain.startswith(HIDDEN)
-        if places == self.end and not is_hidden:
-            return places
+        if states == self.end and not is_hidden:
+            return states
         reached: frozenset[int] = frozenset()
-        for place in places - self.end:
-            if is_hidden and not self._parts[place].startswith(HIDDEN):
+        for state in states - self.end:
+            if is_hidden and not self._parts[state].startswith(HIDDEN):
                 continue
-            if self._parts[place] == "**":
-                reached |= self._arrivals[place]
-            elif self._tests[place](name) or (plain != name and self._tests[place](plain)):
-                reached |= self._arrivals[place + 1]
+            if self._parts[state] == "**":
+                reached |= self._closures[state]
+            elif self._tests[state](name) or (plain != name and self._tests[state](plain)):
+                reached |= self._closures[state + 1]
         return self.end if self.end <= reached else reached
 
-    def folder(self, path: str, places: frozenset[int]) -> _Folder:
-        part = "**" if places == self.end else self._parts[min(places)]
-        return _Folder(path, places, part == "**", None if _has_wildcard(part) else part)
+    def folder(self, path: str, states: frozenset[int]) -> _Folder:
+        part = "**" if states == self.end else self._parts[min(states)]
+        return _Folder(path, states, part == "**", None if _has_wildcard(part) else part)
 
 
 class _OnDisk(NamedTuple):
@@ -145,12 +145,12 @@ class _OnDisk(NamedTuple):
 
 
 class _Disk:
-    """Follows links. Whatever is no file is entered, so that a broken link is an error."""
+    """Follows links. Anything that is not a file is entered, so a broken link is an error."""
 
     def __init__(self, search: Search) -> None:
         self._search = search
         #: For each open folder, its device and inode, and those of the open folders above it.
-        self._trails: dict[str, tuple[tuple[int, int], ...]] = {}
+        self._ancestors: dict[str, tuple[tuple[int, int], ...]] = {}
         self._root = ""
 
     def start(self, given: str) -> Found | tuple[str, list[str]]:
@@ -188,10 +188,10 @@ class _Disk:
             return []
         status = os.stat(path)
         if folder.is_open:
-            above = self._trails.get(os.path.dirname(path), ())
+            above = self._ancestors.get(os.path.dirname(path), ())
             if (status.st_dev, status.st_ino) in above:
                 return []  # A link back to a folder that is being read already.
-            self._trails[path] = (*above, (status.st_dev, status.st_ino))
+            self._ancestors[path] = (*above, (status.st_dev, status.st_ino))
         if folder.only is not None:
             try:
                 os.lstat(named := os.path.join(path, folder.only))
@@ -302,7 +302,7 @@ class _Remote:
             raise _missing(path) if path == self._root else vanished(path) from None
 
     def _add(self, info: FileInfo, listed: str) -> None:
-        """Enters it in its folder, and each folder on the way to it in the one above."""
+        """Adds an entry to its folder, and each folder above it to that folder's parent."""
         if info.is_folder:
             self._unlisted.add(info.url)
         folder, _, name = (info.url.partition("?")[0] if self._is_web else info.url).rpartition("/")
@@ -328,7 +328,7 @@ def _is_remote_glob(url: str) -> bool:
 
 
 def _info(url: str, storage: bytes) -> FileInfo | None:
-    """A name with wildcards may be a file's own. It is also one that servers refuse."""
+    """A name with wildcards may be a real name. Servers may refuse it, which gives None."""
     try:
         return service_for(url, storage).look_up(url)
     except FileNotFoundError:
@@ -413,8 +413,12 @@ def split_at_braces(path: str) -> tuple[str, str]:
     if (braces := _BRACES.search(path)) is None:
         return path, ""
     # The innermost braces match first, and others may be open around them.
-    start = braces.start()
-    while path.count("{", 0, start) > path.count("}", 0, start):
-        start = path.rindex("{", 0, start)
-    start = path.rfind("/", 0, start) + 1
+    start = path.rfind("/", 0, before_braces(path, braces.start())) + 1
     return path[:start], path[start:]
+
+
+def before_braces(path: str, index: int) -> int:
+    """Where the outermost braces that are open at `index` start, or else `index`."""
+    while path.count("{", 0, index) > path.count("}", 0, index):
+        index = path.rindex("{", 0, index)
+    return index
