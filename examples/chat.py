@@ -89,7 +89,7 @@ def main():
             prepare=shmloader.Prepare(functools.partial(tokenise, tokenizer), columns=["messages"]),
             # The template ends each turn, so there is no eos to add.
             pack=shmloader.Pack(["input_ids", "labels"], options.length, split=False),
-            shuffle="global",
+            shuffle=True,
             remainder="pad",
         )
         training, held_out = spec.split([1 - options.held_out, options.held_out])

@@ -75,7 +75,7 @@ def main():
             write_data(scratch, options.rows),
             batch_size=64,
             columns={"x": ["a", "b", "c"], "y": "y"},
-            shuffle="global",
+            shuffle=True,
             remainder="drop",
             transform=add_noise,
         )

@@ -50,7 +50,7 @@ def count_correct(params, batch):
 def run(folder, epochs, batch_size):
     columns = {"x": FEATURES, "y": "label"}
     train_spec = shmloader.Spec(
-        folder / "train", batch_size, columns=columns, shuffle="global", remainder="drop"
+        folder / "train", batch_size, columns=columns, shuffle=True, remainder="drop"
     )
     # Padding keeps every validation row and one batch shape, so jit compiles once.
     val_spec = shmloader.Spec(folder / "val", batch_size, columns=columns).for_evaluation()

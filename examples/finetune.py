@@ -103,7 +103,7 @@ def main():
                 split=False,
                 overlong="drop",
             ),
-            shuffle="global",
+            shuffle=True,
             remainder="pad",
         )
         with shmloader.Client(spec, store=options.store or Path(scratch, "store")) as client:

@@ -59,7 +59,7 @@ def photographs(folder, batch_size):
         shmloader.Source(folder, format="files"),
         batch_size,
         columns={"image": image, "label": "label"},
-        shuffle="global",
+        shuffle=True,
     )
 
 

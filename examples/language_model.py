@@ -128,7 +128,7 @@ def main():
             shmloader.Mix(options.sources or write_corpora(Path(scratch)), weights=[3, 1]),
             batch_size=8,
             pack=shmloader.Pack("tokens", length=64, eos=EOS),
-            shuffle="global",
+            shuffle=True,
             steps_per_epoch=options.steps,
         )
         params = initial_params(options.vocabulary, spec.pack.length)

@@ -103,7 +103,7 @@ def main():
         batch_size=8,
         prepare=shmloader.Prepare(tokenise, columns=[column]),
         pack=shmloader.Pack("tokens", length=128, eos=EOS),
-        shuffle="global",
+        shuffle=True,
         steps_per_epoch=options.steps,
     )
     with shmloader.Client(spec, store=store) as client:

@@ -39,7 +39,7 @@ def train(folder, epochs):
 
     by_rows = NamedSharding(Mesh(jax.devices(), "data"), PartitionSpec("data"))
     columns = {"x": ["a", "b", "c"], "y": "y"}
-    spec = shmloader.Spec(folder, 240, columns=columns, shuffle="global", remainder="drop")
+    spec = shmloader.Spec(folder, 240, columns=columns, shuffle=True, remainder="drop")
     weights = np.zeros(3, np.float32)
     with shmloader.Client(spec, device=by_rows) as client:
         client.check_ranks()  # Raises on every host if one has other files, settings or position.

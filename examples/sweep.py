@@ -34,7 +34,7 @@ def trial(folder, rate, epochs):
 
     columns = {"x": ["a", "b", "c"], "y": "y"}
     spec = shmloader.Spec(
-        f"{folder}/train.parquet", 256, columns=columns, shuffle="global", remainder="drop"
+        f"{folder}/train.parquet", 256, columns=columns, shuffle=True, remainder="drop"
     )
     weights = np.zeros(3, np.float32)
     with shmloader.Client(spec, address=f"{folder}/socket", cache=True) as client:

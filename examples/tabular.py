@@ -36,7 +36,7 @@ def make_spec(folder, target, batch_size):
     features = [name for name in numeric if name != target]
     print(f"predicting {target} from {len(features)} columns")
     columns = {"table": shmloader.Column([target, *features], dtype="float32")}
-    return shmloader.Spec(folder, batch_size, columns=columns, shuffle="global", remainder="pad")
+    return shmloader.Spec(folder, batch_size, columns=columns, shuffle=True, remainder="pad")
 
 
 def squashed(table):

@@ -40,7 +40,6 @@ from .problems import (
     Problem,
     find_problems,
     sorted_columns,
-    sorting_problems,
     transform_problems,
     windows_of,
 )
@@ -84,9 +83,8 @@ def run(options: argparse.Namespace) -> int:
             problems.append(Problem("warning", "files", text))
     report = _report(spec, dataset, growths, pool)
     problems += _setting_problems(spec, report)
-    for source, entry, columns in zip(dataset.sources, report["sources"], sortings, strict=True):
+    for entry, columns in zip(report["sources"], sortings, strict=True):
         entry["sorted_by"] = [column._asdict() for column in columns]
-        problems += sorting_problems(source, columns, spec)
     runs = spec.transform or dataset.recipe.is_slow
     if options.verify and runs and all(p.severity != "error" for p in problems):
         # A client that fell back on the default folder would warn, and that is no problem.
@@ -285,8 +283,14 @@ def _source_text(source: dict[str, Any], spec: Spec) -> str:
         )
     if counts := source["bucket_rows"]:
         lines.append(f"  Rows of the buckets that have any: {', '.join(f'{n:,}' for n in counts)}")
-    if names := [column["column"] for column in source["sorted_by"]]:
-        lines.append(f"  Sorted by: {printable(', '.join(names))}")
+    for column in source["sorted_by"]:
+        line = f"  Sorted by: {printable(column['column'])}"
+        if spec.shuffle and column["values_a_batch"]:
+            line += (
+                f" (about {column['values_a_batch']} values a batch; "
+                f"{column['values_if_uniform']} if uniform)"
+            )
+        lines.append(line)
     if source["versions"]:
         lines.append(f"  Table: {printable(', '.join(source['versions']))}")
     if source["own_filter"]:

@@ -42,7 +42,6 @@ _MOST_COLUMNS = 128
 _GROUPS_PER_TASK = 256
 #: A column is sorted if, on average, a row group's bounds overlap at most this share of the others.
 _MOST_OVERLAP = 0.5
-_NOTABLE_SHARE = 0.75
 
 _Bounds = tuple[int | str, int | str]
 
@@ -236,23 +235,6 @@ def sorted_columns(
         ):
             found.append(Sorted(".".join(path), *figures))
     return found
-
-
-def sorting_problems(source: SourceRanges, columns: list[Sorted], spec: Spec) -> list[Problem]:
-    window_kib = _window_bytes(source, spec) / 1024
-    return [
-        Problem(
-            "warning",
-            "sorted",
-            f"{source.metadata.label} is sorted by {quoted(name)}, so a batch of "
-            f"{batch_sizes(spec)[0]} holds about {own} of its values, where a uniform shuffle "
-            f"gives {uniform}",
-            f'shuffle_window="{math.ceil(window_kib * 4 * uniform / own)}KiB"',
-            name,
-        )
-        for name, own, uniform in columns
-        if spec.shuffle is True and own and uniform and own < _NOTABLE_SHARE * uniform
-    ]
 
 
 def _distinct_values(

@@ -18,7 +18,7 @@ _OPTIONS = [name for name in inspect.signature(Client).parameters if name != "sp
 # What takes the place of the arguments of torch's DataLoader.
 _IN_THE_SPEC = {
     "batch_size": "batch_size, which counts the rows of all ranks",
-    "shuffle": 'shuffle="global"',
+    "shuffle": "shuffle=True",
     "sampler": "shuffle, subset or balance",
     "batch_sampler": "batch_size or buckets",
     "drop_last": 'remainder="drop"',

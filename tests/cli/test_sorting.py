@@ -26,13 +26,12 @@ def inspected(path, tmp_path, capsys, **fields):
     return {c["column"]: c for c in report["sources"][0]["sorted_by"]}, report["problems"]
 
 
-def test_sorted_classes_get_a_warning_whose_figures_are_near_the_truth(path, tmp_path, capsys):
+def test_the_figures_for_sorted_classes_are_near_the_truth(path, tmp_path, capsys):
     fields = {"shuffle": True, "shuffle_window": 80_000}
     columns, problems = inspected(path, tmp_path, capsys, **fields)
     assert list(columns) == ["id", "label", "name"]
-    (problem,) = problems
-    mended = fields | {"shuffle_window": problem["fix"].split('"')[1]}
-    assert problem["column"] == "label" and not inspected(path, tmp_path, capsys, **mended)[1]
+    assert not problems and main(["inspect", str(tmp_path / "spec.json")]) == 0
+    assert f"label (about {columns['label']['values_a_batch']} values" in capsys.readouterr().out
     for shuffle, figure in ((True, "values_a_batch"), ("global", "values_if_uniform")):
         labels = read(path, 256, **fields | {"shuffle": shuffle})["label"]
         true = np.mean([len(set(labels[n : n + 256])) for n in range(0, len(labels) - 256, 256)])
@@ -40,6 +39,6 @@ def test_sorted_classes_get_a_warning_whose_figures_are_near_the_truth(path, tmp
 
 
 @pytest.mark.parametrize("shuffle", [False, True, "global"])
-def test_no_shuffle_and_exact_ones_get_no_warning(path, tmp_path, capsys, shuffle):
+def test_sorted_data_is_no_problem_under_any_shuffle(path, tmp_path, capsys, shuffle):
     columns, problems = inspected(path, tmp_path, capsys, shuffle=shuffle)
     assert "label" in columns and not problems

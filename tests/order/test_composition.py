@@ -3,29 +3,37 @@
 Every token and id occurs once in the data, so a batch tells which rows it has.
 """
 
+import io
 import itertools
+import json
 import math
 import os
+import tarfile
 from collections import Counter, defaultdict
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.csv
 import pytest
+from order.global_reference import row_fraction
 from order.reference import read_ranks, take
 from order.staged_reference import entry_at
 
-from shmloader import Balance, Buckets, Client, Column, Mix, Pack, Spec, Subset
-from support.reading import read, write
+from shmloader import Balance, Buckets, Client, Column, Mix, Pack, Spec
+from support.reading import write, write_ipc
 
 SEEDS = range(int(os.environ.get("SHMLOADER_COMPOSITION_SEEDS", "40")))
-SIZES, LENGTHS, PACKED, STEPS = (230, 150, 61), [3, 7, 12], 8, 36
-#: Source `n` has the ids from `n * SPAN`, and the tokens of a row start at `id * 16 + 1`.
+SIZES, LENGTHS, PACKED, STEPS = (230, 150, 61, 6), [3, 7, 12], 8, 36
+#: The last source has fewer rows than there may be lanes. Source `n` has the ids from `n * SPAN`,
+#: and the tokens of a row start at `id * 16 + 1`.
 SPAN = 1000
 _rng = np.random.default_rng(0)
 IDS = [np.arange(count) + n * SPAN for n, count in enumerate(SIZES)]
 LABELS = dict(enumerate(np.sort(_rng.choice(3, 230, p=[0.7, 0.2, 0.1])).tolist()))
 LABELS |= {row: int(_rng.choice(3, p=[0.1, 0.3, 0.6])) for ids in IDS[1:] for row in ids.tolist()}
 TOKENS = {row: list(range(row * 16 + 1, row * 16 + _rng.integers(2, 14))) for row in LABELS}
+FILTERED = [*range(15, 70), *range(1000, 1150, 3)]
 
 
 @pytest.fixture(scope="module")
@@ -46,22 +54,38 @@ def random_spec(paths, rng):
     fields = {"shuffle": shuffle, "seed": int(rng.integers(9)), "columns": ["id"]}
     fields["remainder"] = some("pad", "drop")
     fields["shuffle_window"] = some(None, 1500, 6000)
-    fields["lanes"] = None if shuffle == "global" else some(1, 2, 4)
+    fields["lanes"] = None if shuffle == "global" else some(None, None, "ranks", 1, 2, 8)
     fields["balance"] = some(None, None, Balance("label"), Balance("label", {0: 1, 1: 0, 2: 3}))
-    fields["subset"] = some(None, None, Subset(0.1, 0.9))
+    fields["filter"] = some(None, None, [("id", "not in", FILTERED)])
     fields["steps_per_epoch"] = steps = some(None, 7)
     if shape == "buckets":
-        fields["buckets"] = Buckets("tokens", LENGTHS, budget=some(None, 100), multiple=4)
+        fields["buckets"] = Buckets("tokens", LENGTHS, budget=some(None, 100))
         fields["columns"] = ["id", "tokens"]
     elif shape == "pack":
         whole = {"split": False, "overlong": "split"}
-        fields |= {"columns": None, "pack": Pack("tokens", PACKED, **some({}, {}, whole))}
+        fields["pack"] = Pack("tokens", PACKED, **some({}, {}, whole))
+        fields["columns"] = some(None, ["tokens", "id"])
     elif rng.random() < 0.3:
         fields["columns"] = {"id": "id", "tokens": Column("tokens", length="longest")}
-    sources = [paths[0], paths[0], Mix(paths[:2], [3, 1]), Mix(paths, [0.5, 0.3, 0.2])]
+    sources = [paths[0], paths[0], Mix(paths[:2], [3, 1]), Mix(paths[:3], [0.5, 0.3, 0.2])]
     if steps:
-        sources += [Mix(paths, {0: some([1, 0, 0], [1, 1, 0]), 9: [1, 2, 1], 20: [1, 0, 3]})] * 2
-    return Spec(some(*sources), some(16, {0: 16, 5: 8, 23: 24}) if steps else 16, **fields)
+        first = some([1, 0, 0], [1, 1, 0])
+        sources += [Mix(paths[:3], {0: first, 9: [1, 2, 1], 20: [1, 0, 3]})] * 2
+    if steps and not fields["balance"]:
+        sources.append(Mix(paths, [2, 0, 1, 1]))
+    spec = Spec(some(*sources), some(16, {0: 16, 5: 8, 23: 24}) if steps else 16, **fields)
+    return some(spec, spec, spec.split([0.1, 0.8, 0.1])[1])
+
+
+def rows_of(spec):
+    """In file order, those that the filter and the split keep."""
+    sources = len(spec.source.listed) if isinstance(spec.source, Mix) else 1
+    return [
+        row
+        for row in np.concatenate(IDS[:sources]).tolist()
+        if not (spec.filter and row in FILTERED)
+        if not spec.subset or 0.1 <= row_fraction(0, f"{row // SPAN}.parquet", row % SPAN) < 0.9
+    ]
 
 
 def real_rows(batch):
@@ -84,13 +108,16 @@ def check_shapes(spec, batches):
         if spec.buckets:
             (bucket,) = {group_of(spec, row)[2] for row in batch["id"]}
             size, length = spec.buckets.batch_sizes(size)[bucket], LENGTHS[bucket]
-        elif "id" in batch:
+        elif not spec.pack:
             length = max(len(TOKENS[row]) for row in batch["id"])
         assert {len(values) for values in batch.values()} == {size}
         if spec.pack:
             for tokens, segments in zip(batch["tokens"], batch["segment_ids"], strict=True):
                 pairs = itertools.pairwise(zip(tokens, segments, strict=True))
                 assert all(b == a + 1 for (a, s), (b, t) in pairs if s == t > 0)
+            for n, ids in enumerate(batch.get("id", ())):
+                pairs = zip(batch["tokens"][n], batch["segment_ids"][n], strict=True)
+                assert all(ids[segment - 1] == token // 16 for token, segment in pairs if segment)
         elif "tokens" in batch:
             assert batch["tokens"] == [(TOKENS[n] + [0] * 12)[:length] for n in batch["id"]]
 
@@ -124,6 +151,22 @@ def check_passes(spec, batches, rows, steps):
         assert max(times) - min(times) <= 1 + ahead, group
 
 
+def check_sequence(spec, batches, rows):
+    """In one lane, a group's items come in file order, unless they are shuffled."""
+    row_of, found = (lambda item: item // 16) if spec.pack else int, defaultdict(list)
+    for batch in batches:
+        for _, items in real_rows(batch):
+            found[group_of(spec, row_of(items[0]))] += items
+    for group, items in found.items():
+        own = [row for row in rows if group_of(spec, row) == group]
+        in_order = [token for row in own for token in TOKENS[row]] if spec.pack else own
+        count = len(set(items))
+        if spec.shuffle:
+            assert len(set(map(row_of, items))) < 20 or items[:count] != in_order[:count]
+        elif not spec.pack or spec.pack.split:
+            assert items[:count] == in_order[:count]
+
+
 def check_weights(spec, batches):
     row_of = (lambda item: item // 16) if spec.pack else int
     expected, found = Counter(), Counter()
@@ -144,22 +187,56 @@ def check_weights(spec, batches):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_any_combination_gives_the_right_rows_on_any_ranks_from_any_step(paths, seed):
+def test_any_combination_gives_the_right_rows_on_any_ranks_from_any_step(paths, seed, tmp_path):
     spec = random_spec(paths, rng := np.random.default_rng(seed))
-    with Client(spec, output="numpy") as client:
-        steps, batches = len(client), take(client, STEPS)
-        client.reset(0, sought := int(rng.integers(STEPS)))
-        assert take(client, 1) == [batches[sought]]
-    sources = paths if isinstance(spec.source, Mix) else paths[0]
-    rows = read(sources, 500, columns=["id"], subset=spec.subset)["id"]
-    check_shapes(spec, batches)
-    check_passes(spec, batches, rows, steps)
-    check_weights(spec, batches)
-
-    stop, worlds = int(rng.integers(1, STEPS)), rng.permutation([2, 4]).tolist()
+    stop, worlds = int(rng.integers(1, STEPS)), rng.choice([1, 2, 4, 8], 2, replace=False).tolist()
     # A state does not depend on what its run was going to do later.
     sizes = spec.batch_size
     if isinstance(sizes, dict):
         sizes = {start: size for start, size in sizes.items() if start < stop}
     before, state = read_ranks(replace(spec, batch_size=sizes), worlds[0], stop)
-    assert before + read_ranks(spec, worlds[1], STEPS - stop, state)[0] == batches
+    after, _ = read_ranks(spec, worlds[1], STEPS - stop, state)
+
+    if spec.shuffle != "global":
+        spec = replace(spec, lanes=state["lanes"])
+    # In this much memory, most windows pass through the store.
+    with Client(
+        spec, output="numpy", **({"memory": "160KiB", "store": tmp_path} if seed % 2 else {})
+    ) as client:
+        steps, batches = len(client), take(client, STEPS)
+        client.reset(0, sought := int(rng.integers(STEPS)))
+        assert take(client, 1) == [batches[sought]]
+    assert before + after == batches
+    check_shapes(spec, batches)
+    check_passes(spec, batches, rows_of(spec), steps)
+    check_weights(spec, batches)
+    if state["lanes"] == 1:
+        check_sequence(spec, batches, rows_of(spec))
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "arrow", "jsonl", "csv", "tar"])
+@pytest.mark.parametrize("window", [None, "40KiB"])
+def test_the_order_and_its_states_do_not_depend_on_the_columns(tmp_path, suffix, window):
+    path = tmp_path / f"a.{suffix}"
+    table = pa.table(
+        {"cls": range(1500), "txt": [f"text {n} " * (n % 90) + "." for n in range(1500)]}
+    )
+    if suffix == "parquet":
+        write(path, table, row_group_size=400)
+    elif suffix == "arrow":
+        write_ipc(path, table, rows=400)
+    elif suffix == "csv":
+        pyarrow.csv.write_csv(table, path)
+    elif suffix == "jsonl":
+        path.write_text("".join(json.dumps(row) + "\n" for row in table.to_pylist()))
+    else:
+        with tarfile.open(path, "w") as archive:
+            for row, name in itertools.product(table.to_pylist(), table.column_names):
+                member = tarfile.TarInfo(f"{row['cls']}.{name}")
+                member.size = len(content := str(row[name]).encode())
+                archive.addfile(member, io.BytesIO(content))
+    spec = Spec(path, 250, shuffle=True, shuffle_window=window, lanes=2)
+    whole, _ = read_ranks(spec, 1, 6)
+    before, state = read_ranks(replace(spec, columns=["cls"]), 1, 2)
+    after, _ = read_ranks(replace(spec, columns=["txt", "_row"]), 1, 4, state)
+    assert [b["cls"] for b in before] + [b["_row"] for b in after] == [b["cls"] for b in whole]

@@ -125,7 +125,7 @@ def test_what_trl_would_do_to_a_whole_dataset_is_refused():
     plain, packed = Spec("unread", 4), Spec("unread", 4, pack=Pack("input_ids", 64))
     for kind, spec, options, message in [
         (Tuning, plain, {"packing": True}, r"packing=True.*pack=Pack\("),
-        (Tuning, plain, {"shuffle_dataset": True}, 'shuffle="global"'),
+        (Tuning, plain, {"shuffle_dataset": True}, "shuffle=True"),
         (Tuning, packed, {"max_length": 32}, "a Pack of length 32"),
         (Preferring, packed, {}, "cannot be packed"),
         (Preferring, plain, {"precompute_ref_log_probs": True}, "Leave it out"),
