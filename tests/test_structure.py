@@ -190,8 +190,8 @@ SIGNATURES = {
     "Unbatched": "array",
     "Image": "source, size, *, crop='center', scale=(0.08, 1), flip=False",
     "Prepare": "f, *, columns=None, key=None",
-    "Source": "path, *, format=None, options=None, split=None, config=None, classes=None, "
-    "version=None, filter=None, prepare=None",
+    "Source": "path, *, format=None, options=None, reader=None, split=None, config=None, "
+    "classes=None, version=None, filter=None, prepare=None",
     "Mix": "sources, weights",
     "Client": "spec, *, output='jax', device=None, rank=None, world_size=None, address=None, "
     "workers=None, memory=None, worker_memory=None, cache=False, prefetch=None, timeout=300, "

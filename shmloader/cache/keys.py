@@ -24,7 +24,7 @@ VERSIONS = {
     "resolve": 2,
     "count": 1,
     "probe": 1,
-    "convert": 2,
+    "convert": 3,
     "starts": 1,
     "block": 1,
     "permutation": 1,

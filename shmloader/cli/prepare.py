@@ -24,7 +24,7 @@ from shmloader.dataset.source import label_in_store, label_of
 from shmloader.errors import DataError, LostEntryError, ServiceError, SpecError, WorkerError
 from shmloader.log import also_in_lines, log, progress
 from shmloader.order.batches import all_rows
-from shmloader.protocol import messages, requests, storing
+from shmloader.protocol import messages, requests, steps, storing
 from shmloader.protocol.digests import RELEASE
 from shmloader.protocol.requests import Tasks, Workers
 from shmloader.spec import Spec, given_lanes, listed_sources
@@ -79,7 +79,7 @@ def answer_as_guest(
 def _for_this_host(asked: bytes) -> bytes:
     """The asker's working folder and libraries may not be here. Its own modules are in the code."""
     request = msgspec.msgpack.decode(asked, type=requests.Request)
-    if not isinstance(request, storing.PrepareRows):
+    if not isinstance(request, storing.PrepareRows | steps.Convert) or request.code is None:
         return asked
     code = request.code
     folder = code.folder if os.path.isdir(code.folder) else os.getcwdb()

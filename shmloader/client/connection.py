@@ -33,6 +33,7 @@ from shmloader.protocol import messages, requests
 from shmloader.protocol.digests import MISMATCH, RELEASE
 from shmloader.protocol.messages import Progress
 from shmloader.protocol.requests import Tasks
+from shmloader.protocol.steps import Convert
 from shmloader.protocol.storing import PrepareRows
 from shmloader.system.limits import PoolSettings
 from shmloader.system.process import python_environment
@@ -390,7 +391,7 @@ class PoolWorkers:
         encoded, decode = messages.encode(request), msgspec.msgpack.Decoder(response_type).decode
         responses: dict[int, list[Any]] = {}
         aborted: set[int] = set()
-        code = request.code_name if isinstance(request, PrepareRows) else ""
+        code = request.code_name if isinstance(request, PrepareRows | Convert) else ""
         if code:
             self._link.check_environment()
         most = max(1, min(_MOST_IN_FLIGHT, 3 * self.count))

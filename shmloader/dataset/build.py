@@ -29,7 +29,6 @@ from .columns import (
     OtherTables,
     adds_source_names,
     delivered_renames,
-    keys_read,
     pickled_filter,
     resolve,
     wanted_names,
@@ -38,10 +37,10 @@ from .columns import (
 from .convert import ConvertStep
 from .count import CountStep, cut_ranges, first_readable, loose_bytes_of
 from .dataset import Dataset, Living, Origin, SourceRanges
-from .prepare import CapturedPrepare, PrepareStep, capture_prepares
+from .prepare import PrepareStep, capture_prepares
 from .select import SplitStep, select_rows
 from .source import FileMetadata, label_of, list_source, metadata
-from .step import Background, CachingWorkers, Context, StoredStep
+from .step import Background, CachingWorkers, CapturedPrepare, Context, StoredStep
 from .streamed import StreamedSource, Unconverted, is_worth_streaming, may_stream
 
 
@@ -62,6 +61,7 @@ def build_dataset(
     sources = read_sources(spec)
     storage = pickled_storage(storage_options, [path for each in sources for path in each.paths])
     prepares = capture_prepares([source.prepare or spec.prepare for source in sources])
+    readers = [source.reader for source in sources]
     if any(prepares):
         store.open("prepared rows")
     skips_bad_files = spec.on_error == "mask" or tolerant
@@ -71,6 +71,7 @@ def build_dataset(
         store,
         storage,
         skips_bad_files,
+        dict(zip(map(id, readers), capture_prepares(readers), strict=True)),
         background,
     )
     return _Builder(context, prepares, tolerant).build()
@@ -242,7 +243,7 @@ class _Builder:
     ) -> _Pipeline | StreamedSource:
         """Read the files' metadata, and apply the steps unless the source is streamed."""
         context, spec = self.context, self.context.spec
-        convert = ConvertStep(context, keys_read(spec, source), is_scratch=bool(prepare))
+        convert = ConvertStep(context, source, is_scratch=bool(prepare))
         may = (
             bool(context.background) and not self.is_released and may_stream(spec, source, prepare)
         )

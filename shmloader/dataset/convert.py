@@ -18,14 +18,16 @@ from msgspec.structs import replace
 from shmloader.cache.folder import address_of
 from shmloader.cache.keys import key_of, shard_key, step_keys
 from shmloader.cache.store import with_repair
-from shmloader.errors import DataError, LostEntryError, SpecError, StoreError
+from shmloader.errors import DataError, LostEntryError, SpecError, StoreError, TransformError
 from shmloader.protocol import requests
 from shmloader.protocol.recipe import File
 from shmloader.protocol.steps import SHARD_BYTES, Convert, Converted, InputRange, Keys, LooseFile
+from shmloader.spec import Source
 from shmloader.spec.formats import FORMATS, Kind
 from shmloader.text import shown, size_text
 
 from .classes import paths_below
+from .columns import keys_read
 from .row_files import check_samples
 from .source import FileMetadata
 from .step import Context, StoredStep, pyarrow_version
@@ -40,7 +42,7 @@ _T = TypeVar("_T")
 
 
 class ConvertStep(StoredStep[InputRange, Converted]):
-    """`keys` are the keys of JSON that are read. With `is_scratch`, `prepare` comes next."""
+    """With `is_scratch`, `prepare` comes next."""
 
     activity, work = "Converting files", "converting"
     most_inputs_a_task = 16
@@ -48,10 +50,12 @@ class ConvertStep(StoredStep[InputRange, Converted]):
     request: Convert
 
     def __init__(
-        self, context: Context, keys: Keys, *, is_scratch: bool, may_be_empty: bool = False
+        self, context: Context, source: Source, *, is_scratch: bool, may_be_empty: bool = False
     ) -> None:
         super().__init__(context)
-        self._keys, self._is_scratch, self._may_be_empty = keys, is_scratch, may_be_empty
+        self._keys = keys_read(context.spec, source)
+        self._reader = context.readers.get(id(source.reader))
+        self._is_scratch, self._may_be_empty = is_scratch, may_be_empty
         #: By a shard's address, the index in `made` of its input range.
         self._makers: dict[bytes, int] = {}
 
@@ -59,6 +63,11 @@ class ConvertStep(StoredStep[InputRange, Converted]):
         return shown(os.fsdecode(input.file.path))
 
     def check_same(self, input: InputRange, before: Converted, now: Any) -> None:
+        if now != before and self._reader:
+            raise TransformError(
+                f"The reader gave other rows for {self.label(input)} than it did before; make them "
+                "depend on the file alone, and restore any other file that it reads"
+            )
         if now != before:
             raise DataError(
                 f"{self.label(input)} was changed after it was listed; restore it, or make a new "
@@ -87,6 +96,14 @@ class ConvertStep(StoredStep[InputRange, Converted]):
             keys=self._keys if FORMATS[format].has_json_values else Keys(),
             is_scratch=self._is_scratch,
         )
+        if reader := self._reader:
+            self.request = replace(
+                self.request,
+                code=reader.code,
+                code_name=reader.code_name,
+                code_key=reader.key,
+                is_traced=reader.is_traced,
+            )
         bad_files = self._convert(with_keys(self.request, inputs))
         groups = [(self.label(input), group) for input, each in self.made for group in each.samples]
         check_samples(groups)
@@ -144,9 +161,9 @@ class ConvertStep(StoredStep[InputRange, Converted]):
                 lines, rows, path = 0, 0, listed.path
             if converted.fault is not None:
                 bad_rows.append(converted.fault.message(listed, lines))
-            for number, shard in enumerate(converted.shards):
+            for shard in converted.shards:
                 footers.append(footer := decode(shard.footer))
-                address = address_of(self.request.store, shard_key(input.shards_key, number))
+                address = address_of(self.request.store, shard_key(input.shards_key, shard.number))
                 file = File(listed.path, shard.size, shard.digest.hex(), listed.partition, address)
                 files.append(replace(file, first_row=rows, is_json=footer.json is not None))
                 self._makers[address] = index
@@ -226,7 +243,8 @@ def input_ranges_of(
 
 
 def with_keys(request: Convert, inputs: list[InputRange]) -> list[InputRange]:
-    keys = step_keys("convert", (request.format, request.keys, pyarrow_version()), inputs)
+    context = (request.format, request.keys, request.code_key, pyarrow_version())
+    keys = step_keys("convert", context, inputs)
     return [
         replace(input, key=key, shards_key=key_of("scratch", key) if request.is_scratch else key)
         for input, key in zip(inputs, keys, strict=True)
@@ -247,7 +265,7 @@ def _loose_ranges(listing: requests.Listing) -> Iterator[InputRange]:
 
 
 def _shard_keys(made: list[tuple[InputRange, Converted]]) -> list[bytes]:
-    return [shard_key(i.shards_key, n) for i, each in made for n in range(len(each.shards))]
+    return [shard_key(i.shards_key, shard.number) for i, each in made for shard in each.shards]
 
 
 def _listed_bytes(input: InputRange) -> int:

@@ -20,7 +20,6 @@ from shmloader.errors import DataError, LostEntryError, SpecError, TransformErro
 from shmloader.names import FILE, ROW
 from shmloader.order import manifest
 from shmloader.protocol import requests
-from shmloader.protocol.batches import Code
 from shmloader.protocol.recipe import File, RowRange, SubsetRule
 from shmloader.protocol.storing import InputLost, Prepared, PrepareInput, PrepareRows
 from shmloader.spec import Prepare
@@ -30,23 +29,10 @@ from .columns import describe
 from .convert import ConvertStep
 from .select import NO_ROWS
 from .source import FileMetadata, read_footers
-from .step import Context, StoredStep
+from .step import CapturedPrepare, Context, StoredStep
 
 #: How often all inputs are run, in the hope that the files that the function reads hold still.
 _MOST_ATTEMPTS = 4
-
-
-class CapturedPrepare(NamedTuple):
-    """A `Prepare` as workers get it. `key` names its result, and `code_name` its workers.
-
-    If it `is_traced`, the files and variables that it reads name its result too.
-    """
-
-    code: Code
-    code_name: str
-    key: str
-    columns: list[str] | None
-    is_traced: bool
 
 
 def capture_prepares(prepares: list[Any]) -> list[CapturedPrepare | None]:

@@ -13,8 +13,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
-from msgspec.structs import replace
-
 from shmloader.errors import DataError, SpecError
 from shmloader.protocol import requests
 from shmloader.protocol.recipe import File
@@ -38,8 +36,11 @@ _UNREAD = "other"
 _METADATA = re.compile(r"metadata|manifest|index|stats", re.IGNORECASE)
 #: Sidecars' names that a subject may have too, as `stats.jsonl` has beside `algebra.jsonl`.
 _ORDINARY_WORDS = ("index", "stats")
+_SUBJECT = re.compile(
+    r"index|stats|statistics|summary|schema|dictionary|categories|class|label|mean", re.IGNORECASE
+)
+_DOCUMENT = re.compile(r"(readme|licen[cs]es?)([-_.].*)?|notice|changelog", re.IGNORECASE)
 _SIDECAR_FOLDERS = ("meta", "metadata")
-
 
 #: Small files can be equal by chance, as when each holds one day's few counts. That is assumed
 #: of those with very few rows, and of all if more than two are alike: copying makes pairs.
@@ -72,6 +73,9 @@ class _Files:
 
     def suffix(self, place: int) -> str:
         return self.name(place).removeprefix(self.stem(place))
+
+    def size_of(self, by_format: dict[str, list[int]]) -> int:
+        return sum(self.sizes[place] for places in by_format.values() for place in places)
 
     def is_in_metadata_folder(self, place: int) -> bool:
         # The source's own folder may be called `metadata`.
@@ -109,18 +113,29 @@ class _Files:
 
 
 def row_files(
-    label: str, format: str | None, listing: Listing, responses: Sequence[FooterResponse]
+    label: str,
+    format: str | None,
+    listing: Listing,
+    responses: Sequence[FooterResponse],
+    *,
+    is_picked: bool = False,
 ) -> tuple[str | None, list[int]]:
     """The format to convert, or None to read in place; and the places of the files to take.
 
-    In place, those include files with no rows, which may serve to explain an error.
+    In place, those include files with no rows, which may serve to explain an error. The files
+    are picked if a glob names their extensions.
     """
     files = _Files(listing, responses)
     by_format: dict[str, list[int]] = defaultdict(list)
     for place in range(len(responses)):
         if found := files.format_of(place):
             by_format[found].append(place)
-    format = format or _only_format(label, files, by_format)
+    asked, format = format, format or _only_format(label, files, by_format)
+    for included in FORMATS[format].includes if format in FORMATS else ():
+        if included in by_format and all(map(files.is_sidecar, by_format.get(format or "", ()))):
+            format = included
+    if format in FORMATS and FORMATS[format].takes_any_bytes:
+        return format, _by_name(label, format, files, bool(asked), bool(asked) and is_picked)
     if format in FORMATS and FORMATS[format].is_converted:
         return format, _to_convert(label, format, files)
     if format == _UNREAD:
@@ -165,7 +180,11 @@ def _only_format(label: str, files: _Files, by_format: dict[str, list[int]]) -> 
         return {name: own for name, places in by_format.items() if (own := [*filter(test, places)])}
 
     rows = those(lambda place: has_rows(place) and not files.may_be_note(place))
-    rows = rows or those(lambda place: not files.may_be_note(place)) | those(has_rows)
+    if not rows:
+        # Beside rows under a sidecar's name, notes count only if they are the larger part.
+        rows, notes = those(lambda place: not files.may_be_note(place)), those(has_rows)
+        if files.size_of(notes) > files.size_of(rows):
+            rows |= notes
     if len(rows) == 1:
         _refuse_captions(label, files, *next(iter(rows.items())))
     is_listed = sum(not files.named.issuperset(places) for places in rows.values()) < 2
@@ -227,12 +246,8 @@ def _to_convert(label: str, format: str, files: _Files) -> list[int]:
     others = {i: each for i, each in enumerate(files.responses) if isinstance(each, NotData)}
     info = FORMATS[format]
     own = {p: each for p, each in others.items() if each.format in (format, *info.includes)}
-    if info.may_be_sidecar and not info.has_json_values:
-        # Text that starts with a brace may have been taken for JSON.
-        named_so = (p for p in others if p not in own and has_extension(files.name(p), format))
-        own |= {p: replace(others[p], likelihood=Likelihood.ROWS, first_keys=()) for p in named_so}
     if info.may_be_sidecar:
-        own = _without_sidecars(own, files)
+        own = {place: own[place] for place in _without_sidecars(list(own), files)}
     best = max((each.likelihood for each in own.values()), default=0)
     least = max(Likelihood.LISTING, min(Likelihood.LONE_ROW, best))
     sure = {place for place, each in own.items() if each.likelihood >= least}
@@ -263,28 +278,61 @@ def _to_convert(label: str, format: str, files: _Files) -> list[int]:
             or (each.stray and files.suffix(place) in suffixes and not files.is_sidecar(place))
         )
     ]
-    if not sure and info.may_be_sidecar:
-        # The format was asked for, and the files are called otherwise, as `*.py` or `*.dat` are.
-        unknown = [place for place in others if not files.is_sidecar(place)]
-        sure = set(unknown) if len(set(map(files.suffix, unknown))) == 1 else set()
-    if not (places := sorted({*files.named, *sure, *(unknown if sure else ())})):
+    return _at_least_one(label, format, {*files.named, *sure, *(unknown if sure else ())})
+
+
+def _at_least_one(label: str, format: str, places: set[int]) -> list[int]:
+    if not places:
         raise SpecError(
             f"{label} has no {_title(format)}; check the path, or give a glob or list the files",
             code="no_files",
         )
-    return places
+    return sorted(places)
 
 
-def _without_sidecars(own: dict[int, NotData], files: _Files) -> dict[int, NotData]:
+def _by_name(label: str, format: str, files: _Files, is_asked: bool, is_picked: bool) -> list[int]:
+    """For a format that any bytes may pass for. If asked for, its files may be called otherwise."""
+    own, others, parts = [], [], []
+    for place, each in enumerate(files.responses):
+        if place in files.named or not _DOCUMENT.fullmatch(files.stem(place)):
+            if has_extension(files.name(place), format):
+                own.append(place)
+            elif is_picked or (isinstance(each, NotData) and not each.format):
+                others.append(place)
+                if is_picked or (isinstance(each, NotData) and each.named_like_data):
+                    parts.append(place)
+    kept = _without_sidecars(own, files)
+    if is_asked and not is_picked and all(map(files.is_sidecar, kept)):
+        kinds = {place: re.sub(r"\d+", "0", files.suffix(place)) for place in others}
+        meant = sorted({kinds[place] for place in others if not files.is_sidecar(place)})
+        if len(meant) > 1 and not files.named.issuperset(others):
+            raise SpecError(
+                f"{label} has files that end in {quoted(meant[0])} and in {quoted(meant[1])}; say "
+                f"which hold rows with a glob, such as {quoted(f'{label}/**/*{meant[-1]}')}"
+            )
+        if meant:
+            kept, parts = [], [place for place in others if kinds[place] in meant]
+    # Plain text has no columns by which a sidecar could be told.
+    left_out = sorted(set(own) - set(kept)) if format == "text" and kept else []
+    for place in (each for each in left_out if _SUBJECT.fullmatch(files.stem(each))):
+        if not is_asked:
+            raise SpecError(
+                f"{shown(files.paths[place])} may hold rows of {label}, or describe them. To read "
+                'it too, give Source(..., format="text"); or leave it out with a glob'
+            )
+        kept.append(place)
+    return _at_least_one(label, format, {*files.named, *kept, *parts})
+
+
+def _without_sidecars(places: list[int], files: _Files) -> list[int]:
     """A file with a sidecar's name holds rows if it has their columns, or if no other does."""
-    starts = {each.first_keys for place, each in own.items() if not files.is_sidecar(place)}
-    return {
-        place: each
-        for place, each in own.items()
-        if not files.is_sidecar(place)
-        or not starts
-        or (each.first_keys and each.first_keys in starts)
-    }
+    keys = {place: getattr(files.responses[place], "first_keys", ()) for place in places}
+    starts = {keys[place] for place in places if not files.is_sidecar(place)}
+    return [
+        place
+        for place in places
+        if not files.is_sidecar(place) or not starts or (keys[place] and keys[place] in starts)
+    ]
 
 
 def refuse_copies(

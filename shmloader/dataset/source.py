@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,6 +30,9 @@ from shmloader.text import is_remote, is_url, shown
 from .row_files import refuse_copies, row_files
 
 _FILES_A_TASK = 256
+_UNSEEN = requests.NotData("", named_like_data=False, stray=False)
+#: A glob such as `*.py` or `*.{txt,md}`.
+_BY_EXTENSION = re.compile(r".*[*?\]}][^/]*\.[^/*]+", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -241,8 +245,11 @@ def metadata(
         if not listing.files:
             raise SpecError(f"{label} has no file; check the path", code="no_files")
         return convert(label, source.format, listing, [])
-    responses = read_footers(workers, listing.files, storage)
-    format, places = row_files(label, source.format, listing, responses)
+    responses: list[requests.FooterResponse] = [_UNSEEN] * len(listing.files)
+    if not source.reader:
+        responses = read_footers(workers, listing.files, storage)
+    is_picked = all(map(_BY_EXTENSION.fullmatch, source.paths))
+    format, places = row_files(label, source.format, listing, responses, is_picked=is_picked)
     listing, responses = listing.only(places), [responses[place] for place in places]
     if source.options:
         listing, responses = _with_options(source, format, listing, responses)

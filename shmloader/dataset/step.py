@@ -12,9 +12,9 @@ rows only until they are prepared.
 import dataclasses
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -22,6 +22,7 @@ from msgspec.structs import replace
 from shmloader.cache.keys import key_of, step_keys
 from shmloader.cache.store import Store
 from shmloader.protocol import messages, requests, storing
+from shmloader.protocol.batches import Code
 from shmloader.protocol.requests import Tasks, Workers
 from shmloader.protocol.steps import Convert
 from shmloader.spec import Spec
@@ -40,6 +41,19 @@ class Background(Workers, Protocol):
         """Gives an object with the methods of `order.streamed.Pending`."""
 
 
+class CapturedPrepare(NamedTuple):
+    """A `Prepare` as workers get it. `key` names its result, and `code_name` its workers.
+
+    If it `is_traced`, the files and variables that it reads name its result too.
+    """
+
+    code: Code
+    code_name: str
+    key: str
+    columns: list[str] | None
+    is_traced: bool
+
+
 @dataclass(frozen=True)
 class Context:
     """What every step works with. `storage` is the pickled `storage_options`."""
@@ -49,6 +63,8 @@ class Context:
     store: Store
     storage: bytes
     skips_bad_files: bool
+    #: By the `id` of each source's `reader`.
+    readers: Mapping[int, CapturedPrepare | None]
     #: Without it, no source is streamed.
     background: Background | None = None
 

@@ -44,7 +44,6 @@ from .columns import (
     describe,
     filter_terms,
     filtered_names,
-    keys_read,
     pickled_filter,
     resolve,
     wanted_names,
@@ -52,11 +51,11 @@ from .columns import (
 from .convert import ConvertStep
 from .count import CountStep, cut_ranges, loose_bytes_of, only_ranges
 from .dataset import Living, SegmentRanges, SourceRanges
-from .prepare import CapturedPrepare, Planned, PrepareStep
+from .prepare import Planned, PrepareStep
 from .row_files import refuse_copies, refuse_equal_files
 from .select import NO_ROWS, SplitStep, select_rows
 from .source import FileMetadata
-from .step import Context, StoredStep
+from .step import CapturedPrepare, Context, StoredStep
 
 #: A source of fewer listed bytes is built whole. These limits are part of the stored order.
 _LEAST_BYTES = 4 << 20
@@ -187,7 +186,7 @@ class StreamedSource:
             if not files.group_rows.any():
                 continue
             if not self._prepare:
-                self.stored_step = convert
+                self.stored_step = self._first_convert = convert
                 return files
             self.is_split = any(file.subset for file in files.files)
             files = dataclasses.replace(files, files=[replace(f, subset=None) for f in files.files])
@@ -213,8 +212,8 @@ class StreamedSource:
         self, context: Context, indexes: Integers, columns: Columns
     ) -> tuple[FileMetadata, ConvertStep, OtherTables]:
         """These files, converted and selected."""
-        keys = keys_read(context.spec, self._source)
-        convert = ConvertStep(context, keys, is_scratch=bool(self._prepare), may_be_empty=True)
+        is_scratch = bool(self._prepare)
+        convert = ConvertStep(context, self._source, is_scratch=is_scratch, may_be_empty=True)
         if isinstance(self._input, FileMetadata):
             return self._input.only(indexes.tolist()), convert, self.other_tables
         some = self._input.only(indexes)
@@ -332,6 +331,7 @@ class StreamedSource:
             pickled_filter(self._source),
             repr((spec.subset, spec.shuffle_window, spec.seed, self._number)),
             prepare and (prepare.key, prepare.columns, [e for _, e in self._first_step.made]),
+            self._source.reader and (self._first_convert.request.code_key, self.files.files),
             [VERSIONS[step] for step in ("footers", "convert", "count")],
             sorted(self._listing.folders.items()),
         )
@@ -367,6 +367,8 @@ class StreamedSource:
         files, convert, other_tables = self._read(
             context, indexes, self._input_columns.fork(context.workers)
         )
+        if self._source.reader:
+            self._first_convert.restore()  # It raises if a file that the reader reads has changed.
         if not files.group_rows.any():
             return _Section(files, convert, np.zeros(0, np.int64))
         if self._prepare:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from shmloader.text import shown
 
+from .batches import Code
 from .messages import Message, Record
 from .recipe import File, StoreSettings
 
@@ -58,6 +59,7 @@ class Convert(Message, frozen=True):
 
     A worker may use `threads` for one range, when there are too few ranges for the pool. Shards
     that are scratch stay on this host, and may be missing unless the request `needs_shards`.
+    `code` is the source's `reader`, and `code_key` names its rows; see `PrepareRows` for the rest.
     """
 
     store: StoreSettings
@@ -69,6 +71,10 @@ class Convert(Message, frozen=True):
     keys: Keys = Keys()
     is_scratch: bool = False
     needs_shards: bool = False
+    code: Code | None = None
+    code_name: str = ""
+    code_key: str = ""
+    is_traced: bool = False
 
 
 class LooseFile(Record, frozen=True):
@@ -115,11 +121,12 @@ class SampleGroup(Record, frozen=True):
 
 
 class ConvertedShard(Record, frozen=True):
-    """`digest` is a hash of its rows, and `footer` its encoded `Footer`."""
+    """`digest` is a hash of its rows, and `footer` its encoded `Footer`. `number` ends its key."""
 
     size: int
     digest: bytes
     footer: bytes
+    number: int
 
 
 class Converted(Message, frozen=True):

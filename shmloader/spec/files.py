@@ -1,10 +1,12 @@
 """Spec files: a `Spec`'s fields in TOML, JSON or a dict."""
 
 import codecs
+import contextlib
 import dataclasses
 import glob
 import json
 import os
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -19,11 +21,14 @@ from .values import Path, Prepare, import_function, is_list
 
 SUFFIXES = (".toml", ".json")
 MAX_FILE_BYTES = 64 << 20
+#: An array, or an object on each line.
+_JSON_ROWS = re.compile(rb"(\xef\xbb\xbf)?\s*(\[|\{.*\}\r?\n\{)")
 
 _T = TypeVar("_T")
 _PARTS: dict[str, type] = {
     "pack": Pack,
     "prepare": Prepare,
+    "reader": Prepare,
     "subset": Subset,
     "balance": Balance,
     "buckets": Buckets,
@@ -33,7 +38,13 @@ _PARTS: dict[str, type] = {
 def is_spec_file(given: str) -> bool:
     """Whether a command's argument names a spec file, rather than data or an Iceberg table."""
     is_named_so = given.lower().endswith(SUFFIXES) and not given.endswith(".metadata.json")
-    return is_named_so and not is_url(given) and not os.path.isdir(given)
+    if not is_named_so or is_url(given) or os.path.isdir(given):
+        return False
+    if glob.escape(given) != given and not os.path.lexists(given):
+        return False
+    with contextlib.suppress(OSError), open(os.path.expanduser(given), "rb") as file:
+        return not (given.lower().endswith(".json") and _JSON_ROWS.match(file.read(1 << 20)))
+    return True
 
 
 def load(path: Path, make: Callable[[dict[str, Any]], _T]) -> _T:
@@ -57,7 +68,7 @@ def load(path: Path, make: Callable[[dict[str, Any]], _T]) -> _T:
 
 def _import_functions(values: dict[str, Any], folder: str) -> None:
     """Their modules may lie beside the file."""
-    for role in ("transform", "prepare"):
+    for role in ("transform", "prepare", "reader"):
         holder, field = (
             (values[role], "f") if isinstance(values.get(role), dict) else (values, role)
         )

@@ -34,6 +34,8 @@ class Kind(enum.Enum):
     CONVERTED = enum.auto()
     #: The same, but each file is a row, and is not looked into first.
     LOOSE = enum.auto()
+    #: The same, but by the user's function, and whatever the files are.
+    CUSTOM = enum.auto()
     #: A log names its Parquet files. Its `reader` gives a version's `Snapshot`.
     TABLE = enum.auto()
 
@@ -65,9 +67,17 @@ class Format(NamedTuple):
     may_be_sidecar: bool = False
 
     @property
-    def is_converted(self) -> bool:
-        return self.kind in (Kind.CONVERTED, Kind.LOOSE)
+    def takes_any_bytes(self) -> bool:
+        """Whether a file's content cannot show that it is in this format."""
+        return self.kind is Kind.CUSTOM or (self.may_be_sidecar and not self.has_json_values)
 
+    @property
+    def is_converted(self) -> bool:
+        return self.kind in (Kind.CONVERTED, Kind.LOOSE, Kind.CUSTOM)
+
+
+#: The format of a `Source` that has a `reader`.
+READER = "reader"
 
 #: A file's content is tried in this order, the formats that are read in place first.
 FORMATS = {format.name: format for format in (
@@ -88,6 +98,9 @@ FORMATS = {format.name: format for format in (
                     "types"), may_be_sidecar=True),
     Format("text", "plain text", Kind.CONVERTED, "formats.text:TEXT", "txt|text", aliases=("txt",),
            options=("encoding",), may_be_sidecar=True),
+    Format("tfrecord", "TFRecord", Kind.CONVERTED, "formats.tfrecord:TFRECORD",
+           r"tfrec|tfrecords?(-\d+-of-\d+)?", aliases=("tfrecords",), options=("lists",)),
+    Format(READER, "files for its reader", Kind.CUSTOM, "steps.reader:READER"),
     Format("files", "loose files", Kind.LOOSE, "formats.loose:LOOSE_FILES"),
 )}  # fmt: skip
 
@@ -146,6 +159,7 @@ OPTIONS: Mapping[str, tuple[Callable[[Any], bool], str]] = MappingProxyType({
     "quotes": (lambda value: isinstance(value, bool), "True or False"),
     "skip_lines": (lambda value: type(value) is int and value >= 0, "a count of lines"),
     "names": (lambda value: _is_texts(value) and bool(value), "a list of names"),
+    "lists": (_is_texts, "a list of the names of features"),
     "nulls": (_is_texts, 'a list of texts, such as ["?"]'),
     "types": (
         lambda value: isinstance(value, dict) and _is_texts([*value, *value.values()]),

@@ -10,8 +10,8 @@ from typing import Any
 from shmloader import checks
 from shmloader.errors import SpecError
 
-from .formats import FORMATS, Kind, check_options, kind_of
-from .values import Paths, Prepare, Value, checked_filter, checked_prepare, is_list
+from .formats import FORMATS, READER, Kind, check_options, kind_of
+from .values import Paths, Prepare, Value, checked_filter, checked_prepare, import_function, is_list
 
 _ALIASES = {alias: format.name for format in FORMATS.values() for alias in format.aliases}
 
@@ -24,6 +24,8 @@ class Source(Value):
         path: A file, folder, glob or URL, or a list of them.
         format: Such as "parquet" or "jsonl". Default: told from the files.
         options: The format's, such as `{"encoding": "cp1252"}`.
+        reader: For a format that is not built in: gets an open binary file, and yields tables.
+            It is run and stored as `prepare` is, so it may be a `Prepare` with a `key`.
         split: Reads only this split's files, such as "train". "all" reads every split.
         config: One of the `configs` of a dataset card. Default: the card's default.
         classes: The class folders of loose files, in the order of their labels. Default: those
@@ -37,6 +39,7 @@ class Source(Value):
     _: KW_ONLY
     format: str | None = None
     options: Mapping[str, Any] | None = None
+    reader: Prepare | Callable[[Any], Any] | str | None = None
     split: str | None = None
     config: str | None = None
     classes: Sequence[str] | None = None
@@ -46,6 +49,9 @@ class Source(Value):
 
     def __post_init__(self) -> None:
         self._keep("path", _checked_paths(self.path))
+        if self.reader is not None or self.format == READER:
+            self._keep("reader", self._checked_reader())
+            self._keep("format", READER)
         if self.format is not None:
             name = _ALIASES.get(str(self.format), self.format)
             self._keep("format", checks.choice("format", name, tuple(FORMATS)))
@@ -65,6 +71,19 @@ class Source(Value):
             self._keep("version", checks.integer("version", self.version, -(2**63), 2**63 - 1))
         self._keep("filter", checked_filter(self.filter))
         self._keep("prepare", checked_prepare(self.prepare))
+
+    def _checked_reader(self) -> Prepare:
+        reader = self.reader
+        reader = import_function("reader", reader) if isinstance(reader, str) else reader
+        if not (callable(reader) or isinstance(reader, Prepare)):
+            raise SpecError(f"reader must be a function of an open file, not {reader!r}")
+        reader = reader if isinstance(reader, Prepare) else Prepare(reader)
+        if self.format not in (None, READER) or self.options or reader.columns:
+            raise SpecError(
+                "A reader gets each file as it is, so it takes no format, options or columns; "
+                "leave those out"
+            )
+        return reader
 
     @property
     def paths(self) -> list[str]:

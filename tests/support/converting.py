@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import struct
 import tarfile
 from types import SimpleNamespace
 
@@ -39,6 +40,35 @@ def archive(members, **options):
     return sink.getvalue()
 
 
+def framed(*records):
+    """As a TFRecord file."""
+    from google_crc32c import value
+
+    def checked(data):
+        crc = value(data)
+        return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+
+    return b"".join(checked(struct.pack("<Q", len(each))) + checked(each) for each in records)
+
+
+def example(**features):
+    """A `tf.Example` of lists of bytes or of natural numbers, in protobuf's wire format."""
+
+    def varint(n):
+        return bytes([n]) if n < 128 else bytes([n % 128 + 128]) + varint(n >> 7)
+
+    def field(number, data):
+        return varint(number << 3 | 2) + varint(len(data)) + data
+
+    def feature(values):
+        if values and isinstance(values[0], bytes):
+            return field(1, b"".join(field(1, each) for each in values))
+        return field(3, field(1, b"".join(map(varint, values))))
+
+    entries = (field(1, name.encode()) + field(2, feature(v)) for name, v in features.items())
+    return field(1, b"".join(field(1, entry) for entry in entries))
+
+
 def chosen(paths, format=None, named=()):
     statuses = map(os.stat, paths)
     files = [File(bytes(p), s.st_size, stamp_of(s)) for p, s in zip(paths, statuses, strict=True)]
@@ -60,8 +90,8 @@ def shards(path, content, *, masks=False, threads=1, names=None):
     files = [
         File(bytes(path), shard.size, shard.digest.hex(), entry=address_of(settings, name))
         for stretch, answer in zip(stretches, answers, strict=True)
-        for number, shard in enumerate(getattr(answer, "shards", ()))
-        for name in [shard_key(stretch.shards_key, number)]
+        for shard in getattr(answer, "shards", ())
+        for name in [shard_key(stretch.shards_key, shard.number)]
     ]
     return files, answers
 

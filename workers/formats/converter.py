@@ -35,6 +35,7 @@ from shmloader.text import printable
 from .. import monitor
 from ..storage.files import open_file
 from ..storage.handle import Corruption, Handle
+from .sniff import starts_with_record
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -44,7 +45,8 @@ else:
 BOM = codecs.BOM_UTF8
 _STEP_BYTES = 128 << 10
 _MOST_STEP_BYTES = 16 << 20
-_GZIP_BITS = 16 + zlib.MAX_WBITS
+#: With a header of either gzip or zlib.
+_GZIP_BITS = 32 + zlib.MAX_WBITS
 #: What `zstd --long=31` writes. Memory is taken only as the window fills.
 _ZSTD_WINDOW_BITS = 31
 
@@ -56,7 +58,8 @@ MOST_ROW_BYTES = 256 << 20
 class Part:
     """One shard's rows, if any, and what was passed over on the way.
 
-    A `digest` follows from the bytes that were read; without one, the values are hashed.
+    A `digest` follows from the bytes that were read; without one, the values are hashed. With
+    `starts_over`, all parts before this one are void.
     """
 
     table: Any = None
@@ -64,6 +67,7 @@ class Part:
     lines: int = 0
     digest: bytes = b""
     samples: tuple[SampleGroup, ...] = ()
+    starts_over: bool = False
 
 
 #: A part, or the work that gives it, which any thread may do.
@@ -208,6 +212,7 @@ def _from_utf16(packed: Any) -> Any:
 #: By a file's first bytes: what gives a function that reads some more of its content.
 _PACKINGS: dict[bytes, Callable[[Any], Callable[[int], bytes]]] = {
     b"\x1f\x8b": lambda packed: _Gzip(packed).read,
+    b"\x78\x9c": lambda packed: _Gzip(packed).read,
     b"\x28\xb5\x2f\xfd": _from_zstd,
     **{bytes([first]) + b"\x2a\x4d\x18": _from_zstd for first in range(0x50, 0x60)},
     b"\xfd7zXZ\0": lambda packed: lzma.LZMAFile(packed).read1,  # noqa: SIM115
@@ -224,7 +229,8 @@ _PACKINGS: dict[bytes, Callable[[Any], Callable[[int], bytes]]] = {
 
 
 def is_packed(head: bytes) -> bool:
-    return head.startswith(tuple(_PACKINGS))
+    """The length that a TFRecord file starts with may look like a mark by chance."""
+    return head.startswith(tuple(_PACKINGS)) and not starts_with_record(head)
 
 
 class Unpacked:
@@ -237,10 +243,10 @@ class Unpacked:
         #: What `peek` ran into. A decompressor need not fail twice.
         self._fault: Exception | None = None
         self._raw = raw = _Raw(handle, start)
-        packing = next((each for mark, each in _PACKINGS.items() if head.startswith(mark)), None)
-        self._read = (
-            packing(io.BufferedReader(_Stream(raw.take), _STEP_BYTES)) if packing else raw.take
-        )
+        self._read: Callable[[int], bytes] = raw.take
+        if self.is_packed:
+            packing = next(each for mark, each in _PACKINGS.items() if head.startswith(mark))
+            self._read = packing(io.BufferedReader(_Stream(raw.take), _STEP_BYTES))
 
     def some(self, size: int) -> bytes:
         """Up to `size` bytes, and none only at the end."""
@@ -277,13 +283,8 @@ class Unpacked:
     def through(self, read: Callable[[int], bytes]) -> "Unpacked":
         """The content that `read` makes of this one, such as by decoding it."""
         made = copy.copy(self)
-        made._read, made.is_packed, made.position, made._held, made._fault = (
-            read,
-            True,
-            0,
-            b"",
-            None,
-        )
+        made._read, made.is_packed = read, True
+        made.position, made._held, made._fault = 0, b"", None
         return made
 
     def put_back(self, data: bytes) -> None:
@@ -347,7 +348,7 @@ def unpacked(file: File, storage: bytes, part: range | None = None) -> Iterator[
     """All of a file, or a plain one from `part` on. Leaving checks that it has not changed."""
     with contextlib.closing(open_file(file, storage)) as handle:
         handle.fetch([(0, file.size) if part is None else (part.start, len(part))])
-        head = b"" if part is not None else bytes(handle.read(0, min(file.size, 8)))
+        head = b"" if part is not None else bytes(handle.read(0, min(file.size, 16)))
         try:
             if (encoding := file.options.get("encoding")) is None:
                 yield Unpacked(handle, head, 0 if part is None else part.start)

@@ -6,6 +6,7 @@ that is not read, and so must not be passed over in silence.
 
 import os
 import re
+import struct
 
 from shmloader.protocol.requests import NotData
 from shmloader.spec.formats import COMPRESSED_SUFFIX, Kind, extensions_of
@@ -70,6 +71,24 @@ _TEXT_SUFFIXES = (".txt", ".md")
 _RECORDING_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".mp4", ".mkv", ".mov", ".webm")
 _IMAGE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP", re.DOTALL)
 _MARKS_WITHIN = ((257, b"ustar", "a tar archive"), (8, b"DUCK", "a DuckDB database"))
+
+
+#: Of a record of TFRecord: its length, and the checksum of that.
+RECORD_HEADER = struct.Struct("<QI")
+
+
+def masked_checksum(crc: int) -> int:
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def starts_with_record(head: bytes) -> bool:
+    """TFRecord has no mark but a CRC-32C, which must be told even where its extra is missing."""
+    if len(head) < RECORD_HEADER.size or any(head[5:8]):
+        return False
+    crc = int.from_bytes(head[:8], "little") ^ 0xFFFFFFFF
+    for _ in range(64):
+        crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
+    return masked_checksum(crc ^ 0xFFFFFFFF) == RECORD_HEADER.unpack_from(head)[1]
 
 
 def may_be_shard(name: str) -> bool:

@@ -186,7 +186,7 @@ def is_note(name: str, format: str | None = None) -> bool:
 def data_files(files: list[Found], format: str | None = None) -> list[Found]:
     """The files whose names are most like those of rows in this format."""
     rest, kind = [file for file in files if not is_note(file.name)], kind_of(format)
-    if kind is Kind.LOOSE:
+    if kind in (Kind.LOOSE, Kind.CUSTOM):
         return rest or [file for file in files if not is_note(file.name, format)]
     rest = [file for file in rest if not _SIDECAR.fullmatch(file.name)] or rest
     if format and FORMATS[format].may_be_sidecar:

@@ -18,6 +18,7 @@ from shmloader.jsontype import JSON
 from shmloader.names import FILE, ROW
 from shmloader.protocol.recipe import FieldPath
 from shmloader.protocol.requests import IndexedFile, SourceSchemas, Variant
+from shmloader.spec.formats import has_extension
 from shmloader.text import printable, quoted, suggest
 
 from ..storage.handle import Corruption, name_of
@@ -340,10 +341,15 @@ class Catalog:
             else:
                 places.append(holder.name)
             sources.add(holder if isinstance(holder, int) else holder.source)
+        name, remedy = quoted(".".join(path)), "rewrite one of them"
+        if any(has_extension(place, "csv") for place in places):
+            remedy = f'give its type, as in Source(..., options={{"types": {{{name}: "string"}}}})'
+        elif any(has_extension(place, "tfrecord") for place in places):
+            remedy = f'make it a list in all, with Source(..., options={{"lists": [{name}]}})'
         raise (DataError if len(sources) == 1 else SpecError)(
-            f"Column {quoted('.'.join(path))} is {printable(str(other[0]))} in {places[1]} "
-            f"but {printable(str(last[0]))} in {places[0]}; rewrite one of them, or leave the "
-            "column out with columns=[...]",
+            f"Column {name} is {printable(str(other[0]))} in {places[1]} but "
+            f"{printable(str(last[0]))} in {places[0]}; {remedy}, or leave the column out with "
+            "columns=[...]",
             code="schema_mismatch",
         )
 

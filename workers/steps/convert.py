@@ -1,15 +1,16 @@
 """Converts input ranges into shards, which are Arrow files in the store."""
 
 import contextlib
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from shmloader.cache.folder import address_of
-from shmloader.cache.keys import shard_key
+from shmloader.cache.keys import key_of, shard_key
 from shmloader.errors import DataError
 from shmloader.protocol import messages, requests, storing
 from shmloader.protocol.recipe import File
@@ -31,10 +32,31 @@ from ..native.kernels import Bytes
 from ..storage.cache import Cache, Made
 from ..storage.entries import Entry
 from ..storage.handle import Corruption
+from .inputs import Input, Values, recorded
 from .shards import encode_converted, encode_shard, encode_whole
 
 #: A part, and its shard's content and digest if it has rows.
 _Encoded = tuple[Part, tuple[list[Bytes], bytes] | None]
+_MOST_VERSIONS = 4
+
+
+class _Version(NamedTuple):
+    """An entry is a list of these. `digest` hashes the `inputs` that a traced reader read."""
+
+    converted: Converted
+    inputs: list[Input]
+    digest: bytes
+
+
+def _versions(content: bytes | None) -> list[_Version]:
+    return msgspec.msgpack.decode(content, type=list[_Version]) if content else []
+
+
+def _is_current(version: _Version, request: Convert) -> bool:
+    if request.code is None:
+        return True
+    values = Values(request.code)
+    return key_of([values[name] for name in version.inputs]) == version.digest
 
 
 def convert(
@@ -43,14 +65,17 @@ def convert(
     shards = Cache(request.store, is_local=request.is_scratch)
 
     def read(index: int, entry: Entry) -> Converted | requests.Corrupt | None:
-        input, converted = inputs[index], msgspec.msgpack.decode(entry.content(), type=Converted)
+        current = (v for v in _versions(entry.content()) if _is_current(v, request))
+        if (version := next(current, None)) is None:
+            return None
+        input, converted = inputs[index], version.converted
         if converted.fault and not request.masks:
             raise _refusal(request, input, converted.fault)
         if request.is_scratch and not request.needs_shards:
             return converted
         is_whole = all(
-            _has(shards, shard_key(input.shards_key, number), shard.size, shard.digest)
-            for number, shard in enumerate(converted.shards)
+            _has(shards, shard_key(input.shards_key, shard.number), shard.size, shard.digest)
+            for shard in converted.shards
         )
         return converted if is_whole else None
 
@@ -64,7 +89,12 @@ def convert(
                     f'{error}. on_error="mask" leaves the file out.', code="corrupt_file"
                 ) from None
             return Made(None, value=requests.Corrupt(str(error)))
-        return Made(messages.encode(converted), value=converted)
+        read = recorded() if request.is_traced else {}
+        versions = [_Version(converted, list(read), key_of(list(read.values())))]
+        if request.is_traced:
+            earlier = _versions(Cache(request.store).get(input.key))
+            versions += [each for each in earlier if not _is_current(each, request)]
+        return Made(messages.encode(versions[:_MOST_VERSIONS]), value=converted)
 
     responses = Cache(request.store).get_or_make_all(
         [input.key for input in inputs],
@@ -77,24 +107,28 @@ def convert(
 
 def _converted(request: Convert, input: InputRange, cache: Cache) -> Converted:
     shards, lines, faults, first_fault = list[ConvertedShard](), 0, 0, None
-    samples = tuple[SampleGroup, ...]()
+    samples, numbers = tuple[SampleGroup, ...](), itertools.count()
     parts: Any = converter_of(request.format).parts(input, request)
     with contextlib.closing(parts):
         for part, encoded in _in_order(parts, request.threads):
+            if part.starts_over:
+                shards, lines, faults, first_fault = [], 0, 0, None
             if part.faults and not request.masks:
                 raise _refusal(request, input, part.faults[0])
             first_fault = first_fault or next(iter(part.faults), None)
             lines, faults = lines + part.lines, faults + len(part.faults)
             samples = samples or part.samples
             if encoded is not None:
-                key = shard_key(input.shards_key, len(shards))
                 size, digest = sum(map(len, encoded[0])), encoded[1]
+                # The versions of a reader's rows must not replace each other's shards.
+                number = int.from_bytes(digest[:6]) if request.is_traced else next(numbers)
+                key = shard_key(input.shards_key, number)
                 if not _has(cache, key, size, digest):
                     cache.put(key, Made(*encoded))
                 shard = File(
                     input.file.path, size, digest.hex(), (), address_of(request.store, key)
                 )
-                shards.append(ConvertedShard(size, digest, _encoded_footer(shard)))
+                shards.append(ConvertedShard(size, digest, _encoded_footer(shard), number))
     return Converted(shards, lines, faults, first_fault, samples)
 
 

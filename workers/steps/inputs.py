@@ -323,7 +323,7 @@ def recording(code: Code, *, is_call: bool) -> Iterator[None]:
         )
     if recorder.untraceable:
         raise SpecError(
-            f"The prepare function {recorder.untraceable}, so a later run cannot tell whether its "
+            f"The function {recorder.untraceable}, so a later run cannot tell whether its "
             "rows are still right. Load what it needs, such as a tokenizer, outside the function; "
             'or name the rows with Prepare(f, key="v1"), and change that key when they would change'
         )

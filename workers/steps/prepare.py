@@ -127,7 +127,7 @@ class _Preparer:
 
     def _run(self, input: PrepareInput, table: Any) -> Any:
         first, request = input.ranges[0], self.request
-        self._call = self._call or PrepareCall(request.code, is_traced=request.is_traced)
+        self._call = self._call or PrepareCall(request.code, "prepare", is_traced=request.is_traced)
         # By the file's content, so that moving the data does not change what is drawn.
         seed = key_of(first.digest, first.first_row + first.start)
         if (rule := first.file.subset) is not None:

@@ -352,29 +352,37 @@ def _spec(name: str, file: str, text: bytes) -> ModuleSpec | None:
     return importlib.util.spec_from_file_location(name, file, loader=_Loader(name, file, text))
 
 
-class PrepareCall:
-    """Runs `prepare` on a table. If it `is_traced`, all that it reads is recorded in `inputs`."""
+class TracedFunction:
+    """If it `is_traced`, all that it reads within `recording` is recorded in `inputs`."""
 
-    def __init__(self, code: Code, *, is_traced: bool) -> None:
+    def __init__(self, code: Code, role: str, *, is_traced: bool) -> None:
         self._code, self._is_traced = code, is_traced
-        with self._recording(is_call=False):
-            self._loaded = LoadedFunction(code, "prepare")
+        with self.recording(is_call=False):
+            self._loaded = LoadedFunction(code, role)
         if is_traced and "hash" in self._loaded.reach.words:
             inputs.note_variable("PYTHONHASHSEED")
 
-    def _recording(self, *, is_call: bool) -> contextlib.AbstractContextManager[None]:
+    def recording(self, *, is_call: bool = True) -> contextlib.AbstractContextManager[None]:
         if self._is_traced:
             return inputs.recording(self._code, is_call=is_call)
         return contextlib.nullcontext()
 
+    def call(self, key: bytes, run: Callable[[Callable[..., Any]], Any]) -> Any:
+        """`run` gets the function, whose random generators are seeded by `key`."""
+        return self._loaded.call(seed_sequence(key), lambda _: run(self._loaded.function))
+
+
+class PrepareCall(TracedFunction):
+    """Runs `prepare` on a table."""
+
     def __call__(self, table: Any, key: bytes, place: str, *, keeps_objects: bool) -> Any:
-        with self._recording(is_call=True):
+        with self.recording():
             # A lazy result, such as a scan of Polars or DuckDB, reads files as it is converted.
             return self._run(table, key, place, keeps_objects)
 
     def _run(self, table: Any, key: bytes, place: str, keeps_objects: bool) -> Any:
         try:
-            result = self._loaded.call(seed_sequence(key), lambda _: self._loaded.function(table))
+            result = self.call(key, lambda prepare: prepare(table))
         except BaseException as error:
             raise TransformError(
                 f"prepare raised {type(error).__name__} on {place}; fix it, or have it drop the "
@@ -382,7 +390,7 @@ class PrepareCall:
                 code="function_raised",
             ) from None
         try:
-            return _as_table(result, keeps_objects)
+            return as_table(result, keeps_objects)
         except Exception as error:
             raise TransformError(
                 f"What prepare returned for {place} is no table ({type(error).__name__}: {error}); "
@@ -390,7 +398,7 @@ class PrepareCall:
             ) from None
 
 
-def _as_table(result: Any, keeps_objects: bool) -> Any:
+def as_table(result: Any, keeps_objects: bool) -> Any:
     if isinstance(result, Mapping):
         if not all(isinstance(name, str) for name in result):
             raise TypeError("its keys are not all text")

@@ -56,6 +56,7 @@ def row_files(folder, files, format=None, named=()):
         ({"a.csv": CSV}, {"metadata.parquet": PARQUET}),
         ({}, {"labels.json": ONE}),
         ({"a.csv": CSV}, {"metadata.jsonl": MANY}),
+        ({"summary.parquet": PARQUET}, {"notes.txt": b"Hi"}),
         ({"a.csv": CSV, "stats.csv": CSV}, {"labels.csv": b"id,name\n1,x\n", "notes.txt": b"Hi"}),
         ({"a.parquet": PARQUET}, {"notes.txt": b"Hi", "run_log.json": b'[{"loss": 1}]'}),
     ],

@@ -192,9 +192,7 @@ def test_published_files_give_what_pandas_reads(path, encoding):
     pandas = pytest.importorskip("pandas")
     folder, name = path.split("/")
     path = public_data(folder) / name
-    frame = pandas.read_csv(
-        path, encoding=encoding, keep_default_na=False, na_values=[""], float_precision="round_trip"
-    )
+    frame = pandas.read_csv(path, encoding=encoding, keep_default_na=False, na_values=[""])
     table = table_of(Source(path, options=encoding and {"encoding": encoding}))
     for column, (_, theirs) in zip(table.columns, frame.items(), strict=True):
         if not pa.types.is_string(column.type) and theirs.dtype.kind not in "if":

@@ -12,7 +12,7 @@ import pytest
 
 from shmloader import Client, DataError, Mix, Source, Spec
 from shmloader.cli.main import main
-from support.converting import archive, lines
+from support.converting import archive, example, framed, lines
 from support.reading import batches
 from support.serving import parquet, serving_files
 from support.stores import entries
@@ -46,6 +46,7 @@ FORMATS = {
     "csv": Format(as_csv),
     "json": Format(lambda ids: {"json": json.dumps([{"id": n} for n in ids], indent=2).encode()}),
     "text": Format(as_text, column="text"),
+    "tfrecord": Format(lambda ids: {"tfrecord": framed(*(example(id=[n]) for n in ids))}),
 }
 PARTS = {"train-0": range(50), "train-1": range(50, 120), "test-0": range(120, 130)}
 TRAIN = list(range(120))

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from shmloader import DataError, Source, SpecError
+from shmloader.cli.main import main
 from shmloader.workers.formats import jsonarray, text
 from support.converting import lines
 from support.reading import read
@@ -39,6 +40,24 @@ def test_a_folder_of_text_leaves_out_its_notes_and_is_not_taken_for_captions(tmp
     (tmp_path / "a.jpg").write_bytes(b"\xff\xd8\xff")
     with pytest.raises(SpecError, match='format="files"'):
         read(tmp_path)
+
+
+def test_no_text_is_passed_over_for_a_name_that_a_subject_may_have_too(tmp_path):
+    for name in ("algebra.txt", "statistics.txt", "config.py", "run.py", "a.md", "README.md"):
+        (tmp_path / name).write_text(f"{name}\n")
+    with pytest.raises(SpecError, match=r"statistics\.txt may hold rows"):
+        read(tmp_path)
+    assert read(Source(tmp_path, format="text"))["text"] == ["algebra.txt", "statistics.txt"]
+    picked = Source(tmp_path / "*.{py,md}", format="text")
+    assert sorted(read(picked)["text"]) == ["a.md", "config.py", "run.py"]
+
+
+@pytest.mark.parametrize("content", ['[{"n": 1},\n{"n": 2}]', '{"n": 1}\n{"n": 2}\n'])
+def test_a_command_tells_rows_of_json_from_a_spec_file(tmp_path, capsys, content):
+    (tmp_path / "a.json").write_text(content)
+    for given in ("a.json", "*.json"):
+        assert main(["inspect", str(tmp_path / given), "--json"]) == 0
+        assert json.loads(capsys.readouterr().out)["rows"] == 2
 
 
 def random_value(rng, depth=0):
