@@ -26,6 +26,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from shmloader.errors import StoreError
 from shmloader.names import PAGE_BYTES
@@ -37,6 +38,8 @@ from shmloader.text import shown, size_text
 from .keys import HELD_BYTES, KEY_BYTES, key_of
 
 VERSION = 1
+#: Listings pass over such names, so a store may lie in the folder of its data.
+ROOT = f"_shmloader-{VERSION}"
 DRAFT = ".draft"
 
 _OWN_NAME = re.compile(r"[0-9a-f]{32}((\.[0-9a-f]{8})?\.draft)?")
@@ -112,9 +115,8 @@ class Limits(NamedTuple):
 class Folder:
     def __init__(self, settings: StoreSettings) -> None:
         self.size_bytes = settings.size_bytes
-        self.path = os.fsdecode(settings.folder)
-        # Listings pass over such names, so a store may lie in the folder of its data.
-        self.root = os.path.join(self.path, f"_shmloader-{VERSION}")
+        self.path = os.fsdecode(settings.folder) or default_folder()
+        self.root = os.path.join(self.path, ROOT)
 
     def entry(self, key: bytes) -> str:
         return f"{self.root}/entries/{key[:1].hex()}/{key.hex()}"
@@ -386,9 +388,19 @@ class Hold:
             os.close(fd)
 
 
+def default_folder() -> str:
+    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return os.path.abspath(os.path.expanduser(os.path.join(cache, "shmloader")))
+
+
 def address_of(settings: StoreSettings, key: bytes) -> bytes:
-    """What `File.entry` holds for the entry with this key."""
-    return os.fsencode(Folder(settings).entry(key))
+    """What `File.entry` holds: all that a worker needs to get this entry. It is never stored."""
+    bucket = settings.bucket and replace(settings.bucket, label="")
+    return key + encode(replace(settings, bucket=bucket))
+
+
+def located(address: bytes) -> tuple[StoreSettings, bytes]:
+    return msgspec.msgpack.decode(address[KEY_BYTES:], type=StoreSettings), address[:KEY_BYTES]
 
 
 def on_disk(size: int) -> int:

@@ -7,21 +7,29 @@ Only workers read and write entries, through `workers/storage/cache.py`.
 import contextlib
 import copy
 import os
+import re
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
 
 from shmloader import checks
 from shmloader.errors import LostEntryError, SpecError, StoreError
 from shmloader.log import log
-from shmloader.protocol.recipe import StoreSettings
-from shmloader.text import is_url, shown, size_text
+from shmloader.protocol.recipe import BucketSettings, StoreSettings
+from shmloader.system.credentials import pickled_storage
+from shmloader.text import is_remote, is_url, shown, size_text
 
-from .folder import Folder, Hold, Listed, on_disk
+from .folder import Folder, Hold, Listed, default_folder, on_disk
 
 ENVIRONMENT = "SHMLOADER_STORE"
+_SERVICES = {"s3": "S3", "s3a": "S3", "gs": "GCS", "gcs": "GCS", "abfs": "Azure", "abfss": "Azure"}
+#: What follows the scheme: no query, and no empty or dotted name, which services treat differently.
+_BUCKET_PATH = re.compile(r"[^/?#\[\]]+(/(?!\.\.?(/|$))[^/?#]+)*/?")
 _RENEW_SECONDS = 10.0
 #: Of one entry. Damage is found an entry at a time, and a power cut may leave hundreds.
 _MOST_LOSSES = 12
@@ -35,30 +43,53 @@ _T = TypeVar("_T")
 
 
 class Store:
-    """Without a folder from the user it is their cache folder, and only for work that needs one.
+    """A folder, or a bucket with this host's default folder in front of it.
+
+    Without either from the user it is the default folder, and only for work that needs a store.
 
     Attributes:
         is_open: Whether this client uses it.
+        name: The folder or the URL, for messages.
     """
 
-    def __init__(self, folder: Any = None, size: Any = None, label: str = "") -> None:
-        if folder is None:
-            folder = os.environ.get(ENVIRONMENT) or None
-        self.is_given = self.is_open = folder is not None
-        if folder is None:
-            folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shmloader")
-        path = os.fsdecode(folder) if isinstance(folder, str | os.PathLike) else ""
-        if not path or "\0" in path or is_url(path):
-            raise SpecError(f"store must be the path of a folder, not {shown(repr(folder))}")
+    def __init__(self, place: Any = None, size: Any = None, label: str = "") -> None:
+        if place is None:
+            place = os.environ.get(ENVIRONMENT) or None
+        self.is_given = self.is_open = place is not None
+        path, bucket = default_folder() if place is None else _checked(place), None
+        if is_url(path):
+            url, path = path.rstrip("/"), default_folder()
+            bucket = BucketSettings(url, pickled_storage(None, [url]), label)
         self.settings = StoreSettings(
             os.fsencode(os.path.abspath(os.path.expanduser(path))),
             None if size is None else checks.size("store_size", size),
+            bucket,
         )
         self.folder = Folder(self.settings)
+        self.name = shown(bucket.url if bucket else self.folder.path)
         self._label = label
         self._holds: dict[str, Hold] = {}
         self._renewed_at = time.monotonic()
         self._scopes: list[weakref.ref[Store]] = []
+
+    def log_in(self, options: Mapping[str, Any] | None, source_paths: list[str]) -> None:
+        """A bucket gets the `storage_options` too, unless they are for another kind of storage."""
+        if (bucket := self.settings.bucket) is None or not options:
+            return
+        own, urls = urlsplit(bucket.url), [urlsplit(p) for p in source_paths if is_remote(p)]
+        if urls and all(_SERVICES.get(url.scheme) != _SERVICES[own.scheme] for url in urls):
+            return
+        if any(url.netloc != own.netloc for url in urls):  # Public data, and a store of one's own.
+            options = {name: v for name, v in options.items() if name not in ("anon", "anonymous")}
+        bucket = replace(bucket, storage=pickled_storage(options, [bucket.url]))
+        self.settings = replace(self.settings, bucket=bucket)
+
+    def insist_on_bucket(self, *, on_any_host: bool = False) -> None:
+        """For work whose only aim is the bucket. Other hosts use their own default folders."""
+        if (bucket := self.settings.bucket) is not None:
+            folder = b"" if on_any_host else self.settings.folder
+            bucket = replace(bucket, is_required=True)
+            self.settings = replace(self.settings, folder=folder, bucket=bucket)
 
     def open(self, reason: str) -> None:
         """`reason` names what needs it."""
@@ -72,12 +103,19 @@ class Store:
             )
 
     def hold(
-        self, purpose: str, keys: list[bytes], *, pinned: bool = True, is_transient: bool = False
+        self,
+        purpose: str,
+        keys: list[bytes],
+        *,
+        pinned: bool | None = None,
+        is_transient: bool = False,
     ) -> Hold:
         """List these entries as this client's, in place of any earlier ones for this purpose.
 
-        `pinned` entries are never evicted meanwhile. Transient ones end with their last hold.
+        `pinned` entries are never evicted meanwhile. By default they are pinned unless a bucket can
+        give them again. Transient ones are deleted when their last hold ends.
         """
+        pinned = self.settings.bucket is None if pinned is None else pinned
         hold = Hold(self.folder, Listed(self._label, pinned, b"".join(keys), is_transient))
         self._holds[purpose] = hold
         return hold
@@ -124,6 +162,7 @@ class Store:
             return None
         return {
             "path": self.folder.path,
+            "url": self.name if self.settings.bucket else None,
             "bytes": self.folder.used_bytes(),
             "read_bytes": read_bytes,
             "written_bytes": written_bytes,
@@ -141,6 +180,11 @@ class Store:
         return size <= self.room_bytes()
 
     def require(self, size: int, keys: Sequence[bytes] = ()) -> None:
+        """Like `require_local`, for entries that a bucket would keep."""
+        if self.settings.bucket is None:
+            self.require_local(size, keys)
+
+    def require_local(self, size: int, keys: Sequence[bytes] = ()) -> None:
         """Raise now, and not when the store has filled up, unless `size` is free for these."""
         used = self.folder.used_bytes()
         limit = self.folder.limits(used).most_bytes
@@ -161,6 +205,20 @@ class Store:
         holds = [hold for hold in self._holds.values() if not hold.is_transient]
         keys = {key for hold in holds for key in hold.listed()}.difference(besides)
         return sum(map(self.bytes_of, keys)) + sum(on_disk(hold.size) for hold in holds)
+
+
+def _checked(place: Any) -> str:
+    path = os.fsdecode(place) if isinstance(place, str | os.PathLike) else ""
+    is_valid = bool(path) and "\0" not in path
+    if is_valid and is_url(path):
+        scheme, _, rest = path.partition("://")
+        is_valid = scheme.lower() in _SERVICES and _BUCKET_PATH.fullmatch(rest) is not None
+    if not is_valid:
+        raise SpecError(
+            "store must be the path of a folder, or a URL such as s3://bucket/store, gs://... or "
+            f"abfss://..., not {shown(path) if is_url(path) else shown(repr(place))}"
+        )
+    return path
 
 
 def with_repair(
@@ -197,9 +255,9 @@ def estimating_disk_need(
     """
     try:
         yield
-    except LostEntryError:
-        raise
     except StoreError as error:
+        if error.code != "store_full":
+            raise
         sizes = list(map(store.bytes_of, keys))
         used = sum(before for before, after in zip(source_bytes, sizes, strict=True) if after)
         growth = sum(sizes) / used if used else 1.0

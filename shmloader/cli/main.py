@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     store = command("store", "List the datasets in a store, or evict down to a size.")
     for each in (inspect, bench, prepare, store):
         each.add_argument(
-            "--store", metavar="DIR", help="default: $SHMLOADER_STORE, or the user's cache folder"
+            "--store", metavar="DIR|URL", help="default: $SHMLOADER_STORE, or the cache folder"
         )
     for each in (serve, status):
         each.add_argument(
@@ -92,9 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--batch-size", type=int, metavar="N", help="default: the spec's, or 256")
     bench.add_argument("--seconds", type=float, default=5.0, metavar="S", help="default: 5")
     prepare.add_argument("spec", metavar="SPEC", help="a spec file")
-    prepare.add_argument(
-        "--store-size", metavar="SIZE", help="default: 95%% of what the disk allows"
-    )
+    prepare.add_argument("--store-size", metavar="SIZE", help="default: half of the free disk")
     prepare.add_argument("--ray", metavar="ADDRESS", help="work on this running Ray cluster")
     prepare.add_argument(
         "--output", choices=("jax", "numpy", "torch"), help="the clients' output (default: any)"

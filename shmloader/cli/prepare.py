@@ -1,7 +1,12 @@
-"""`shmloader prepare`: fills a store, with this host's workers or a Ray cluster's."""
+"""`shmloader prepare`: fills a store with all that a client makes before its first batch.
+
+The work is done by this host's workers, or by a Ray cluster. Ray places the tasks, and runs those
+of a lost node again, which is safe since all are idempotent. No other module imports Ray.
+"""
 
 import argparse
 import contextlib
+import importlib
 import logging
 import os
 import sys
@@ -35,76 +40,79 @@ from shmloader.workers import monitor
 from shmloader.workers.steps.inputs import ignore_present_threads
 from shmloader.workers.storage.service import scrubbed
 from shmloader.workers.tasks import failure_of
-from shmloader.workers.tasks.requests import response
-
-# MERGED:
-# Answers requests in a process that no supervisor started, such as a worker of a Ray cluster.
-
-
-# Loading a user's function replaces the import path.
-_OWN_PATH = list(map(os.fsencode, sys.path))
-
-
-class Visit(NamedTuple):
-    """`mark` is a file that the asker has just made in the store, or empty."""
-
-    store: str
-    mark: str
-    timeout_seconds: float
-
-
-def answer_as_guest(
-    visit: Visit, asked: bytes, items: list[bytes]
-) -> tuple[list[bytes], list[str], messages.Failure | None]:
-    """The answers, the warnings, and the failure that took the answers' place."""
-    os.environ.update(WORKER_ENVIRONMENT)
-    pa.set_cpu_count(1)
-    ignore_present_threads()
-    reports: dict[str, None] = {}
-    results, failure = list[bytes](), None
-    try:
-        if visit.mark and not os.path.exists(visit.mark):
-            # Or the store was deleted just now, in which case the asker makes its mark again.
-            raise LostEntryError(
-                f"The node {os.uname().nodename} does not share the store {shown(visit.store)}; "
-                "give a folder that every node has mounted at that path"
-            )
-        with monitor.task(visit.timeout_seconds, lambda text: reports.update({text: None})):
-            results = response(_for_this_host(asked), items)
-    except Exception as error:
-        failure = failure_of(error)
-    return results, [scrubbed(text) for text in reports if text], failure
-
-
-def _for_this_host(asked: bytes) -> bytes:
-    """The asker's working folder and libraries may not be here. Its own modules are in the code."""
-    request = msgspec.msgpack.decode(asked, type=requests.Request)
-    if not isinstance(request, storing.PrepareRows | steps.Convert) or request.code is None:
-        return asked
-    code = request.code
-    folder = code.folder if os.path.isdir(code.folder) else os.getcwdb()
-    path = list(dict.fromkeys([*code.path, *_OWN_PATH]))
-    return messages.encode(replace(request, code=replace(code, folder=folder, path=path)))
-
-
-# MERGED:
-# A Ray cluster as the workers of `shmloader prepare`. No other module imports Ray.
-#
-# Ray places the tasks, and runs those of a lost node again. That is safe, as all are idempotent.
-
+from shmloader.workers.tasks.requests import respond
 
 _RAY_RETRIES = 3
 #: Ray passes on no signs of life, and a task may hold several steps that each take `timeout`.
 _TIMEOUTS_A_TASK = 10
+# Loading a user's function replaces the import path.
+_OWN_PATH = list(map(os.fsencode, sys.path))
+
+
+def run(options: argparse.Namespace) -> int:
+    settings = limits.pool_settings(options.workers, options.memory, None)
+    timeout_seconds = min(checks.seconds("--timeout", options.timeout), 1e8)
+    spec = Spec.load(options.spec)
+    label = label_of([path for source in listed_sources(spec) for path in source.paths])
+    store = Store(options.store, options.store_size, label_in_store(spec))
+    store.open("this work")
+    store.insist_on_bucket(on_any_host=options.ray is not None)
+    with contextlib.ExitStack() as stack:
+        stack.callback(store.release)
+        stack.enter_context(also_in_lines())
+        workers: Workers
+        if options.ray is None:
+            link = Link(settings, messages.Hello("shmloader prepare", timeout_seconds))
+            stack.callback(link.drop)
+            workers = PoolWorkers(link)
+        else:
+            workers = stack.enter_context(
+                ray_workers(
+                    options.ray, store, settings.memory_bytes, options.workers, timeout_seconds
+                )
+            )
+        dataset = build_dataset(workers, spec, None, store)
+        size = ""
+        if store.settings.bucket is None:  # Blocks never go to a bucket.
+            _decode_blocks(workers, spec, dataset, options.output)
+            size = f", with {size_text(store.held_bytes(besides=[]))} in the store"
+    rows = sum(source.rows for source in dataset.sources)
+    print(
+        f"{label} is ready: {counted(rows, 'row')}{size}.\n"
+        f"Give clients store={store.name!r}, or set {ENVIRONMENT}."
+    )
+    return 0
+
+
+def _decode_blocks(workers: Workers, spec: Spec, dataset: Dataset, output: str | None) -> None:
+    """If the order needs them all at once. JAX without x64 has its own, with narrower numbers."""
+    order = make_sampler(spec, dataset, given_lanes(spec) or 1)
+    rows = all_rows(order.sizes)
+
+    def decode(*, narrows: bool) -> None:
+        job = Job(spec, dataset, order, rows, None, narrows=narrows, cache=False)
+        if job.needs_all_blocks and (stored := job.from_store()) is not None:
+            stored.settle_in_store(workers)
+
+    # A transform gets the wide numbers, whatever the output.
+    differ = spec.transform is None and dataset.recipe.narrowed() != dataset.recipe
+    decode(narrows=differ and output == "jax")
+    if differ and output is None:
+        try:
+            decode(narrows=True)
+        except DataError as error:
+            log.warning("The store will not serve JAX without x64: %s", error)
 
 
 class RayWorkers:
-    """See `index.workers.Workers`. Without `most_tasks`, every CPU of the cluster gets one."""
+    """See `requests.Workers`. Without `most_tasks`, every CPU of the cluster gets one."""
 
-    def __init__(self, ray: Any, visit: Visit, memory_bytes: int, most_tasks: int | None) -> None:
+    def __init__(
+        self, ray: Any, node: "NodeSettings", memory_bytes: int, most_tasks: int | None
+    ) -> None:
         self.memory_bytes = memory_bytes
-        self._ray, self._visit, self._most_tasks = ray, visit, most_tasks
-        self._answer = ray.remote(num_cpus=1, max_retries=_RAY_RETRIES)(_answer_on_node())
+        self._ray, self._node, self._most_tasks = ray, node, most_tasks
+        self._remote = ray.remote(num_cpus=1, max_retries=_RAY_RETRIES)(_remote_function())
         self._warned: set[str] = set()
 
     @property
@@ -137,7 +145,7 @@ class RayWorkers:
                 while todo or running:
                     while todo and len(running) < most:
                         items = list(map(messages.encode, tasks[ticket := todo.pop()][1]))
-                        call = self._answer.remote(RELEASE, tuple(self._visit), asked, items)
+                        call = self._remote.remote(RELEASE, tuple(self._node), asked, items)
                         running[call] = ticket
                     ticket = running.pop(call := self._next_done(list(running)))
                     results = self._results(call, tasks[ticket][0])
@@ -149,7 +157,7 @@ class RayWorkers:
         return [response for part in responses for response in part]
 
     def _next_done(self, calls: list[Any]) -> Any:
-        seconds = _TIMEOUTS_A_TASK * self._visit.timeout_seconds
+        seconds = _TIMEOUTS_A_TASK * self._node.timeout_seconds
         if done := self._ray.wait(calls, timeout=seconds)[0]:
             return done[0]
         raise WorkerError(
@@ -159,19 +167,19 @@ class RayWorkers:
 
     def _results(self, call: Any, label: str) -> list[bytes]:
         try:
-            answered = self._ray.get(call)
+            result = self._ray.get(call)
         except self._ray.exceptions.RayError as error:
             raise WorkerError(
                 f"Ray could not finish {label}. Run the command again, which keeps what is done; "
                 f"without --ray, it says what kills a worker.\n{error}"
             ) from None
-        if isinstance(answered, str):
+        if isinstance(result, str):
             raise ServiceError(
-                f"The Ray node {answered} does not have this release of shmloader; "
+                f"The Ray node {result} does not have this release of shmloader; "
                 "install the same one on every node",
                 code="version_mismatch",
             )
-        results, warnings, failure = answered
+        results, warnings, failure = result
         for text in warnings:
             self.warn(text)
         if failure is not None:
@@ -179,18 +187,19 @@ class RayWorkers:
         return list(results)
 
 
-def _answer_on_node() -> Callable[..., Any]:
+def _remote_function() -> Callable[..., Any]:
     """A nested function travels whole, so a node can run it whatever it has installed."""
 
-    def shmloader_prepare(release: str, visit: Any, asked: bytes, items: list[bytes]) -> Any:
+    def shmloader_prepare(release: str, node: Any, asked: bytes, items: list[bytes]) -> Any:
         try:
             from shmloader.protocol.digests import RELEASE as own
         except ImportError:
             own = ""
         if own != release:
             return os.uname().nodename
-
-        return answer_as_guest(Visit(*visit), asked, items)
+        # By name, since a node with another release could not unpickle a reference.
+        module = importlib.import_module("shmloader.cli.prepare")
+        return module.respond_on_node(module.NodeSettings(*node), asked, items)
 
     return shmloader_prepare
 
@@ -214,65 +223,53 @@ def ray_workers(
             "and run this command on one of its nodes"
         ) from None
     try:
-        mark = store.hold("mark", [os.urandom(KEY_BYTES)]).path
+        mark = ""
+        if store.settings.bucket is None:
+            mark = store.hold("mark", [os.urandom(KEY_BYTES)]).path
         # A store that cannot be written to has no mark, and gets no entry on any node either.
-        visit = Visit(store.folder.path, mark * os.path.exists(mark), timeout_seconds)
-        yield RayWorkers(ray, visit, memory_bytes, most_tasks)
+        node = NodeSettings(store.name, mark if os.path.exists(mark) else "", timeout_seconds)
+        yield RayWorkers(ray, node, memory_bytes, most_tasks)
     finally:
         ray.shutdown()
 
 
-# MERGED:
-# `shmloader prepare`: fills a store with all that a client makes before its first batch.
+class NodeSettings(NamedTuple):
+    """`mark` is a file that the command has just made in the store, or empty."""
+
+    store: str
+    mark: str
+    timeout_seconds: float
 
 
-def run(options: argparse.Namespace) -> int:
-    settings = limits.pool_settings(options.workers, options.memory, None)
-    timeout_seconds = min(checks.seconds("--timeout", options.timeout), 1e8)
-    spec = Spec.load(options.spec)
-    label = label_of([path for source in listed_sources(spec) for path in source.paths])
-    store = Store(options.store, options.store_size, label_in_store(spec))
-    store.open("this work")
-    with contextlib.ExitStack() as stack:
-        stack.callback(store.release)
-        stack.enter_context(also_in_lines())
-        workers: Workers
-        if options.ray is None:
-            link = Link(settings, messages.Hello("shmloader prepare", timeout_seconds))
-            stack.callback(link.drop)
-            workers = PoolWorkers(link)
-        else:
-            workers = stack.enter_context(
-                ray_workers(
-                    options.ray, store, settings.memory_bytes, options.workers, timeout_seconds
-                )
+def respond_on_node(
+    node: NodeSettings, asked: bytes, items: list[bytes]
+) -> tuple[list[bytes], list[str], messages.Failure | None]:
+    """The responses, the warnings, and the failure that took the responses' place."""
+    os.environ.update(WORKER_ENVIRONMENT)
+    pa.set_cpu_count(1)
+    ignore_present_threads()
+    reports: dict[str, None] = {}
+    results, failure = list[bytes](), None
+    try:
+        if node.mark and not os.path.exists(node.mark):
+            # Or the store was deleted just now, in which case the command makes its mark again.
+            raise LostEntryError(
+                f"The node {os.uname().nodename} does not share the store {node.store}; "
+                "give a folder that every node has mounted at that path, or a bucket's URL"
             )
-        index = build_dataset(workers, spec, None, store)
-        _keep_blocks(workers, spec, index, options.output)
-        held_bytes = store.held_bytes(besides=[])
-    rows = sum(source.rows for source in index.sources)
-    print(
-        f"{label} is ready: {counted(rows, 'row')}, with {size_text(held_bytes)} in the store.\n"
-        f"Give clients store={shown(repr(store.folder.path))}, or set {ENVIRONMENT}."
-    )
-    return 0
+        with monitor.task(node.timeout_seconds, lambda text: reports.update({text: None})):
+            results = respond(_for_this_host(asked), items)
+    except Exception as error:
+        failure = failure_of(error)
+    return results, [scrubbed(text) for text in reports if text], failure
 
 
-def _keep_blocks(workers: Workers, spec: Spec, index: Dataset, output: str | None) -> None:
-    """If the order needs them all at once. JAX without x64 has its own, with narrower numbers."""
-    order = make_sampler(spec, index, given_lanes(spec) or 1)
-    rows = all_rows(order.sizes)
-
-    def keep(*, narrows: bool) -> None:
-        job = Job(spec, index, order, rows, None, narrows=narrows, cache=False)
-        if job.needs_all_blocks and (stored := job.from_store()) is not None:
-            stored.settle_in_store(workers)
-
-    # A transform gets the wide numbers, whatever the output.
-    differ = spec.transform is None and index.recipe.narrowed() != index.recipe
-    keep(narrows=differ and output == "jax")
-    if differ and output is None:
-        try:
-            keep(narrows=True)
-        except DataError as error:
-            log.warning("The store will not serve JAX without x64: %s", error)
+def _for_this_host(asked: bytes) -> bytes:
+    """The command's working folder and libraries may not be here. Its modules are in the code."""
+    request = msgspec.msgpack.decode(asked, type=requests.Request)
+    if not isinstance(request, storing.PrepareRows | steps.Convert) or request.code is None:
+        return asked
+    code = request.code
+    folder = code.folder if os.path.isdir(code.folder) else os.getcwdb()
+    path = list(dict.fromkeys([*code.path, *_OWN_PATH]))
+    return messages.encode(replace(request, code=replace(code, folder=folder, path=path)))

@@ -8,26 +8,31 @@ from datetime import datetime
 from typing import Any
 
 from shmloader import checks
-from shmloader.cache.folder import Contents, Use, on_disk
+from shmloader.cache.folder import Contents, Folder, Use, on_disk
 from shmloader.cache.store import Store
 from shmloader.log import log
-from shmloader.text import shown, size_text
+from shmloader.text import is_url, shown, size_text
+from shmloader.workers.storage.bucket import Bucket
 
 from .main import table
 
 
 def run(options: argparse.Namespace) -> int:
-    folder = Store(options.store).folder
+    store = Store(options.store)
     most_bytes = None if options.prune is None else _size(options.prune)
-    contents, freed_bytes = folder.walk(), 0
+    place: Folder | Bucket = store.folder
+    store.insist_on_bucket()
+    if store.settings.bucket is not None:
+        place = Bucket(store.settings.bucket)
+    contents, freed_bytes = place.walk(), 0
     if most_bytes is not None:
-        folder.prune(most_bytes)
-        before, contents = contents, folder.walk()
+        place.prune(most_bytes)
+        before, contents = contents, place.walk()
         freed_bytes = max(0, before.size - contents.size)
         if contents.size > most_bytes:
             log.warning("%s stay, since living clients use them.", size_text(contents.size))
     report = {
-        "path": folder.path,
+        "path": store.name if store.settings.bucket else store.folder.path,
         "bytes": contents.size,
         "freed_bytes": freed_bytes,
         "datasets": _datasets(contents),
@@ -63,7 +68,7 @@ def _datasets(contents: Contents) -> list[dict[str, Any]]:
 
 
 def _text(report: dict[str, Any]) -> str:
-    if not os.path.exists(report["path"]):
+    if not is_url(report["path"]) and not os.path.exists(report["path"]):
         return f"The store {shown(report['path'])} does not exist, and so holds 0 B. No datasets."
     summary = f"The store {shown(report['path'])} holds {size_text(report['bytes'])}"
     if report["freed_bytes"]:

@@ -60,8 +60,9 @@ class Client:
         prefetch: Batches made ready ahead. Default: enough to keep the workers busy.
         timeout: Seconds before a task or a silent supervisor counts as hung.
         storage_options: For remote sources. Never logged or saved.
-        store: A folder for work that should be done once. Default: `$SHMLOADER_STORE`.
-        store_size: The cap on the store's size. Default: what its disk allows, less 5%.
+        store: A folder, or a URL on S3, GCS or Azure, for work that should be done once. Default:
+            `$SHMLOADER_STORE`.
+        store_size: The cap on the store's size on this host. Default: half of the free disk.
         pin_memory: Pin the ring, if batches go to a CUDA device.
     """
 

@@ -66,7 +66,7 @@ class StoredWindows:
     def open(self) -> None:
         """In a store with little room, nothing is decoded early, and any block may be evicted."""
         self._store.folder.sweep()
-        self._store.require(self._need_bytes)
+        self._store.require_local(self._need_bytes)
         self._is_roomy = self._store.fits(2 * self._need_bytes)
 
     def begin_run(self, windows: list[WindowId], batches: int) -> dict[WindowId, list[RowRange]]:
@@ -120,8 +120,8 @@ def hold_all_blocks(dataset: Dataset, recipe: Recipe, costs: list[Integers]) -> 
     """`costs` are the estimated sizes of each source's blocks."""
     ranges = [row_range for source in dataset.sources for row_range in source.ranges(slice(None))]
     keys, size = block_keys(recipe, ranges), sum(int(cost.sum()) for cost in costs)
-    dataset.store.hold(f"blocks {keys[:1]}", keys)
-    dataset.store.require(int(size * _CHECKED_GROWTH) + len(keys) * _ENTRY_BYTES, keys)
+    dataset.store.hold(f"blocks {keys[:1]}", keys, pinned=True)
+    dataset.store.require_local(int(size * _CHECKED_GROWTH) + len(keys) * _ENTRY_BYTES, keys)
 
 
 def decode_all_blocks(workers: Workers, dataset: Dataset, recipe: Recipe) -> None:

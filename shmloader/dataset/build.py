@@ -59,7 +59,9 @@ def build_dataset(
     are only sampled now; see `streamed.py`.
     """
     sources = read_sources(spec)
-    storage = pickled_storage(storage_options, [path for each in sources for path in each.paths])
+    paths = [path for each in sources for path in each.paths]
+    storage = pickled_storage(storage_options, paths)
+    store.log_in(storage_options, paths)
     prepares = capture_prepares([source.prepare or spec.prepare for source in sources])
     readers = [source.reader for source in sources]
     if any(prepares):

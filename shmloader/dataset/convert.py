@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from shmloader.cache.folder import address_of
+from shmloader.cache.folder import address_of, located
 from shmloader.cache.keys import key_of, shard_key, step_keys
 from shmloader.cache.store import with_repair
 from shmloader.errors import DataError, LostEntryError, SpecError, StoreError, TransformError
@@ -134,9 +134,9 @@ class ConvertStep(StoredStep[InputRange, Converted]):
         store.hold(purpose, keys)
         try:
             pairs = list(zip(inputs, self.run(inputs), strict=True))
-        except LostEntryError:
-            raise
         except StoreError as error:
+            if error.code != "store_full":
+                raise
             size = sum(map(_listed_bytes, inputs))
             raise error.with_message(
                 f"{error}. The files have {size} bytes ({size_text(size)}), and once they are "
@@ -183,7 +183,7 @@ class ConvertStep(StoredStep[InputRange, Converted]):
             try:
                 return action()
             except LostEntryError as error:
-                needed.update(a for a in self._makers if error.entry in os.fsdecode(a))
+                needed.update(a for a in self._makers if located(a)[1].hex() == error.entry)
                 raise
 
         return with_repair(attempt, lambda: self.remake(needed))

@@ -6,14 +6,13 @@ later release.
 """
 
 import dataclasses
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from shmloader.cache.folder import address_of
+from shmloader.cache.folder import address_of, located
 from shmloader.cache.keys import digest_key, key_of, rows_key, version_of
 from shmloader.cache.store import estimating_disk_need, with_repair
 from shmloader.errors import DataError, LostEntryError, SpecError, TransformError
@@ -134,7 +133,7 @@ class PrepareStep(StoredStep[PrepareInput, Prepared]):
             losses = {input.address: e for input, e in pairs if isinstance(e, InputLost)}
             lost[:] = losses
             if lost:
-                raise LostEntryError(losses[lost[0]].message, entry=os.fsdecode(lost[0]))
+                raise LostEntryError(losses[lost[0]].message, entry=located(lost[0])[1].hex())
             return responses
 
         return with_repair(attempt, lambda: self._convert.remake(lost))

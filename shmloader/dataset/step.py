@@ -11,6 +11,8 @@ rows only until they are prepared.
 
 import dataclasses
 import functools
+import itertools
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -139,21 +141,29 @@ def ask_cached(
     response_type: Any,
     **options: Any,
 ) -> list[Any]:
-    """Ask first for the entries that no other process is making, and then wait for the rest."""
-    kinds = response_type | storing.Busy
-    responses = workers.ask(request, tasks, kinds, remember=False, **options)
-    busy_tasks, busy_indexes, start = [], [], 0
-    for label, items in tasks:
-        busy = [n for n in range(len(items)) if isinstance(responses[start + n], storing.Busy)]
-        if busy:
-            busy_tasks.append((label, [items[n] for n in busy]))
-            busy_indexes += [start + n for n in busy]
-        start += len(items)
-    if busy_tasks:
-        waiting = replace(request, waits=True)
-        late = workers.ask(waiting, busy_tasks, kinds, remember=False, **options)
-        for index, response in zip(busy_indexes, late, strict=True):
-            responses[index] = response
+    """Ask first for the entries that no other process is making, and then wait for the rest.
+
+    Hosts that share a bucket cannot see each other's claims. Each takes the tasks in a random
+    order, so that it mostly finds an entry either finished or not begun.
+    """
+    order = list(range(len(tasks)))
+    if not isinstance(request, storing.Keep) and request.store.bucket is not None:
+        random.Random().shuffle(order)
+    starts = [0, *itertools.accumulate(len(items) for _, items in tasks)]
+    responses: list[Any] = [storing.Busy()] * starts[-1]
+    for waits in (False, True):
+        asked, indexes = [], []
+        for number in order:
+            (label, items), start = tasks[number], starts[number]
+            busy = [n for n in range(len(items)) if isinstance(responses[start + n], storing.Busy)]
+            if busy:
+                asked.append((label, [items[n] for n in busy]))
+                indexes += [start + n for n in busy]
+        if asked:
+            kinds, request = response_type | storing.Busy, replace(request, waits=waits)
+            found = workers.ask(request, asked, kinds, remember=False, **options)
+            for index, response in zip(indexes, found, strict=True):
+                responses[index] = response
     return responses
 
 
@@ -225,9 +235,12 @@ class CachingWorkers:
             assert if_aborted is not None
             return storing.Recalled(messages.encode(if_aborted(by_key[item.name])))
 
+        settings = self._store.settings
+        if isinstance(request, requests.ReadFooters) and not any(file.entry for file in items):
+            settings = replace(settings, bucket=None)  # A bucket is no quicker than the file.
         responses = ask_cached(
             self._workers,
-            storing.Recall(self._store.settings, messages.encode(request)),
+            storing.Recall(settings, messages.encode(request)),
             [(label, [next(named) for _ in task]) for label, task in tasks],
             storing.Recalled,
             activity=activity,

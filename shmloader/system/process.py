@@ -124,6 +124,8 @@ WORKER_ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
     # One allocator for Arrow and NumPy, so that `memory.trim` reaches all of it.
     "ARROW_DEFAULT_MEMORY_POOL": "system",
+    # Otherwise uploads are sent in a chunked form that many S3-compatible servers refuse.
+    "AWS_REQUEST_CHECKSUM_CALCULATION": "when_required",
 }
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep

@@ -169,8 +169,8 @@ def test_ray_is_needed_only_for_its_flag(tmp_path):
 
 def test_a_node_that_lacks_the_store_says_so(tmp_path):
     script = """
-        from shmloader.cli.prepare import Visit, answer_as_guest
-        print(answer_as_guest(Visit("store", "store/mark", 60), b"", [])[2].message)
+        from shmloader.cli.prepare import NodeSettings, respond_on_node
+        print(respond_on_node(NodeSettings("store", "store/mark", 60), b"", [])[2].message)
     """
     assert "does not share the store" in run_python(write_script(tmp_path, script)).stdout
 

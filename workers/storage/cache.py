@@ -8,16 +8,21 @@
 
 While another process has the claim, it waits, but not for ever. A claim only saves work: nothing
 goes wrong if two processes make one entry, since both write the same bytes.
+
+If the store has a bucket, this host's folder is a tier in front of it. A miss is looked up there
+before it is made, and what is made is uploaded. Rows are downloaded only when they are read.
 """
 
 import contextlib
+import copy
 import errno
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar, cast, overload
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast, overload
 
-from shmloader.cache.folder import DRAFT, Folder, is_at, lock, remove
+from shmloader.cache.folder import DRAFT, Folder, is_at, located, lock, remove
 from shmloader.cache.store import with_repair
 from shmloader.errors import LostEntryError, StoreError, TransformError
 from shmloader.protocol.recipe import File, StoreSettings
@@ -25,6 +30,10 @@ from shmloader.protocol.recipe import File, StoreSettings
 from .. import monitor
 from .entries import Content, Entry, lost, write_entry
 from .handle import Handle, name_of
+from .service import in_parallel
+
+if TYPE_CHECKING:
+    from .bucket import Bucket, BucketEntry
 
 _LEAST_PAUSE_SECONDS, _MOST_PAUSE_SECONDS = 0.01, 0.25
 _LONGEST_WAIT_SECONDS = 120.0
@@ -49,24 +58,31 @@ class Made(NamedTuple):
 
 
 class Cache:
-    """A `read` gets an open entry, and gives what the caller wants of it, or None for a miss."""
+    """A `read` gets an open entry, and gives what the caller wants of it, or None for a miss.
+
+    The entries of a cache that `is_local` stay on this host, if the task that wants them does.
+    """
 
     def __init__(self, settings: StoreSettings, *, is_local: bool = False) -> None:
         self.folder = Folder(settings)
+        self._bucket: Bucket | None = None
+        if settings.bucket is not None and not (is_local and settings.folder):
+            from .bucket import bucket_for
+
+            self._bucket = bucket_for(settings.bucket)
+        self._needs_bucket = settings.bucket is not None and settings.bucket.is_required
 
     @overload
     def get(self, key: bytes) -> bytes | None: ...
     @overload
     def get(self, key: bytes, read: Callable[[Entry], _T | None]) -> _T | None: ...
     def get(self, key: bytes, read: Callable[[Entry], Any] = Entry.content) -> Any:
-        with contextlib.suppress(LostEntryError), Entry(self.folder.entry(key)) as entry:
-            return read(entry)
-        return None
+        return self._get(key, read, *self._in_bucket([key]))
 
     def put(self, key: bytes, made: Made) -> None:
-        """Write an entry with no claim, as a maker does that has several."""
-        if made.content is not None:
-            write_entry(self.folder, key, made.content, made.note, mappable=made.mappable)
+        """Only for a maker that has several entries: write one of them, with no claim."""
+        if self._put_local(key, made) and self._bucket is not None:
+            self._bucket.start_upload(key, self.folder.entry(key))
 
     def get_or_make(
         self, key: bytes, make: Callable[[], Made], read: Callable[[Entry], _T | None]
@@ -94,6 +110,57 @@ class Cache:
         )
         return lookup.values
 
+    def open(self, key: bytes) -> Entry:
+        """An entry in this host's folder, which is downloaded if need be. Or `LostEntryError`."""
+        path, bucket = self.folder.entry(key), self._bucket
+
+        def download() -> Made:
+            if bucket is None or (shared := bucket.open(key, is_read=True)) is None:
+                return Made(None, value=False)
+            return Made(shared.read(0, shared.size), shared.note)
+
+        with contextlib.suppress(LostEntryError):
+            return Entry(path)
+        if bucket is None:
+            self.folder.refresh(key)
+        else:
+            # Under a claim, so that this host's processes download it once.
+            local = copy.copy(self)
+            local._bucket = None
+            local.get_or_make(key, download, lambda entry: True)
+        return Entry(path)
+
+    def _in_bucket(self, keys: Sequence[bytes]) -> "Sequence[BucketEntry | None]":
+        return [None] * len(keys) if self._bucket is None else in_parallel(self._bucket.open, keys)
+
+    def _get(
+        self, key: bytes, read: Callable[[Entry], _T | None], shared: "BucketEntry | None"
+    ) -> _T | None:
+        """From the folder, or else from the `shared` entry. Whichever lacks it then gets a copy."""
+        if (value := self._get_local(key, read)) is not None:
+            try:
+                if self._bucket is not None and shared is None:
+                    self._bucket.start_upload(key, self.folder.entry(key))
+                    self._bucket.finish_uploads()
+            except StoreError:
+                if self._needs_bucket:  # Otherwise it may well be for reading only.
+                    raise
+        elif shared is not None:
+            with contextlib.suppress(LostEntryError), shared:
+                if (value := read(shared)) is not None:
+                    self._put_local(key, Made(shared.downloaded, shared.note))
+        return value
+
+    def _get_local(self, key: bytes, read: Callable[[Entry], _T | None]) -> _T | None:
+        with contextlib.suppress(LostEntryError), Entry(self.folder.entry(key)) as entry:
+            return read(entry)
+        return None
+
+    def _put_local(self, key: bytes, made: Made) -> bool:
+        if made.content is not None:
+            write_entry(self.folder, key, made.content, made.note, mappable=made.mappable)
+        return made.content is not None
+
 
 class _Lookup(Generic[_T]):
     """One call of `get_or_make_all`, with the values that it has so far."""
@@ -107,6 +174,7 @@ class _Lookup(Generic[_T]):
     ) -> None:
         self.values: list[_T | None] = [None] * len(keys)
         self._cache, self._keys, self._make, self._read = cache, keys, make, read
+        self._sought: set[int] = set()  # In the bucket, which is asked once for each.
         self._patience = min(monitor.timeout_seconds() / 2, _LONGEST_WAIT_SECONDS)
 
     def complete(self, at_once: int, *, waits: bool) -> None:
@@ -129,25 +197,30 @@ class _Lookup(Generic[_T]):
         return [index for index, value in enumerate(self.values) if value is None]
 
     def _try(self, indexes: list[int], *, ignores_claims: bool) -> None:
+        cache, keys = self._cache, self._keys
+        new = [index for index in indexes if index not in self._sought]
+        self._sought.update(new)
+        for index, shared in zip(new, cache._in_bucket([keys[i] for i in new]), strict=True):
+            self.values[index] = cache._get(keys[index], partial(self._read, index), shared)
         with contextlib.ExitStack() as claims:
             own = []
             for index in indexes:
-                if self._find(index):
-                    continue
-                claim = _claim(self._cache.folder, self._keys[index], self._patience)
-                # The entry's maker may have finished between the look and the claim.
-                if (claims.enter_context(claim) or ignores_claims) and not self._find(index):
-                    own.append(index)
+                if self.values[index] is None and (index in new or not self._find(index)):
+                    claim = _claim(cache.folder, keys[index], self._patience)
+                    # The entry's maker may have finished between the look and the claim.
+                    if (claims.enter_context(claim) or ignores_claims) and not self._find(index):
+                        own.append(index)
+            if own and cache._bucket is not None:
+                claims.callback(cache._bucket.finish_uploads)
             for index, made in zip(own, self._make(own) if own else (), strict=True):
-                self._cache.put(self._keys[index], made)
+                cache.put(keys[index], made)
                 self.values[index] = made.value
                 if made.value is None and not self._find(index):
-                    raise lost(self._cache.folder.entry(self._keys[index]))
+                    raise lost(cache.folder.entry(keys[index]))
 
     def _find(self, index: int) -> bool:
-        value = self._cache.get(self._keys[index], lambda entry: self._read(index, entry))
-        self.values[index] = value
-        return value is not None
+        self.values[index] = self._cache._get_local(self._keys[index], partial(self._read, index))
+        return self.values[index] is not None
 
 
 @contextlib.contextmanager
@@ -190,7 +263,8 @@ class StoredHandle(Handle):
 
     def __init__(self, file: File) -> None:
         super().__init__(file)
-        self._entry = Entry(os.fsdecode(file.entry))
+        settings, key = located(file.entry)
+        self._entry = Cache(settings).open(key)
         self.identity = str(self._entry.status.st_mtime_ns)
         if (self._entry.note.hex(), self._entry.size) != (file.stamp, file.size):
             self.close()

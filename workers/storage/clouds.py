@@ -97,6 +97,19 @@ class ArrowService(Service):
     def open(self, listed: FileInfo) -> RemoteFile:
         return ArrowFile(self, listed.url)
 
+    def write(self, url: str, content: bytes | memoryview) -> None:
+        with self.system.open_output_stream(self.path(url), compression=None) as stream:
+            stream.write(content)
+
+    def remove(self, url: str) -> None:
+        self.system.delete_file(self.path(url))
+
+    def objects(self, url: str) -> list[tuple[str, int, float]]:
+        """The URL, size and time of change of each file at any depth below a folder."""
+        selector = fs.FileSelector(self.path(url), recursive=True, allow_not_found=True)
+        files = (info for info in self.system.get_file_info(selector) if info.is_file)
+        return [(self._entry(f, url).url, f.size or 0, (f.mtime_ns or 0) / 1e9) for f in files]
+
     def path(self, url: str) -> str:
         path = (self._root + url[len(self._origin) :]).rstrip("/")
         return path.lstrip("/") if self._root != "/" else path[1:] or "/"
@@ -209,6 +222,7 @@ class S3(ArrowService):
             # The SDK's own limits are 3 s and 1 s, which a large listing does not meet.
             "request_timeout": stall_seconds,
             "connect_timeout": _CONNECT_SECONDS,
+            "allow_delayed_open": True,  # A small object is then written by one request.
             **self._profile.location(),
             **{name: ambient[name] for name in inherited if name in ambient},
             **options,

@@ -88,6 +88,12 @@ class Entry(contextlib.AbstractContextManager["Entry"]):
     def content(self) -> bytes:
         return self.read(0, self.size).tobytes()
 
+    def checked_file(self) -> Bytes:
+        """All its bytes, with the checksums and the trailer."""
+        for offset in range(0, self.size, _STEP_BYTES):
+            self.read(offset, min(_STEP_BYTES, self.size - offset))
+        return self._pread(0, self.status.st_size)
+
     def close(self) -> None:
         os.close(self.fd)
 

@@ -325,15 +325,19 @@ class Retrier:
         *,
         is_long: bool = False,
         is_wanted: Callable[[], bool] = lambda: True,
+        verb: str = "read",
+        seconds: float | None = None,
     ) -> _T:
         """The action's result, or `FileNotFoundError`, or a `DataError`.
 
-        An action that `is_long` is many requests, each of which times out by itself.
+        An action that `is_long` is many requests, each of which times out by itself. A caller
+        that can do without the result gives the `seconds` after which attempts end in silence.
         """
         started, timeout = time.monotonic(), monitor.timeout_seconds()
         if started - self._given_up[1] < _SAME_OUTAGE_SECONDS:
             started = self._given_up[0]  # Or each request in the queue would wait as long again.
         patience = max(timeout, _LONG_REQUEST_SECONDS if is_long else 2 * stall_seconds())
+        timeout = timeout if seconds is None else min(seconds, timeout)
         attempts, is_renewed, resume_at = 0, False, 0.0
         while True:
             _sleep_until(min(max(resume_at, self._not_before), started + timeout), is_wanted)
@@ -351,7 +355,7 @@ class Retrier:
                 raise FileNotFoundError(shown(url))
             if diagnosis.cause is not Cause.TRANSIENT:
                 if is_renewed or not self._renew(diagnosis):
-                    text = _unreadable(url, "", fault, "check the URL and storage_options")
+                    text = _failure(url, verb, fault, "check the URL and storage_options")
                     is_denied = diagnosis.cause is Cause.DENIED
                     raise DataError(text, code="access_denied" if is_denied else "unreadable_file")
                 is_renewed = True
@@ -363,11 +367,11 @@ class Retrier:
                 spent = f" after {counted(attempts, 'attempt')} in {now - started:.0f} s"
                 advice = f"the service asks for a wait of {asked:.0f} s, so " if asked > 0 else ""
                 advice += f"try later, or raise timeout={timeout:g} to wait longer"
-                raise Outage(_unreadable(url, spent, fault, advice))
+                raise Outage(_failure(url, verb + spent, fault, advice))
             self._not_before = max(self._not_before, now + asked)
             backoff = min(_FIRST_BACKOFF_SECONDS * 2 ** min(attempts - 1, 9), _MOST_BACKOFF_SECONDS)
             resume_at = now + max(asked, backoff * _jitter.uniform(0.75, 1.25))
-            if resume_at - started > min(_WARN_AFTER_SECONDS, timeout / 2):
+            if seconds is None and resume_at - started > min(_WARN_AFTER_SECONDS, timeout / 2):
                 # The trainer logs a text once, so it holds nothing that differs between requests.
                 monitor.warn(
                     f"Requests to {self._origin} are failing; each is tried again for up to "
@@ -394,11 +398,11 @@ def _sleep_until(moment: float, is_wanted: Callable[[], bool]) -> None:
         monitor.still_working()
 
 
-def _unreadable(url: str, spent: str, fault: Exception, advice: str) -> str:
+def _failure(url: str, verb: str, fault: Exception, advice: str) -> str:
     cause = fault.__cause__ or fault if isinstance(fault, FileNotFoundError) else fault
     kind = "" if isinstance(cause, HttpError) else f"{type(cause).__name__}: "
     said = printable(" ".join(f"{kind}{cause}".split()))[:1000]
-    return f"{shown(url)} cannot be read{spent} ({said}); {advice}"
+    return f"{shown(url)} cannot be {verb} ({said}); {advice}"
 
 
 def keep_secret(value: Any, hidden: bool = False) -> None:

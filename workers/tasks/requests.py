@@ -23,6 +23,7 @@ from ..monitor import stage
 from ..steps.count import counter_for
 from ..steps.prepare import digest_rows, prepare
 from ..storage.cache import Cache, Made
+from ..storage.entries import Entry
 from ..storage.handle import Corruption
 from .inspect import Examiner, bounds_of, suspicions
 
@@ -107,10 +108,9 @@ def _recall(request: storing.Recall, items: list[storing.Named]) -> list[Any]:
 
 def _share_note(request: steps.ShareNotes, note: steps.Note) -> bytes | None:
     cache, content = Cache(request.store), note.content
-    found: bytes | None = cache.get(note.key)
-    if found is None and content is not None:
-        cache.put(note.key, Made(content))
-    return found or content
+    if content is None:
+        return cache.get(note.key)
+    return cache.get_or_make(note.key, lambda: Made(content, value=content), Entry.content)
 
 
 HANDLERS: dict[type, Handler] = {
