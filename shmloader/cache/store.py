@@ -140,12 +140,12 @@ class Store:
 
     def renew(self, *, now: bool = False) -> None:
         """Called for every batch, and does its work every few seconds."""
-        if self._holds and (now or time.monotonic() - self._renewed_at > _RENEW_SECONDS):
+        if now or time.monotonic() - self._renewed_at > _RENEW_SECONDS:
             self._renewed_at = time.monotonic()
             for hold in list(self._holds.values()):
                 hold.renew()
-        for scope in self._living_scopes() if now else ():
-            scope.renew(now=True)
+            for scope in self._living_scopes():
+                scope.renew(now=True)
 
     def release(self) -> None:
         for purpose in list(self._holds):
@@ -202,7 +202,8 @@ class Store:
 
     def held_bytes(self, besides: Sequence[bytes]) -> int:
         """What this client's lasting holds, and the other entries in them, take."""
-        holds = [hold for hold in self._holds.values() if not hold.is_transient]
+        scopes = [self, *self._living_scopes()]
+        holds = [h for each in scopes for h in list(each._holds.values()) if not h.is_transient]
         keys = {key for hold in holds for key in hold.listed()}.difference(besides)
         return sum(map(self.bytes_of, keys)) + sum(on_disk(hold.size) for hold in holds)
 

@@ -18,6 +18,7 @@ from shmloader.dataset.dataset import Dataset, SourceRanges
 from shmloader.dataset.source import label_in_store, label_of
 from shmloader.dtypes import narrowed
 from shmloader.order.batches import all_rows
+from shmloader.order.sampler import Settings
 from shmloader.protocol import messages
 from shmloader.protocol.recipe import Recipe
 from shmloader.spec import (
@@ -69,11 +70,15 @@ def run(options: argparse.Namespace) -> int:
     try:
         workers = PoolWorkers(link)
         store = Store(options.store, label=label_in_store(spec))
-        dataset = build_dataset(workers, spec, None, store, tolerant=True)
+        dataset = build_dataset(
+            workers, spec, None, store, tolerant=True, streams=not options.verify
+        )
         problems, growths = find_problems(workers, spec, dataset, verify=options.verify)
         sortings = [
             sorted_columns(workers, source, dataset.recipe, spec) for source in dataset.sources
         ]
+        settings = make_sampler(spec, dataset, given_lanes(spec) or 1).settings
+        streams = [_stream(source, settings) for source in dataset.sources]
         pool = link.welcome
     finally:
         link.drop()
@@ -81,7 +86,7 @@ def run(options: argparse.Namespace) -> int:
     for text in link.warnings:
         if not text.endswith(tuple(left_out)):
             problems.append(Problem("warning", "files", text))
-    report = _report(spec, dataset, growths, pool)
+    report = _report(spec, dataset, growths, pool, streams)
     problems += _setting_problems(spec, report)
     for entry, columns in zip(report["sources"], sortings, strict=True):
         entry["sorted_by"] = [column._asdict() for column in columns]
@@ -98,7 +103,11 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _report(
-    spec: Spec, estimated: Dataset, growths: list[float], pool: messages.Welcome
+    spec: Spec,
+    estimated: Dataset,
+    growths: list[float],
+    pool: messages.Welcome,
+    streams: list[dict[str, Any]],
 ) -> dict[str, Any]:
     measured = [
         dataclasses.replace(source, loose_bytes=(source.loose_bytes * growth).astype(np.int64))
@@ -124,8 +133,8 @@ def _report(
     for name, kind in dataset.host_types.items():
         columns[name] = {"dense": False, "dtype": kind, "shape": [batch_sizes(spec)[0]]}
     sources = [
-        _source(s, spec, estimated.recipe, g)
-        for s, g in zip(estimated.sources, growths, strict=True)
+        _source(s, spec, estimated.recipe, g) | stream
+        for s, g, stream in zip(estimated.sources, growths, streams, strict=True)
     ]
     # Joined sources are one entry, which shows what the first of them chose.
     for entry, given in zip(sources, read_sources(spec), strict=False):
@@ -170,6 +179,29 @@ def _source(source: SourceRanges, spec: Spec, recipe: Recipe, growth: float) -> 
         else 0,
         "bucket_rows": source.grouping.bucket_rows if source.grouping else [],
         "packing": spec.pack and _packing(source, spec.pack),
+        "stream": None,
+    }
+
+
+def _stream(source: SourceRanges, settings: Settings) -> dict[str, Any]:
+    """For a streamed source, estimates in place of the figures of its sample."""
+    if source.stream is None:
+        return {}
+    first, estimate = source.stream.first_reads(settings), source.stream.estimate
+    rows = estimate.items * source.rows // estimate.sample_items if estimate.sample_items else 0
+    return {
+        "file_bytes": first.source_bytes,
+        "row_groups": 0,
+        "rows": rows,
+        "stored_rows": rows,
+        "decoded_bytes": estimate.size,
+        "exact_shuffle": False,
+        "stream": {
+            "lanes": settings.lanes,
+            "sample_rows": source.rows,
+            "first_files": first.files,
+            "first_bytes": first.read_bytes,
+        },
     }
 
 
@@ -270,9 +302,18 @@ def _source_text(source: dict[str, Any], spec: Spec) -> str:
         f"{size_text(source['decoded_bytes'])} decoded",
         f"  Shuffle: {mixing if spec.shuffle else 'off'}",
     ]
+    if stream := source["stream"]:
+        lines[1:] = [
+            f"  {counted(source['files'], 'file')}, {size_text(source['file_bytes'])} stored, "
+            f"roughly {rows}",
+            "  Streamed: its steps run just ahead of the trainer, so the columns and all other "
+            f"figures come from {counted(stream['sample_rows'], 'row')}",
+            f"  Before the first batch: a lane reads about {size_text(stream['first_bytes'])} of "
+            f"{counted(stream['first_files'], 'file')}, with {counted(stream['lanes'], 'lane')}",
+        ]
     lines += [f"  {n.title()}: {printable(value)}" for n, value in source["chosen"].items()]
     if source["prepared"]:
-        lines.append("  Prepared: these figures and the columns are of its result, in the store")
+        lines.append("  Prepared: the rows and the columns are those of its result, in the store")
     if spec.subset is not None:
         lines.append(f"  Part: {printable(repr(spec.subset))}")
     if spec.pack is not None:

@@ -24,7 +24,7 @@ from shmloader.client.connection import Link, PoolWorkers
 from shmloader.client.job import Job
 from shmloader.client.stream import make_sampler
 from shmloader.dataset.build import build_dataset
-from shmloader.dataset.dataset import Dataset
+from shmloader.dataset.dataset import Dataset, SegmentRanges
 from shmloader.dataset.source import label_in_store, label_of
 from shmloader.errors import DataError, LostEntryError, ServiceError, SpecError, WorkerError
 from shmloader.log import also_in_lines, log, progress
@@ -72,16 +72,28 @@ def run(options: argparse.Namespace) -> int:
                 )
             )
         dataset = build_dataset(workers, spec, None, store)
-        size = ""
+        held = []
+        rows, size = sum(each.rows for each in dataset.sources if not each.stream), ""
+        for segment in _make_streams(spec, dataset):
+            rows += segment.ranges.rows
+            if store.settings.bucket is None:  # A folder that is too small for all is an error.
+                held.append(segment)
         if store.settings.bucket is None:  # Blocks never go to a bucket.
             _decode_blocks(workers, spec, dataset, options.output)
             size = f", with {size_text(store.held_bytes(besides=[]))} in the store"
-    rows = sum(source.rows for source in dataset.sources)
     print(
         f"{label} is ready: {counted(rows, 'row')}{size}.\n"
         f"Give clients store={store.name!r}, or set {ENVIRONMENT}."
     )
     return 0
+
+
+def _make_streams(spec: Spec, dataset: Dataset) -> Iterator[SegmentRanges]:
+    """Each segment holds its entries for as long as it lives."""
+    settings = make_sampler(spec, dataset, 1).settings
+    for source in dataset.sources:
+        if source.stream:
+            yield from source.stream.make_all(settings)
 
 
 def _decode_blocks(workers: Workers, spec: Spec, dataset: Dataset, output: str | None) -> None:

@@ -239,15 +239,19 @@ class Prefetcher:
         """Only the batch that the trainer waits for `may_wait` for the counts of a stream."""
         job = self._job
         most = ring.geometry.ahead
-        if self._prefetch == 0:
+        # Work on a stream's later rows would hold up its first batch.
+        is_starting = job.index.is_streamed and not self._runs_seen
+        if self._prefetch == 0 or is_starting:
             most = 1
         elif job.has_transform and not self._runs_seen:
             most = min(most, self._pool.workers)  # Its batches may turn out not to fit.
         while len(self._queue) < most:
             start = self._tail
             count = min(self._run_length(ring), job.longest_run(start))
-            if not job.is_ready(start, count) and (self._queue or not may_wait):
-                break
+            if not job.is_ready(start, count):
+                if self._queue or not may_wait:
+                    break
+                count = 1
             if (slot := ring.take_free()) is None:
                 break
             try:
@@ -268,7 +272,7 @@ class Prefetcher:
             self._unreturned[slot] = pending = _PendingRun(slot, start, count, windows)
             self._queue.append(pending)
             self._tail = start + count
-        if self._head >= self._refresh_at:
+        if self._head >= self._refresh_at and not is_starting:
             self._look_ahead(connection)
         connection.flush()
 

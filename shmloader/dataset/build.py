@@ -51,12 +51,13 @@ def build_dataset(
     store: Store,
     *,
     tolerant: bool = False,
+    streams: bool = True,
     background: Background | None = None,
 ) -> Dataset:
     """A `tolerant` dataset goes on past bad files, and serves only to describe the data.
 
-    With `background`, which then stands for `workers`, large sources of an endless shuffled stream
-    are only sampled now; see `streamed.py`.
+    If it `streams`, large sources of an endless shuffled stream are only sampled now; see
+    `streamed.py`. Their batches need `background`, which then stands for `workers`.
     """
     sources = read_sources(spec)
     paths = [path for each in sources for path in each.paths]
@@ -76,7 +77,7 @@ def build_dataset(
         dict(zip(map(id, readers), capture_prepares(readers), strict=True)),
         background,
     )
-    return _Builder(context, prepares, tolerant).build()
+    return _Builder(context, prepares, tolerant, streams).build()
 
 
 class _Pipeline:
@@ -159,6 +160,7 @@ class _Builder:
     context: Context
     prepares: list[CapturedPrepare | None]
     tolerant: bool
+    streams: bool
     #: Lists stray files among loose ones, as 0.2.0 did.
     keeps_strays: bool = False
     #: Cuts row ranges for the order of releases up to 0.2.
@@ -246,9 +248,7 @@ class _Builder:
         """Read the files' metadata, and apply the steps unless the source is streamed."""
         context, spec = self.context, self.context.spec
         convert = ConvertStep(context, source, is_scratch=bool(prepare))
-        may = (
-            bool(context.background) and not self.is_released and may_stream(spec, source, prepare)
-        )
+        may = self.streams and not self.is_released and may_stream(spec, source, prepare)
         postponed: list[Unconverted] = []
 
         def convert_or_postpone(*arguments: Any) -> FileMetadata:
@@ -265,6 +265,7 @@ class _Builder:
             context.storage,
             convert_or_postpone,
             masks=context.skips_bad_files,
+            trusts_names=may,
         )
         if postponed:
             return StreamedSource(context, source, listing, prepare, columns, postponed[0])

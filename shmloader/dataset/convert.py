@@ -8,6 +8,7 @@ Before `prepare`, the shards are *scratch*. The descriptions are all that the ke
 need, so the shards may be evicted at any time, and are deleted once they are prepared.
 """
 
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -81,11 +82,20 @@ class ConvertStep(StoredStep[InputRange, Converted]):
         format: str,
         listing: requests.Listing,
         responses: Sequence[requests.FooterResponse],
+        edges: Sequence[Sequence[int]] = (),
     ) -> FileMetadata:
-        """Convert the listed files. `responses` say what each was recognised as."""
+        """Convert the listed files. `responses` say what each was recognised as.
+
+        `edges` cut each file's text into spans. The rows are then those of the last span, and the
+        others serve to number them.
+        """
         context = self.context
         context.store.open(f"the rows of {FORMATS[format].title}")
-        inputs = input_ranges_of(format, listing, responses)
+        inputs = [
+            InputRange(file, span=span)
+            for file, own in zip(listing.files, edges, strict=False)
+            for span in itertools.pairwise(own)
+        ] or input_ranges_of(format, listing, responses)
         threads = min(_MOST_THREADS, context.workers.count // max(len(inputs), 1))
         self.request = Convert(
             context.store.settings,
@@ -154,18 +164,21 @@ class ConvertStep(StoredStep[InputRange, Converted]):
         """Each shard as a file, its footer, and the first bad row of each input range."""
         decode = msgspec.msgpack.Decoder(requests.Footer).decode
         files, footers, bad_rows, lines, rows, path = [], [], [], 0, 0, b""
+        last_spans = {input.file: input.span for input, _ in self.made}
         for index, (input, converted) in enumerate(self.made):
             listed = input.file
             # Rows and lines count on through a file, or through the loose files of one folder.
-            if not input.start and not (input.loose and listed.path == path):
+            if not input.first_byte and not (input.loose and listed.path == path):
                 lines, rows, path = 0, 0, listed.path
             if converted.fault is not None:
                 bad_rows.append(converted.fault.message(listed, lines))
             for shard in converted.shards:
-                footers.append(footer := decode(shard.footer))
+                footer = decode(shard.footer)
                 address = address_of(self.request.store, shard_key(input.shards_key, shard.number))
                 file = File(listed.path, shard.size, shard.digest.hex(), listed.partition, address)
-                files.append(replace(file, first_row=rows, is_json=footer.json is not None))
+                if input.span == last_spans[listed]:
+                    files.append(replace(file, first_row=rows, is_json=footer.json is not None))
+                    footers.append(footer)
                 self._makers[address] = index
                 rows += sum(footer.rows)
             lines += converted.lines
@@ -270,4 +283,5 @@ def _shard_keys(made: list[tuple[InputRange, Converted]]) -> list[bytes]:
 
 def _listed_bytes(input: InputRange) -> int:
     """A file that is cut into several ranges counts whole, with the first."""
-    return (0 if input.start else input.file.size) + sum(each.file.size for each in input.loose)
+    own = 0 if input.first_byte else input.file.size
+    return own + sum(each.file.size for each in input.loose)

@@ -7,7 +7,7 @@ import bisect
 import itertools
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -105,6 +105,14 @@ class SourceRanges:
         return self.table.ranges(places)
 
 
+class FirstReads(NamedTuple):
+    """A lane's first segment has `read_bytes` of so many `files`, of a source of `source_bytes`."""
+
+    files: int
+    read_bytes: int
+    source_bytes: int
+
+
 class Streamed(Protocol):
     """See `streamed.py`."""
 
@@ -114,6 +122,10 @@ class Streamed(Protocol):
     def paths(self) -> list[str]: ...
 
     def find(self, settings: Settings, lane: int, position: int, known: Cursor) -> Pending: ...
+
+    def first_reads(self, settings: Settings) -> FirstReads: ...
+
+    def make_all(self, settings: Settings) -> Iterator["SegmentRanges"]: ...
 
 
 @dataclass(eq=False)

@@ -2,7 +2,7 @@
 
 An input is some consecutive rows of one file, and gives one entry. How a file is cut into inputs,
 and the key of each, are stored formats: rows that were prepared under a `key` are reused by every
-later release.
+later release. Without a `key`, a stream cuts them finer, as its `Cutting` says.
 """
 
 import dataclasses
@@ -18,6 +18,7 @@ from shmloader.cache.store import estimating_disk_need, with_repair
 from shmloader.errors import DataError, LostEntryError, SpecError, TransformError
 from shmloader.names import FILE, ROW
 from shmloader.order import manifest
+from shmloader.order.streamed import Cutting
 from shmloader.protocol import requests
 from shmloader.protocol.recipe import File, RowRange, SubsetRule
 from shmloader.protocol.storing import InputLost, Prepared, PrepareInput, PrepareRows
@@ -55,6 +56,7 @@ class Planned(NamedTuple):
     input: PrepareInput
     file_number: int
     size: int
+    is_head: bool = False
 
 
 class PrepareStep(StoredStep[PrepareInput, Prepared]):
@@ -98,8 +100,8 @@ class PrepareStep(StoredStep[PrepareInput, Prepared]):
         prepared = self.make(metadata, self.plan(metadata))
         if not prepared.group_rows.any() and metadata.files[0].subset:
             # An empty part has no batches, but still the columns that prepare makes of other rows.
-            prepared = self.make(metadata, self.plan(_with_subset(metadata, None))[:1])
-            prepared = _with_subset(prepared, NO_ROWS)
+            prepared = self.make(metadata, self.plan(with_subset(metadata, None))[:1])
+            prepared = with_subset(prepared, NO_ROWS)
         elif not prepared.group_rows.any() and metadata.drops_rows:
             raise SpecError(
                 f"{metadata.label} has no rows left after its own filter and prepare; check both"
@@ -138,8 +140,15 @@ class PrepareStep(StoredStep[PrepareInput, Prepared]):
 
         return with_repair(attempt, lambda: self._convert.remake(lost))
 
-    def plan(self, metadata: FileMetadata, *, is_checked: bool = False) -> list[Planned]:
-        """Cut the files into inputs.
+    def plan(
+        self,
+        metadata: FileMetadata,
+        *,
+        is_checked: bool = False,
+        cutting: Cutting | None = None,
+        sampled: bytes = b"",
+    ) -> list[Planned]:
+        """Cut the files into inputs. `sampled` is the path of the file that has a stream's sample.
 
         If it `is_checked` that other files have the columns, these need only have one of them.
         """
@@ -148,7 +157,7 @@ class PrepareStep(StoredStep[PrepareInput, Prepared]):
             metadata, lambda: describe(context.workers, metadata, context.storage)
         )
         columns = _columns_in_keys(metadata, descriptions, captured.columns, is_checked)
-        planned = list(_plan(metadata, descriptions, captured.key, columns))
+        planned = list(_plan(metadata, descriptions, captured.key, columns, cutting, sampled))
         if captured.columns is None:
             columns = _without_missing_fields(metadata, descriptions, columns)
         self.reads_json = any(_reads_json(footer, columns) for footer in metadata.footers)
@@ -168,7 +177,7 @@ class PrepareStep(StoredStep[PrepareInput, Prepared]):
         context, label = self.context, metadata.label
         self.made, file_numbers, left_out = [], [], metadata.left_out.copy()
         responses = self._run_held(planned, label)
-        for (input, file_number, _), response in zip(planned, responses, strict=True):
+        for (input, file_number, *_), response in zip(planned, responses, strict=True):
             if isinstance(response, Prepared):
                 key = rows_key(input.key, response.inputs)
                 self.made.append((replace(input, key=key, digest=response.digest), response))
@@ -244,7 +253,7 @@ class PrepareStep(StoredStep[PrepareInput, Prepared]):
         return files, footers
 
 
-def _with_subset(metadata: FileMetadata, rule: SubsetRule | None) -> FileMetadata:
+def with_subset(metadata: FileMetadata, rule: SubsetRule | None) -> FileMetadata:
     return dataclasses.replace(metadata, files=[replace(f, subset=rule) for f in metadata.files])
 
 
@@ -285,6 +294,8 @@ def _plan(
     descriptions: list[requests.Description],
     function_key: Any,
     columns: list[str] | None,
+    cutting: Cutting | None,
+    sampled: bytes,
 ) -> Iterator[Planned]:
     all_sizes = np.zeros_like(metadata.group_rows)
     for (_, groups, measures), description in zip(metadata.variants, descriptions, strict=True):
@@ -310,7 +321,15 @@ def _plan(
             # Whole row groups are what an unsplit Spec prepares too, so they have the same keys.
             split, share, file = [], 1.0, replace(file, subset=None)
         json_sizes = footer.json.group_bytes if footer.json else []
-        for cut in manifest.cut_portions(footer.rows, json_sizes or sizes):
+        if cutting is None:
+            cuts = [(cut, False) for cut in manifest.cut_portions(footer.rows, json_sizes or sizes)]
+        else:
+            cheap_rows = None if file.entry else metadata.group_sizes[own_groups, 1].tolist()
+            is_sampled = file.path == sampled and not file.first_row
+            cuts = cutting.cut(
+                footer.rows, json_sizes or sizes, cheap_rows, footer.digest, is_sampled=is_sampled
+            )
+        for cut, is_head in cuts:
             if spans := [span for span in cut if keeps[span[0]] is not False]:
                 ranges = [
                     RowRange(file, footer.digest, footer.etag, group, starts[group], a, b, b - a)
@@ -318,7 +337,7 @@ def _plan(
                 ]
                 key = key_of("prepared", function_key, columns, identity, spans, *split)
                 size = sum(sizes[group] * (b - a) // footer.rows[group] for group, a, b in spans)
-                yield Planned(PrepareInput(key, ranges), file_number, int(size * share))
+                yield Planned(PrepareInput(key, ranges), file_number, int(size * share), is_head)
 
 
 def _identity(file: File, footer: requests.Footer, columns: list[str] | None) -> tuple[Any, ...]:

@@ -46,7 +46,8 @@ _SIDECAR_FOLDERS = ("meta", "metadata")
 #: of those with very few rows, and of all if more than two are alike: copying makes pairs.
 _SMALL_BYTES = 64 << 10
 _FEW_ROWS = 8
-_MOST_COMPARED = 4
+_MOST_COMPARED, _MOST_SUSPECTS = 4, 32
+_END_BYTES = 1 << 10
 #: An extension's field name, if any, and its file type: `seg.png`, `png`, `t1.nii.gz`.
 _FIELD_AND_TYPE = re.compile(r"(?:(.*?)\.)??([^.]*(?:\.(?:gz|zst|bz2|xz|lz4))?)", re.DOTALL)
 _WORD = re.compile(r"[^\W\d][\w-]*")
@@ -363,15 +364,23 @@ def refuse_copies(
 
 
 def refuse_equal_files(workers: Workers, listing: requests.Listing, storage: bytes) -> None:
-    """For files that are not yet converted. Many of one size are taken to be written so."""
+    """For files that are not yet converted. Many of one size are taken to be written so.
+
+    Among very many files, sizes agree by chance, so only some of those pairs are compared.
+    """
     named = {listing.files[place].path for place in listing.named}
     by_size: dict[tuple[object, ...], list[File]] = {}
     for file in listing.files:
         if file.size >= _SMALL_BYTES:
             by_size.setdefault((file.size, file.partition), []).append(file)
-    for alike in by_size.values():
-        if 1 < len(alike) <= _MOST_COMPARED and not named.issuperset(file.path for file in alike):
-            _refuse_unless_named(_with_equal_samples(workers, alike, storage), named)
+    suspects = [
+        alike
+        for alike in by_size.values()
+        if 1 < len(alike) <= _MOST_COMPARED and not named.issuperset(file.path for file in alike)
+    ]
+    for alike in suspects[:: max(1, len(suspects) // _MOST_SUSPECTS)]:
+        if equal := _with_equal_samples(workers, alike, storage, _END_BYTES):
+            _refuse_unless_named(_with_equal_samples(workers, equal, storage), named)
 
 
 def _refuse_unless_named(equal: list[File], named: set[bytes]) -> None:
@@ -405,12 +414,14 @@ def _alike(
     ]
 
 
-def _with_equal_samples(workers: Workers, alike: list[File], storage: bytes) -> list[File]:
+def _with_equal_samples(
+    workers: Workers, alike: list[File], storage: bytes, end_bytes: int = 0
+) -> list[File]:
     """A footer's digest covers only a file's end, where different files can agree."""
     tasks = [(f"the comparing of {shown(os.fsdecode(file.path))}", [file]) for file in alike]
     by_digest: dict[bytes, list[File]] = {}
     for file, digest in zip(
-        alike, workers.ask(requests.Sample(storage), tasks, bytes), strict=True
+        alike, workers.ask(requests.Sample(storage, end_bytes), tasks, bytes), strict=True
     ):
         by_digest.setdefault(digest, []).append(file)
     return next((equal for equal in by_digest.values() if len(equal) > 1), [])

@@ -23,9 +23,10 @@ from shmloader.order.indices import Integers, ramps
 from shmloader.protocol import requests
 from shmloader.protocol.recipe import File, ReadAs
 from shmloader.protocol.requests import Workers
+from shmloader.protocol.steps import Likelihood
 from shmloader.spec import Source, Spec, listed_sources
-from shmloader.spec.formats import check_options
-from shmloader.text import is_remote, is_url, shown
+from shmloader.spec.formats import Kind, check_options, format_named
+from shmloader.text import is_remote, is_url, redact, shown
 
 from .row_files import refuse_copies, row_files
 
@@ -33,6 +34,8 @@ _FILES_A_TASK = 256
 _UNSEEN = requests.NotData("", named_like_data=False, stray=False)
 #: A glob such as `*.py` or `*.{txt,md}`.
 _BY_EXTENSION = re.compile(r".*[*?\]}][^/]*\.[^/*]+", re.DOTALL)
+_LEAST_SERIES_FILES = 8
+_NUMBERS = re.compile(r"[0-9a-f]{8,}|[0-9]+")
 
 
 @dataclass(frozen=True)
@@ -173,6 +176,29 @@ def read_footers(
     )
 
 
+def _footers_by_name(
+    workers: Workers, files: list[File], storage: bytes
+) -> list[requests.FooterResponse]:
+    """Many files whose names differ only in numbers are taken to be as the largest of them is.
+
+    That holds only for formats that are converted, which finds out any file that is not.
+    """
+    series: dict[bytes, list[File]] = {}
+    for file in files:
+        name = os.path.basename(redact(os.fsdecode(file.path)))
+        if file.size and not format_named(name, Kind.IN_PLACE):
+            series.setdefault(os.fsencode(_NUMBERS.sub("0", name)), []).append(file)
+    long = [each for each in series.values() if len(each) >= _LEAST_SERIES_FILES]
+    largest = [max(each, key=lambda file: file.size) for each in long]
+    found: dict[File, requests.FooterResponse] = {}
+    for each, first in zip(long, read_footers(workers, largest, storage), strict=True):
+        if isinstance(first, requests.NotData) and first.likelihood == Likelihood.ROWS:
+            found |= dict.fromkeys(each, replace(first, is_divisible=False))
+    others = [file for file in files if file not in found]
+    found.update(zip(others, read_footers(workers, others, storage), strict=True))
+    return [found[file] for file in files]
+
+
 def list_source(
     workers: Workers,
     source: Source,
@@ -239,6 +265,7 @@ def metadata(
     convert: _Convert,
     *,
     masks: bool,
+    trusts_names: bool = False,
 ) -> FileMetadata:
     label = label_of(source.paths)
     if source.format and source.is_loose:
@@ -247,7 +274,8 @@ def metadata(
         return convert(label, source.format, listing, [])
     responses: list[requests.FooterResponse] = [_UNSEEN] * len(listing.files)
     if not source.reader:
-        responses = read_footers(workers, listing.files, storage)
+        read = _footers_by_name if trusts_names else read_footers
+        responses = read(workers, listing.files, storage)
     is_picked = all(map(_BY_EXTENSION.fullmatch, source.paths))
     format, places = row_files(label, source.format, listing, responses, is_picked=is_picked)
     listing, responses = listing.only(places), [responses[place] for place in places]

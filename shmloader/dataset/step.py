@@ -67,16 +67,14 @@ class Context:
     skips_bad_files: bool
     #: By the `id` of each source's `reader`.
     readers: Mapping[int, CapturedPrepare | None]
-    #: Without it, no source is streamed.
+    #: Without it, a streamed source can be described and prepared, but gives no batches.
     background: Background | None = None
 
     def with_own_holds(self) -> "Context":
         """What is held through it may be evicted again once it has been collected."""
-        assert self.background is not None
+        assert isinstance(self.workers, CachingWorkers)
         store = self.store.scoped()
-        return dataclasses.replace(
-            self, workers=CachingWorkers(self.background, store), store=store
-        )
+        return dataclasses.replace(self, workers=self.workers.with_store(store), store=store)
 
 
 class Step(Protocol[_Rows]):
@@ -194,6 +192,9 @@ class CachingWorkers:
 
     def __init__(self, workers: Workers, store: Store) -> None:
         self._workers, self._store = workers, store
+
+    def with_store(self, store: Store) -> "CachingWorkers":
+        return CachingWorkers(self._workers, store)
 
     @property
     def count(self) -> int:

@@ -8,10 +8,13 @@ The columns come from a *sample*, the same first rows on every rank, and later r
 them. Where each segment starts is stored, so that a resume need not make the earlier ones.
 """
 
+import bisect
 import copy
 import dataclasses
 import functools
+import itertools
 import os
+import re
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -24,18 +27,19 @@ from shmloader.cache.keys import VERSIONS, key_of, step_keys
 from shmloader.cache.store import with_repair
 from shmloader.errors import DataError, SpecError, TransformError
 from shmloader.log import progress
-from shmloader.names import ROW, SOURCE
+from shmloader.names import FILE, ROW, SOURCE
 from shmloader.order import streamed as order
 from shmloader.order.indices import Integers
 from shmloader.order.sampler import Settings
-from shmloader.order.streamed import Cursor, Dealt, Estimate, Pending, Segment
+from shmloader.order.streamed import Cursor, Cutting, Dealt, Estimate, Pending, Rounds, Segment
 from shmloader.order.windows import window_sampler
 from shmloader.protocol import messages, requests
 from shmloader.protocol.digests import short_digest
 from shmloader.protocol.recipe import Cast, File, Recipe
-from shmloader.protocol.steps import Note, ShareNotes
+from shmloader.protocol.steps import SHARD_BYTES, Note, ShareNotes
 from shmloader.protocol.storing import Prepared
 from shmloader.spec import Source, Spec, mix_of, named_outputs
+from shmloader.spec.formats import COMPRESSED_SUFFIX, FORMATS
 from shmloader.text import quoted, shown
 
 from .columns import (
@@ -44,14 +48,15 @@ from .columns import (
     describe,
     filter_terms,
     filtered_names,
+    keys_read,
     pickled_filter,
     resolve,
     wanted_names,
 )
 from .convert import ConvertStep
-from .count import CountStep, cut_ranges, loose_bytes_of, only_ranges
-from .dataset import Living, SegmentRanges, SourceRanges
-from .prepare import Planned, PrepareStep
+from .count import CountStep, cut_ranges, loose_bytes_of, only_ranges, window_bytes
+from .dataset import FirstReads, Living, SegmentRanges, SourceRanges
+from .prepare import Planned, PrepareStep, with_subset
 from .row_files import refuse_copies, refuse_equal_files
 from .select import NO_ROWS, SplitStep, select_rows
 from .source import FileMetadata
@@ -63,6 +68,12 @@ _LEAST_BYTES = 4 << 20
 _LEAST_CONVERTED_BYTES = 256 << 20
 #: Files that are read in place are dealt range by range, unless every team can get so many.
 _LEAST_FILES_IN_PLACE = 256
+#: A window this small is taken to mean that a keyed function's input ranges must be short too.
+_SMALL_WINDOW_BYTES = 16 << 20
+#: Each input range's documents are fitted into rows by themselves, so it must fill many.
+_RANGE_BYTES_A_ROW_TOKEN = 128
+#: Of text, for estimates alone.
+_USUAL_COMPRESSION = 3
 #: A stored start is found by its segment's number, one hexadecimal digit after another.
 _DIGITS = [16**power for power in range(6, -1, -1)]
 #: A lane may get none of a few rows for some passes, but not for so many for each lane.
@@ -116,6 +127,10 @@ class _Section:
     ranges: SourceRanges | None = None
     other_tables: OtherTables | None = None
 
+    @property
+    def is_head(self) -> Integers | None:
+        return None if self.prepare is None else np.array([each.is_head for each in self.planned])
+
 
 class StreamedSource:
     """It is built in two halves, as other sources are: before the recipe is resolved, and after.
@@ -150,6 +165,15 @@ class StreamedSource:
             input, self.other_tables = self._select(context, input, self._input_columns)
             self._listed = input.files
         self._input = input
+        self._weights = np.array([file.size for file in self._listed], np.int64)
+        # Rows that were prepared under a key have the input ranges of a whole source.
+        window, pack = window_bytes(context.spec, is_released=False), context.spec.pack
+        is_free = not prepare or prepare.is_traced or 0 < (window or 0) < _SMALL_WINDOW_BYTES
+        least = _RANGE_BYTES_A_ROW_TOKEN * pack.length if pack and not pack.split else 0
+        self._cutting = Cutting.of(int(self._weights.sum()), window, least) if is_free else None
+        self._rounds = Rounds()
+        if isinstance(input, Unconverted) and FORMATS[input.format].has_lines:
+            self._rounds = Rounds.of(self._weights, SHARD_BYTES, whole_shards=not is_free)
         self._sections = weakref.WeakValueDictionary[Any, _Section]()
         self._segments = weakref.WeakValueDictionary[Any, SegmentRanges]()
         self.stored_step: StoredStep[Any, Any] | None = None
@@ -181,17 +205,21 @@ class StreamedSource:
         """Whichever part of a split is read, these have the same rows."""
         if not self._prepare and isinstance(self._input, FileMetadata):
             return self._input
-        for indexes in self._first_groups(np.arange(len(self._listed))):
-            files, convert, _ = self._read(self._context, indexes, self._input_columns)
+        for indexes, number in self._first_sections(np.arange(len(self._listed))):
+            self._first_section = indexes, number
+            self._sampled_path = self._listed[indexes[0]].path
+            if number is not None and not self._has_named_keys(indexes, number):
+                continue
+            files, convert, _ = self._read(self._context, indexes, number, self._input_columns)
             if not files.group_rows.any():
                 continue
             if not self._prepare:
                 self.stored_step = self._first_convert = convert
                 return files
             self.is_split = any(file.subset for file in files.files)
-            files = dataclasses.replace(files, files=[replace(f, subset=None) for f in files.files])
+            files = with_subset(files, None)
             step = PrepareStep(self._context, self._prepare, convert, is_partial=True)
-            planned = step.plan(files)
+            planned = step.plan(files, cutting=self._cutting, sampled=self._sampled_path)
             for some in _doubling(np.arange(len(planned))):
                 prepared = step.make(files, [planned[index] for index in some])
                 if prepared.group_rows.any():
@@ -202,25 +230,52 @@ class StreamedSource:
         steps = " left after its own filter and prepare" if self._prepare else ""
         raise SpecError(f"{self.label} has no rows{steps}; check that it is the right source")
 
-    def _first_groups(self, indexes: Integers) -> Iterator[Integers]:
-        """Ever more files, starting with the first that is not unusually small."""
-        sizes = np.array([self._listed[index].size for index in indexes])
+    def _first_sections(self, indexes: Integers) -> Iterator[tuple[Integers, int | None]]:
+        """Ever more files, starting with a round of the first that is not unusually small."""
+        sizes = self._weights[indexes]
         in_turn = indexes[np.argsort(2 * sizes < np.median(sizes), kind="stable")]
-        return map(np.sort, _doubling(in_turn))
+        if self._rounds.shifts:
+            # With no function or packing to name the columns, more rows have to show them all.
+            names_columns = self._prepare or named_outputs(self._context.spec) is not None
+            ends = self._rounds.edges(int(self._weights[in_turn[0]]))[1:-1]
+            yield in_turn[:1], 0 if names_columns else max(bisect.bisect(ends, SHARD_BYTES) - 1, 0)
+        yield from ((np.sort(each), None) for each in _doubling(in_turn))
 
-    def _read(
-        self, context: Context, indexes: Integers, columns: Columns
-    ) -> tuple[FileMetadata, ConvertStep, OtherTables]:
-        """These files, converted and selected."""
+    def _has_named_keys(self, indexes: Integers, number: int) -> bool:
+        """A key that is rare may be missing from a round."""
+        context = self._context
+        files, convert = self._converted(context, indexes, number)
+        found = convert.reading_schemas(
+            files, lambda: describe(context.workers, files, context.storage) if files.files else []
+        )
+        known = {*files.partitions, FILE, ROW, SOURCE}.union(*(each.names for each in found))
+        return known.issuperset(keys_read(context.spec, self._source).names)
+
+    def _converted(
+        self, context: Context, indexes: Integers, number: int | None
+    ) -> tuple[FileMetadata, ConvertStep]:
+        """Round `number` of these files, or with None all of them."""
         is_scratch = bool(self._prepare)
         convert = ConvertStep(context, self._source, is_scratch=is_scratch, may_be_empty=True)
         if isinstance(self._input, FileMetadata):
-            return self._input.only(indexes.tolist()), convert, self.other_tables
-        some = self._input.only(indexes)
-        files = convert.apply(*some)
-        if not files.files:
+            return self._input.only(indexes.tolist()), convert
+        some, edges = self._input.only(indexes), []
+        if number is not None and self._rounds.shifts:
+            edges = [self._rounds.edges(file.size)[: number + 2] for file in some.listing.files]
+        files = convert.apply(*some, edges)
+        if number in (None, len(self._rounds.shifts)):
+            refuse_copies(
+                context.workers, some.listing, files.files, files.footers, context.storage
+            )
+        return files, convert
+
+    def _read(
+        self, context: Context, indexes: Integers, number: int | None, columns: Columns
+    ) -> tuple[FileMetadata, ConvertStep, OtherTables]:
+        """The same, and selected."""
+        files, convert = self._converted(context, indexes, number)
+        if isinstance(self._input, FileMetadata) or not files.files:
             return files, convert, self.other_tables
-        refuse_copies(context.workers, some.listing, files.files, files.footers, context.storage)
         convert.hold_scratch()
         selected, other_tables = convert.reading_schemas(
             files, lambda: self._select(context, files, columns)
@@ -254,7 +309,6 @@ class StreamedSource:
         }
         if isinstance(self._input, FileMetadata) and not self._prepare:
             self._input = self._split(self._context, self._input)
-        self._weights = np.array([file.size for file in self._listed], np.int64)
         if isinstance(self._input, FileMetadata):
             pairs = zip(self._input.files, self._input.footers, strict=True)
             self._weights *= [any(footer.rows) and f.subset != NO_ROWS for f, footer in pairs]
@@ -270,17 +324,69 @@ class StreamedSource:
 
     def _take_sample(self) -> tuple[SegmentRanges, Estimate]:
         """Under masking it must have a row, which is the placeholder for corrupt ones."""
-        for indexes in self._first_groups(self._kept) if len(self._kept) else ():
-            section = self._open_section(indexes)
+        if not len(self._kept):
+            raise self._empty()
+        # The rows that gave the columns are made already.
+        made = [self._first_section] if self.stored_step else []
+        for indexes, number in itertools.chain(made, self._first_sections(self._kept)):
+            section = self._open_section(indexes, number, is_sample=True)
             for some in _doubling(np.arange(len(section.sizes))):
                 sample = self._make(section, some)
                 if len(sample.ranges.manifest) or not self._recipe.masks:
                     section.convert.discard(deletes=False)
-                    growth = int(section.sizes.sum()) / int(self._weights[indexes].sum())
-                    input_bytes = int(growth * int(self._weights.sum()))
-                    manifest = sample.ranges.manifest
-                    return sample, order.estimate_from(manifest, section.sizes[some], input_bytes)
+                    return sample, self._estimate(sample, section, some, indexes, number)
         raise self._empty()
+
+    def _estimate(
+        self,
+        sample: SegmentRanges,
+        section: _Section,
+        some: Integers,
+        indexes: Integers,
+        number: int | None,
+    ) -> Estimate:
+        """From `some` input ranges of a section, which is a round of the files at `indexes`."""
+        files = [self._listed[index] for index in indexes]
+        listed_bytes = float(sum(file.size for file in files))
+        if number is not None:
+            start, stop = self._rounds.edges(files[0].size)[number : number + 2]
+            is_packed = re.search(f"{COMPRESSED_SUFFIX}$", os.fsdecode(files[0].path))
+            listed_bytes = max(stop - start, 1) / (_USUAL_COMPRESSION if is_packed else 1)
+        input_bytes = int(section.sizes.sum()) / listed_bytes * int(self._weights.sum())
+        subset = self._context.spec.subset
+        if subset and self.is_split and self._weights.all():
+            input_bytes *= subset.stop - subset.start
+        range_bytes = int(section.sizes.max())
+        if self._prepare and self._cutting:
+            range_bytes = max(range_bytes, self._cutting.range_bytes)
+        read_bytes = int(section.sizes[some].sum())
+        return order.estimate_from(
+            sample.ranges.manifest, read_bytes, int(input_bytes), range_bytes
+        )
+
+    def first_reads(self, settings: Settings) -> FirstReads:
+        """What the first lane does before its first batch. This reads no rows."""
+        files = self._dealt(settings, 0, 0)
+        indexes = self._kept[files.lists[0]]
+        if isinstance(self._input, Unconverted):
+            sizes = self._weights[indexes].tolist()
+            read_bytes = sum(min(size, self._rounds.edges(size)[1]) for size in sizes)
+            return FirstReads(len(indexes), read_bytes, int(self._weights.sum()))
+        section = self._open_section(indexes, 0)
+        first = self._inputs(settings, section, Cursor(), files).lists[0]
+        if section.ranges is None:
+            paths = {section.planned[n].input.ranges[0].file.path for n in first}
+        else:
+            paths = {each.file.path for each in section.ranges.ranges(first)}
+        return FirstReads(len(paths), int(section.sizes[first].sum()), int(self._weights.sum()))
+
+    def make_all(self, settings: Settings) -> Iterator[SegmentRanges]:
+        """Convert and prepare all the rows, as any lanes will ask for them."""
+        for indexes in self._dealt(dataclasses.replace(settings, lanes=1), 0, 0).lists:
+            for number in range(len(self._rounds.shifts) + 1):
+                section = self._open_section(self._kept[indexes], number)
+                yield self._make(section, np.arange(len(section.sizes)))
+                section.convert.discard()
 
     def _empty(self) -> SpecError:
         return SpecError(
@@ -338,13 +444,14 @@ class StreamedSource:
         return step_keys("starts", rules, [self._listed])[0]
 
     def _segment(self, settings: Settings, lane: int, cursor: Cursor) -> Segment:
-        least = _LEAST_FILES_IN_PLACE if isinstance(self._input, FileMetadata) else 1
-        files = self._dealt(settings, cursor.pass_number, lane, least)
+        files = self._dealt(settings, cursor.pass_number, lane)
+        rounds = len(self._rounds.shifts) + 1
         name = (settings.lanes, cursor.pass_number, files.team, cursor.section)
         if (section := self._sections.get(name)) is None:
-            section = self._open_section(self._kept[files.lists[cursor.section]])
+            place, number = divmod(cursor.section, rounds)
+            section = self._open_section(self._kept[files.lists[place]], number)
             self._sections[name] = section
-        inputs = order.segments_of(section.sizes, settings, self._number, cursor, files)
+        inputs = self._inputs(settings, section, cursor, files)
         if (rows := self._segments.get(own := (*name, inputs.team, cursor.segment))) is None:
             rows = self._segments[own] = self._make(section, inputs.lists[cursor.segment])
             if files.lanes == 1 and cursor.segment + 1 == len(inputs.lists):
@@ -355,17 +462,24 @@ class StreamedSource:
         # The first lanes get an item more than the others, so the lanes of a team take turns.
         inner_lane = (inputs.member + seed) % inputs.lanes
         items = int(np.diff(sampler.lane_edges(0))[inner_lane])
-        following = cursor.after(items, len(files.lists), len(inputs.lists))
+        following = cursor.after(items, rounds * len(files.lists), len(inputs.lists))
         return Segment(cursor, following, sampler, inner_lane, rows)
 
-    def _dealt(self, settings: Settings, pass_number: int, lane: int, least: int) -> Dealt:
+    def _dealt(self, settings: Settings, pass_number: int, lane: int) -> Dealt:
+        least = _LEAST_FILES_IN_PLACE if isinstance(self._input, FileMetadata) else 1
         sizes = self._weights[self._kept]
         return order.sections_of(sizes, settings, self._number, pass_number, lane, least)
 
-    def _open_section(self, indexes: Integers) -> _Section:
+    def _inputs(self, settings: Settings, section: _Section, cursor: Cursor, files: Dealt) -> Dealt:
+        sizes, is_head = section.sizes, section.is_head
+        return order.segments_of(sizes, settings, self._number, cursor, files, is_head)
+
+    def _open_section(
+        self, indexes: Integers, number: int | None, *, is_sample: bool = False
+    ) -> _Section:
         context = self._context.with_own_holds()
         files, convert, other_tables = self._read(
-            context, indexes, self._input_columns.fork(context.workers)
+            context, indexes, number, self._input_columns.fork(context.workers)
         )
         if self._source.reader:
             self._first_convert.restore()  # It raises if a file that the reader reads has changed.
@@ -375,7 +489,10 @@ class StreamedSource:
             if any(file.subset for file in files.files) != self.is_split:
                 raise self._unlike(files.files[0], "do not all have the column of the split")
             step = PrepareStep(context, self._prepare, convert, is_partial=True)
-            planned = step.plan(files, is_checked=True)
+            files = with_subset(files, None) if is_sample else files
+            planned = step.plan(
+                files, is_checked=True, cutting=self._cutting, sampled=self._sampled_path
+            )
             sizes = np.array([max(each.size, 1) for each in planned], np.int64)
             return _Section(files, convert, sizes, step, planned)
         if isinstance(self._input, Unconverted):

@@ -518,7 +518,7 @@ def check_trl_arguments(kind: str, args: Any, spec: Spec, *, is_training: bool) 
             "Leave it out, and the reference model runs at each step."
         )
     if is_training and getattr(args, "shuffle_dataset", False) and not spec.shuffle:
-        raise refusal(args, "shuffle_dataset", 'shuffle=True')
+        raise refusal(args, "shuffle_dataset", "shuffle=True")
     packing = "packing" if is_training else "eval_packing"
     if getattr(args, packing, False) and spec.pack is None:
         pack = f'pack=Pack(["input_ids", "completion_mask"], {args.max_length}, split=False)'

@@ -200,13 +200,21 @@ _GROUPS_A_FILE = 4
 _LEAST_ROW_BYTES = 32
 
 
-def cut_portions(rows: list[int], sizes: list[int]) -> Iterator[list[tuple[int, int, int]]]:
-    """From each row group's rows and estimated bytes: portions, as (row group, start, stop)."""
+def cut_portions(
+    rows: list[int], sizes: list[int], limits: list[int] | None = None
+) -> Iterator[list[tuple[int, int, int]]]:
+    """From each row group's rows and estimated bytes: portions, as (row group, start, stop).
+
+    A stream gives `limits`, the bytes that a portion should have in each row group.
+    """
     sizes = [max(size, count * _LEAST_ROW_BYTES) for count, size in zip(rows, sizes, strict=True)]
     limit = min(max(sum(sizes) // _PORTIONS_A_FILE, _LEAST_BYTES), _MOST_BYTES)
     whole = min(sum(sizes) // _GROUPS_A_FILE, _MOST_BYTES)
     portion, used = list[tuple[int, int, int]](), 0
     for group, (count, size) in enumerate(zip(rows, sizes, strict=True)):
+        if limits is not None:
+            limit = min(limits[group], _MOST_BYTES)
+            whole = limit + limit // 2
         parts = 1 if size <= whole else -(-size // limit)
         step = max(-(-count // parts), 1)
         for start in range(0, count, step):

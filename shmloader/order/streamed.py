@@ -5,29 +5,49 @@ A pass is laid out on the source's *input*, which the listing and the footers de
 1. Files are dealt to the lanes. If they are too few to deal evenly, several lanes form a *team*,
    and get their files together.
 2. A team's files are taken in *sections*. A section has a file from each of evenly spread places,
-   and is what has to be converted at once.
+   and is what has to be converted at once. Large files of lines come in *rounds*, each a section
+   of its own, which take an ever larger part of every file.
 3. A section's input ranges are dealt to the team's lanes in the same way, and taken in *segments*,
    which also come from evenly spread places.
 
 A segment is prepared and counted in one go. It is then a small source of known counts, which
 `windows.py` shuffles. A lane's position is the running total of its segments' items.
+
+The trainer waits for a lane's first segment, so that has only the *heads* of input ranges: their
+first few rows, which are always prepared by themselves. Which ranges have one does not depend on
+the lanes, so any run can use the rows that another has prepared.
 """
 
 import math
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .indices import Integers, Words, derive
-from .manifest import Manifest
+from .indices import Integers, Words, derive, starts_of
+from .manifest import Manifest, cut_portions
 from .sampler import Demand, Sampler, Settings, Slice, Window, WindowId
 from .windows import WindowSampler, lane_places, pass_key, spread
 
 #: Teams may get so many percent more or less than their share of a pass.
 _UNEVEN_PERCENT = 15
 _LEAST_SECTION_BYTES = 64 << 20
-_LEAST_SEGMENT_BYTES = 16 << 20
+_LEAST_SEGMENT_BYTES = 4 << 20
+#: A first segment that is over three times as long to prepare is cut down to this.
+_FIRST_SEGMENT_BYTES = 4 << 20
+#: The last round begins at so small a part of a file. Each reads the earlier ones' bytes again.
+_LAST_ROUND_SHIFT, _ROUND_SHIFT = 4, 3
+#: The starts of fewer files are no fair sample, and a smaller source is quickly converted whole.
+_LEAST_FILES_IN_ROUNDS, _LEAST_BYTES_IN_ROUNDS = 8, 16 << 20
+_FILE_END = 1 << 62
+_HEAD_BYTES, _SAMPLE_BYTES = 32 << 10, 128 << 10
+#: One input range in so many has a head. Its first page is read twice, if it is read in place.
+_HEADS_APART, _PAGED_HEADS_APART, _HEADS_A_SOURCE = 16, 8, 512
+_RANGE_BYTES, _RANGES_A_SOURCE = (64 << 10, 1 << 20), 2048
+#: Under a given window, reading a page several times is preferred to a longer range than this.
+_BOUNDED_RANGE_BYTES = 160 << 10
+_EARLY_SEGMENTS = 8
 _AHEAD_WINDOWS = 1.25
 _UNKNOWN_ITEM_BYTES = 256
 
@@ -66,31 +86,140 @@ class Dealt(NamedTuple):
 def sections_of(
     sizes: Integers, settings: Settings, source: int, pass_number: int, lane: int, least_files: int
 ) -> Dealt:
-    """A lane's files, of these `sizes`. Each team gets at least `least_files`, in one section.
-
-    With 1, they come in as many sections as leave each its places.
-    """
+    """A lane's files, of these `sizes`. Each team gets at least `least_files` in a section."""
     key = derive(pass_key(settings, source, pass_number), np.array([2]))
     team_lanes, team, own = _deal(sizes, settings.lanes, lane, key, least_files)
-    count = 1
-    if least_files == 1:
-        places = lane_places(settings.lanes // team_lanes)
-        count = min(len(own) // places, int(sizes[own].sum()) // _LEAST_SECTION_BYTES)
+    places = max(lane_places(settings.lanes // team_lanes), least_files)
+    count = min(len(own) // places, int(sizes[own].sum()) // _LEAST_SECTION_BYTES)
     lists = _spread_out(own, count, derive(key, np.array([1 + team])))
     return Dealt(team, team_lanes, lane % team_lanes, lists)
 
 
+class Rounds(NamedTuple):
+    """A round ends at a file's listed size, shifted right, and at the end of a shard if it can.
+
+    If the rounds have `whole_shards`, those are the ones that converting a whole file gives.
+    """
+
+    shifts: tuple[int, ...] = ()
+    shard_bytes: int = 1
+    whole_shards: bool = False
+
+    @classmethod
+    def of(cls, sizes: Integers, shard_bytes: int, *, whole_shards: bool) -> "Rounds":
+        if len(sizes) < _LEAST_FILES_IN_ROUNDS or sizes.sum() < _LEAST_BYTES_IN_ROUNDS:
+            return cls()
+        least = shard_bytes if whole_shards else _HEAD_BYTES
+        most_shift = (int(np.median(sizes)) // least).bit_length() - 1
+        shifts = range(_LAST_ROUND_SHIFT, most_shift + 1, _ROUND_SHIFT)
+        return cls(tuple(reversed(shifts)), shard_bytes, whole_shards)
+
+    def edges(self, size: int) -> list[int]:
+        """Where in its decompressed text each round of a file starts, and where the last ends."""
+        ends, step = (size >> shift for shift in self.shifts), self.shard_bytes
+        ends = (end - end % step if end >= step or self.whole_shards else end for end in ends)
+        return [0, *ends, _FILE_END]
+
+
+class Cutting(NamedTuple):
+    """How a stream cuts files into input ranges for `prepare`.
+
+    They have `range_bytes`, or more where that is cheaper to read, but at most `most_bytes`.
+    """
+
+    source_bytes: int
+    range_bytes: int
+    most_bytes: int
+
+    @classmethod
+    def of(cls, source_bytes: int, window_bytes: int | None, least_bytes: int) -> "Cutting":
+        least, most = _RANGE_BYTES
+        wanted, longest = min(source_bytes // _RANGES_A_SOURCE, most), _FILE_END
+        if window_bytes is not None:
+            wanted = min(wanted, window_bytes // lane_places(1))
+            longest = max(window_bytes // 8, _BOUNDED_RANGE_BYTES)
+        wanted = max(wanted, least, min(least_bytes, most))
+        return cls(source_bytes, wanted, max(wanted, longest))
+
+    def cut(
+        self,
+        rows: list[int],
+        sizes: list[int],
+        cheap_rows: list[int] | None,
+        digest: bytes,
+        *,
+        is_sampled: bool,
+    ) -> list[tuple[list[tuple[int, int, int]], bool]]:
+        """A file's ranges, as `cut_portions` gives them, each with whether it is a head.
+
+        Only a file that is read in place has `cheap_rows`, one for each row group. The first head
+        of the file that `is_sampled` is the source's sample.
+        """
+        cheap = zip(sizes, cheap_rows or [0] * len(rows), rows, strict=True)
+        limits = [
+            min(max(self.range_bytes, size * part // max(count, 1)), self.most_bytes)
+            for size, part, count in cheap
+        ]
+        found = []
+        for number, spans in enumerate(cut_portions(rows, sizes, limits)):
+            group, start, stop = spans[0]
+            apart = min(self.source_bytes // (limits[group] * _HEADS_A_SOURCE), _HEADS_APART)
+            apart = max(apart, 1 if cheap_rows is None else _PAGED_HEADS_APART)
+            # A converted shard may be all that a round has of its file.
+            is_first = not number and (cheap_rows is None or is_sampled)
+            has_head = is_first or not (zlib.crc32(digest) + number) % apart
+            head_bytes = _SAMPLE_BYTES if is_first and is_sampled else _HEAD_BYTES
+            is_long = sum(sizes[g] * (b - a) // rows[g] for g, a, b in spans) > 3 * head_bytes
+            middle = min(start + max(2, rows[group] * head_bytes // max(sizes[group], 1)), stop)
+            rest = [(group, middle, stop), *spans[1:]] if middle < stop else spans[1:]
+            if has_head and is_long and rest:
+                found += [([(group, start, middle)], True), (rest, False)]
+            else:
+                found.append((spans, False))
+        return found
+
+
 def segments_of(
-    sizes: Integers, settings: Settings, source: int, cursor: Cursor, files: Dealt
+    sizes: Integers,
+    settings: Settings,
+    source: int,
+    cursor: Cursor,
+    files: Dealt,
+    is_head: Integers | None = None,
 ) -> Dealt:
-    """A lane's input ranges, of these `sizes`, in the section of its `files` at `cursor`."""
+    """A lane's input ranges, of these `sizes`, in the section of its `files` at `cursor`.
+
+    `is_head` is given if they are to be prepared. A head is followed by the rest of its range.
+    """
     key = derive(pass_key(settings, source, cursor.pass_number), np.array([3]))
     key = derive(derive(key, np.array([files.team])), np.array([cursor.section]))
-    team_lanes, team, own = _deal(sizes, files.lanes, files.member, key, 1)
-    places = lane_places(settings.lanes) * team_lanes
-    count = min(len(own) // places, int(sizes[own].sum()) // (_LEAST_SEGMENT_BYTES * team_lanes))
-    lists = _spread_out(own, count, derive(key, np.array([1 + team])))
+    heads = np.zeros(len(sizes), bool) if is_head is None else is_head.astype(bool)
+    heads[:-1] &= ~heads[1:]  # A split by row group may have left out the rest.
+    heads[-1:] = False
+    firsts = np.flatnonzero(~np.append(False, heads)[:-1])
+    whole_sizes = np.diff(starts_of(sizes)[np.append(firsts, len(sizes))])
+    team_lanes, team, own = _deal(whole_sizes, files.lanes, files.member, key, 1)
+    places, size = lane_places(settings.lanes) * team_lanes, int(whole_sizes[own].sum())
+    count = min(len(own) // places, size // (_LEAST_SEGMENT_BYTES * team_lanes))
+    key = derive(key, np.array([1 + team]))
+    lists = [
+        np.union1d(each, each[heads[each]] + 1) for each in _spread_out(firsts[own], count, key)
+    ]
+    parts = int(sizes[lists[0]].sum()) // _FIRST_SEGMENT_BYTES
+    if is_head is not None and not (cursor.pass_number or cursor.section) and parts:
+        if len(own_heads := firsts[own][heads[firsts[own]]]) >= (2 if parts > 2 else places // 2):
+            first = _spread_out(own_heads, len(own_heads) // places, key)[0]
+            lists = [first, *(np.setdiff1d(each, first) for each in lists)]
+        elif parts > 2:
+            lists[:1] = _growing(_spread_out(lists[0], parts, key))
     return Dealt(team, team_lanes, files.member % team_lanes, lists)
+
+
+def _growing(lists: list[Integers]) -> list[Integers]:
+    """The first of them, the next three together, the next twelve, and so on."""
+    edges = [0, *(4**n for n in range((len(lists) - 1).bit_length()) if 4**n < len(lists))]
+    pairs = zip(edges, [*edges[1:], len(lists)], strict=True)
+    return [np.sort(np.concatenate(lists[start:stop])) for start, stop in pairs]
 
 
 def segment_seed(settings: Settings, source: int, cursor: Cursor, *teams: int) -> int:
@@ -121,7 +250,7 @@ def _deal(
 
 def _spread_out(indexes: Integers, count: int, key: Words) -> list[Integers]:
     """So many lists, or one, each of which has one of every `count` neighbours."""
-    if count < 2:
+    if (count := min(count, len(indexes))) < 2:
         return [indexes]
     numbers = spread(len(indexes), count, key)
     edges = np.cumsum(np.bincount(numbers, minlength=count))[:-1]
@@ -168,10 +297,12 @@ class Estimate(NamedTuple):
     sample_items: int
 
 
-def estimate_from(sample: Manifest, input_sizes: Integers, input_bytes: int) -> Estimate:
-    """`sample` was made from input ranges of these sizes, of a source that has `input_bytes`."""
-    growth = max(input_bytes / int(input_sizes.sum()), 1)
-    items, ranges = int(sample.items.sum()), int(growth * len(input_sizes))
+def estimate_from(
+    sample: Manifest, read_bytes: int, input_bytes: int, range_bytes: int
+) -> Estimate:
+    """`sample` was made of `read_bytes` of the `input_bytes`, which come in ranges of that size."""
+    growth = max(input_bytes / max(read_bytes, 1), 1)
+    items, ranges = int(sample.items.sum()), input_bytes // max(range_bytes, 1)
     if not items:
         return Estimate(1 + input_bytes // _UNKNOWN_ITEM_BYTES, input_bytes, input_bytes, ranges, 0)
     size = int(growth * int(sample.size.sum()))
@@ -204,7 +335,7 @@ class StreamedSampler(Sampler):
     def is_ready(self, lane: int, start: int, stop: int) -> bool:
         while start < stop:
             if (segment := self._segment_at(lane, start)) is None:
-                self._begin(lane, start)
+                self._begin_early(lane, start)
                 return False
             start = segment.following.start
         return True
@@ -220,14 +351,8 @@ class StreamedSampler(Sampler):
         self._made[lane] = {each.cursor.number: each for each in chain}
         pending = self._pending.get(lane, {})
         self._pending[lane] = {at: each for at, each in pending.items() if at == position}
-        cursor, following = chain[0].cursor, chain[0].following
-        # Training may end with this pass, so the next is not begun so early.
-        is_due = (
-            following.pass_number == cursor.pass_number
-            or 2 * start >= cursor.start + following.start
-        )
-        if len(chain) == 1 and is_due:
-            self._begin(lane, position)
+        if len(chain) == 1:
+            self._begin_early(lane, position)
         inner = chain[0].sampler
         stop = start + max(1, int(inner.ahead_part(1, 0) * inner.items))
         return [each.window for one in chain for each in self._within(lane, one, start, stop)]
@@ -283,6 +408,12 @@ class StreamedSampler(Sampler):
             segment = pending.pop(at).result()
             made.setdefault(segment.cursor.number, segment)
         return next((each for each in made.values() if each.has(position)), None)
+
+    def _begin_early(self, lane: int, position: int) -> None:
+        """Training may end with the first pass, so a short one does not begin the second."""
+        ends = (each.following for each in self._made.get(lane, {}).values())
+        if not any(end[1:] == (position, 1, 0, 0) and end.number < _EARLY_SEGMENTS for end in ends):
+            self._begin(lane, position)
 
     def _begin(self, lane: int, position: int) -> Pending:
         pending = self._pending.setdefault(lane, {})

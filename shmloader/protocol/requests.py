@@ -120,9 +120,10 @@ class Footer(Message, frozen=True):
 
 
 class Sample(Message, frozen=True):
-    """Each item is a `File`; its answer is a hash of ranges from all over it."""
+    """Each item is a `File`; its answer is a hash of ranges from all over it, or of its end."""
 
     storage: bytes
+    end_bytes: int = 0
 
 
 class NotData(Message, frozen=True):

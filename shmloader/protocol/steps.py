@@ -87,6 +87,7 @@ class InputRange(Record, frozen=True):
     """What is converted from start to end in one go: a file, a part of one, or some `loose` files.
 
     Without `start` it is the whole file; with it, one shard. For loose ones, `file` is the root.
+    With `span` it is the lines that start between two bytes of the decompressed text.
     `key` is that of its `Converted`, and its shards' keys are made from `shards_key`.
     """
 
@@ -95,6 +96,11 @@ class InputRange(Record, frozen=True):
     loose: tuple[LooseFile, ...] = ()
     key: bytes = b""
     shards_key: bytes = b""
+    span: tuple[int, int] | None = None
+
+    @property
+    def first_byte(self) -> int:
+        return self.span[0] if self.span else self.start or 0
 
 
 class Fault(Record, frozen=True):

@@ -51,6 +51,7 @@ class Format(NamedTuple):
         options: The names of those in `OPTIONS` that it takes. Readers find them in `File.options`.
         includes: Formats whose files it reads too, if it is asked for by name.
         has_json_values: Whether only the keys that a `Spec` reads are converted.
+        has_lines: Whether its rows are lines, so that a stream can convert a file part by part.
         may_be_sidecar: Whether notes and labels are often kept in it, so that its extension alone
             does not show that a file holds rows.
     """
@@ -64,6 +65,7 @@ class Format(NamedTuple):
     options: tuple[str, ...] = ()
     includes: tuple[str, ...] = ()
     has_json_values: bool = False
+    has_lines: bool = False
     may_be_sidecar: bool = False
 
     @property
@@ -90,14 +92,15 @@ FORMATS = {format.name: format for format in (
     Format("webdataset", "tar archives", Kind.CONVERTED, "formats.webdataset:WEBDATASET",
            "tar|tgz|tbz2?|txz|tzst", aliases=("tar",)),
     Format("jsonl", "JSON Lines", Kind.CONVERTED, "formats.jsonlines:JSON_LINES",
-           "jsonl|ndjson|jsonlines|ldjson", aliases=("ndjson",), has_json_values=True),
+           "jsonl|ndjson|jsonlines|ldjson", aliases=("ndjson",), has_json_values=True,
+           has_lines=True),
     Format("json", "JSON arrays", Kind.CONVERTED, "formats.jsonarray:JSON_ARRAY", "json",
            includes=("jsonl",), has_json_values=True, may_be_sidecar=True),
     Format("csv", "CSV", Kind.CONVERTED, "formats.csv:CSV", "csv|tsv|psv", aliases=("tsv",),
            options=("encoding", "delimiter", "decimal", "quotes", "skip_lines", "names", "nulls",
                     "types"), may_be_sidecar=True),
     Format("text", "plain text", Kind.CONVERTED, "formats.text:TEXT", "txt|text", aliases=("txt",),
-           options=("encoding",), may_be_sidecar=True),
+           options=("encoding",), has_lines=True, may_be_sidecar=True),
     Format("tfrecord", "TFRecord", Kind.CONVERTED, "formats.tfrecord:TFRECORD",
            r"tfrec|tfrecords?(-\d+-of-\d+)?", aliases=("tfrecords",), options=("lists",)),
     Format(READER, "files for its reader", Kind.CUSTOM, "steps.reader:READER"),

@@ -246,7 +246,7 @@ class Unpacked:
         self._read: Callable[[int], bytes] = raw.take
         if self.is_packed:
             packing = next(each for mark, each in _PACKINGS.items() if head.startswith(mark))
-            self._read = packing(io.BufferedReader(_Stream(raw.take), _STEP_BYTES))
+            self._read = packing(io.BufferedReader(_Stream(raw.take)))
 
     def some(self, size: int) -> bytes:
         """Up to `size` bytes, and none only at the end."""
@@ -348,7 +348,7 @@ def unpacked(file: File, storage: bytes, part: range | None = None) -> Iterator[
     """All of a file, or a plain one from `part` on. Leaving checks that it has not changed."""
     with contextlib.closing(open_file(file, storage)) as handle:
         handle.fetch([(0, file.size) if part is None else (part.start, len(part))])
-        head = b"" if part is not None else bytes(handle.read(0, min(file.size, 16)))
+        head = b"" if part and part.start else bytes(handle.read(0, min(file.size, 16)))
         try:
             if (encoding := file.options.get("encoding")) is None:
                 yield Unpacked(handle, head, 0 if part is None else part.start)

@@ -14,7 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from shmloader.protocol.recipe import File
-from shmloader.protocol.requests import Corrupt, Footer, FooterResponse, NotData
+from shmloader.protocol.requests import Corrupt, Footer, FooterResponse, NotData, Sample
 from shmloader.protocol.steps import Likelihood
 from shmloader.spec.formats import FORMATS, Format, Kind, formats_of, has_extension
 from shmloader.text import is_url, redact
@@ -128,8 +128,13 @@ def _footer(handle: Handle, format: Format, shard: Shard) -> Footer:
     )
 
 
-def sample_digest(file: File, storage: bytes) -> bytes:
+def sample_digest(request: Sample, file: File) -> bytes:
     """A hash of evenly spread ranges, which cover all of a file of up to 4 MiB."""
-    starts = range(0, file.size, max(_SAMPLE_BYTES, file.size // _SAMPLES))
+    starts, storage = (
+        range(0, file.size, max(_SAMPLE_BYTES, file.size // _SAMPLES)),
+        request.storage,
+    )
+    if request.end_bytes:
+        starts = range(max(file.size - request.end_bytes, 0), file.size, request.end_bytes)
     with contextlib.closing(open_file(file, storage)) as handle:
         return digest(*(handle.read(at, min(_SAMPLE_BYTES, file.size - at)) for at in starts))

@@ -53,13 +53,13 @@ def _recognise(name: str, content: Unpacked) -> Likeness | None:
 
 
 def _parts(input_range: InputRange, request: Convert) -> Parts:
-    start = input_range.start
+    start = input_range.first_byte
     after = f" after byte {start}" if start else ""
     with unpacked(input_range.file, request.storage, bytes_of(input_range)) as content:
-        if not start:
+        if not input_range.start:
             _refuse_other_formats(content.name, content.peek(_FIRST_LOOK_BYTES))
         parse = functools.partial(parse_run, request, content.name, f"line {{}}{after}".format)
-        yield from line_parts(content, start, parse, check_long_line)
+        yield from line_parts(content, input_range, parse, check_long_line)
 
 
 def check_long_line(line: Bytes) -> str:

@@ -4,6 +4,7 @@ A shard holds the lines that start in one `SHARD_BYTES` of the decompressed text
 plain file can be converted side by side, and compressing it changes nothing.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -25,6 +26,7 @@ MOST_LINE_BYTES = 64 << 20
 NOT_UTF8 = 'is not UTF-8; give its encoding, as in Source(..., options={"encoding": "cp1252"})'
 _STEP_BYTES = 64 << 10
 _HEAD_BYTES = 512
+_USUAL_COMPRESSION = 3
 _TOO_LONG = f"is over the limit of {MOST_LINE_BYTES >> 20} MiB for a line"
 
 
@@ -38,17 +40,22 @@ class Run(NamedTuple):
 
 def line_parts(
     content: Unpacked,
-    start: int | None,
+    input_range: InputRange | None,
     parse: Callable[[Run], Part],
     check_long_line: Callable[[Bytes], str] = lambda line: "",
 ) -> Parts:
-    """Parses all lines, or those that start in the range from `start` on.
+    """Parses all lines, or those that start in `input_range`.
 
     `check_long_line` says what is wrong with a line that is longer than a shard, if anything.
     """
-    stop = None if start is None else start + SHARD_BYTES
+    start, stop = (input_range and input_range.span) or (0, None)
+    if input_range and input_range.start is not None:
+        start, stop = input_range.start, input_range.start + SHARD_BYTES
     if start:
-        _skip_line(content, stop)
+        with contextlib.suppress(Cut):  # The range before this one has told of it.
+            content.seek(start - 1)
+        if not _skip_line(content, stop):
+            return
     lines = 0
     for found in _texts(content, stop, check_long_line):
         if isinstance(found, Fault):
@@ -62,6 +69,8 @@ def line_parts(
 
 def bytes_of(input_range: InputRange) -> range | None:
     """What to read for the lines of an input range. The byte before shows if one starts there."""
+    if input_range.span:  # Any more that it takes is read when it is needed.
+        return range(input_range.span[1] // _USUAL_COMPRESSION)
     if (start := input_range.start) is None:
         return None
     return range(max(start - 1, 0), start + SHARD_BYTES + _STEP_BYTES)
@@ -73,6 +82,7 @@ def _texts(
     """The whole lines that start in each span, and where they end. A fault stands for one line."""
     while stop is None or content.position < stop:
         size = SHARD_BYTES - content.position % SHARD_BYTES
+        size = size if stop is None else min(size, stop - content.position)
         text, held, end, fault = np.empty(0, np.uint8), 0, -1, None
         try:
             while end < 0 and held < size + MOST_LINE_BYTES:
@@ -129,9 +139,9 @@ def _skip_line(content: Unpacked, stop: int | None) -> bool:
 
 def lines_before(input_range: InputRange, storage: bytes) -> int:
     """How many lines start before an input range, to number one in an error."""
-    if not input_range.start:
+    if not input_range.first_byte:
         return 0
-    count, stop = 1, input_range.start - 1
+    count, stop = 1, input_range.first_byte - 1
     with unpacked(input_range.file, storage, range(stop)) as content:
         while content.position < stop:
             count += content.some(stop - content.position).count(b"\n")
@@ -154,7 +164,7 @@ def _parts(input_range: InputRange, request: Convert) -> Parts:
     with unpacked(input_range.file, request.storage, bytes_of(input_range)) as content:
         if not input_range.start:
             refuse_binary(content.name, content.peek(_HEAD_BYTES), "text")
-        yield from line_parts(content, input_range.start, _part)
+        yield from line_parts(content, input_range, _part)
 
 
 def _part(run: Run) -> Part:

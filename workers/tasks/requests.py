@@ -117,7 +117,7 @@ HANDLERS: dict[type, Handler] = {
     requests.LookUp: Handler(bytes, lambda r, urls: look_up_files(urls, r.storage), "read"),
     requests.ListFiles: Handler(list[bytes], _each(listing_of), "read"),
     requests.ReadFooters: Handler(File, lambda r, files: read_footers(files, r.storage), "read"),
-    requests.Sample: Handler(File, _each(lambda r, file: sample_digest(file, r.storage)), "read"),
+    requests.Sample: Handler(File, _each(sample_digest), "read"),
     requests.Describe: Handler(requests.Variant, _each(lambda r, one: describe(one, r.storage))),
     requests.Resolve: Handler(list[requests.SourceSchemas], _each(_resolve)),
     steps.Convert: Handler(steps.InputRange, _convert),
