@@ -26,6 +26,7 @@ from .names import VERSION as __version__
 if TYPE_CHECKING:
     from .client.client import Client
     from .spec import (
+        Arrays,
         Balance,
         Buckets,
         Column,
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "Arrays",
     "Balance",
     "Buckets",
     "Client",

@@ -43,6 +43,7 @@ ACROSS = {
     ("shmloader.client.ranks", "shmloader.integrations.hooks"),
     ("shmloader.client.stream", "shmloader.workers.tasks.assemble"),
     ("shmloader", "shmloader.client.client"),
+    ("shmloader.dataset.arrays", "shmloader.workers.steps.shards"),
     ("shmloader", "shmloader.spec"),
     ("shmloader.__main__", "shmloader.cli.main"),
 }
@@ -192,6 +193,7 @@ SIGNATURES = {
     "Prepare": "f, *, columns=None, key=None",
     "Source": "path, *, format=None, options=None, reader=None, split=None, config=None, "
     "classes=None, version=None, filter=None, prepare=None",
+    "Arrays": "arrays",
     "Mix": "sources, weights",
     "Client": "spec, *, output='jax', device=None, rank=None, world_size=None, address=None, "
     "workers=None, memory=None, worker_memory=None, cache=False, prefetch=None, timeout=300, "

@@ -19,14 +19,14 @@ from shmloader.protocol.tables import Deletes
 
 #: Raise a step's version whenever its output changes for any input, a fix in C included.
 VERSIONS = {
-    "footers": 2,
+    "footers": 3,
     "describe": 1,
     "resolve": 2,
     "count": 1,
     "probe": 1,
     "convert": 3,
     "starts": 1,
-    "block": 1,
+    "block": 2,
     "permutation": 1,
 }
 KEY_BYTES = 16
@@ -86,6 +86,11 @@ def version_of(file: File) -> tuple[Any, ...]:
         replace(each, stamp=_portable_stamp(each)) for each in file.table_metadata.deletes
     )
     return *version, replace(file.table_metadata, deletes=deletes)
+
+
+def joined_stamp(parts: Sequence[File], content: str = "") -> str:
+    """For a file of these parts, and of others in memory that have this `content`."""
+    return key_of(list(map(version_of, parts)), content).hex()
 
 
 def _portable_stamp(file: File | Deletes) -> str:

@@ -50,6 +50,7 @@ class Store:
     Attributes:
         is_open: Whether this client uses it.
         name: The folder or the URL, for messages.
+        held_until_release: What else the client's rows lie in, which ends with its last reference.
     """
 
     def __init__(self, place: Any = None, size: Any = None, label: str = "") -> None:
@@ -68,6 +69,7 @@ class Store:
         self.folder = Folder(self.settings)
         self.name = shown(bucket.url if bucket else self.folder.path)
         self._label = label
+        self.held_until_release: list[object] = []
         self._holds: dict[str, Hold] = {}
         self._renewed_at = time.monotonic()
         self._scopes: list[weakref.ref[Store]] = []
@@ -123,7 +125,7 @@ class Store:
     def scoped(self) -> "Store":
         """The same store with holds of its own, which end when it is collected, or with these."""
         scope = copy.copy(self)
-        scope._holds, scope._scopes = {}, []
+        scope._holds, scope._scopes, scope.held_until_release = {}, [], []
         self._scopes = [*(each for each in self._scopes if each()), weakref.ref(scope)]
         return scope
 
@@ -148,6 +150,7 @@ class Store:
                 scope.renew(now=True)
 
     def release(self) -> None:
+        self.held_until_release.clear()
         for purpose in list(self._holds):
             self.drop(purpose)
         for scope in self._living_scopes():

@@ -23,6 +23,7 @@ from shmloader.order.sampler import Demand, Sampler, WindowId
 from shmloader.order.streamed import StreamedSampler
 from shmloader.protocol import messages
 from shmloader.protocol.batches import (
+    INDEXED_ROWS,
     SHARED_PERMUTATION_ROWS,
     Code,
     JobConfig,
@@ -181,7 +182,7 @@ class Job:
     Attributes:
         batch_bytes: What the largest batch is expected to take.
         need_bytes: The blocks that one batch may need in shared memory at once.
-        is_stored: Whether its rows are gathered from the store, and not from shared memory.
+        is_stored: Whether its rows are gathered from the store or the files, not shared memory.
         stored_windows: Set if it is, and needs only some of its blocks there at a time.
     """
 
@@ -255,19 +256,21 @@ class Job:
         return any(source.needs_all_blocks for source in self.order.sources)
 
     def from_store(self) -> "Job | None":
-        """The same job for when its blocks do not fit memory, if it may use a store."""
-        store = self.index.store
+        """The same job for when its blocks do not fit memory, if it can do without that."""
+        store, is_in_place = self.index.store, self._can_read_in_place()
         allowed = store.is_given or self._cache == "disk" or self.order.settings.shuffle
-        if self.is_stored or not allowed or not self.need_bytes:
+        if self.is_stored or not (allowed or is_in_place) or not self.need_bytes:
             return None
         job = copy.copy(self)
         vars(job).pop("open", None)
         job.is_stored, job.need_bytes = True, 0
-        job.recipe = replace(self.recipe, store=store.settings)
+        job.recipe = self.recipe if is_in_place else replace(self.recipe, store=store.settings)
         largest = max(int(cost.max(initial=1)) for cost in self._costs)
         if self.needs_all_blocks:
             table = RangeTable.joined([source.table for source in self.index.sources])
-            stored = StoredJob(self.need_bytes, largest, table)
+            stored = StoredJob(self.need_bytes, largest, table, is_in_place=is_in_place)
+        elif is_in_place:
+            stored = StoredJob(self.need_bytes, largest, is_in_place=True)
         else:
             stored = StoredJob(self.need_bytes, largest, is_transient=self._cache != "disk")
             job.stored_windows = StoredWindows(
@@ -280,6 +283,23 @@ class Job:
             )
         job._config = replace(self._config, stored=stored)
         return job
+
+    def _can_read_in_place(self) -> bool:
+        """See `workers/blocks/inplace.py`."""
+        recipe, sources = self.recipe, self.index.sources
+        if not self.index.is_mappable or self._cache == "disk" or recipe.fitting:
+            return False
+        if recipe.tokens:
+            return True  # Its indexes are quick to make again.
+        # Damage shows only in rows of no fixed size, and is masked a range at a time.
+        if recipe.masks and any(any(f.measures) for s in sources for f in s.metadata.footers):
+            return False
+        rows = sum(int(source.manifest.rows.sum()) for source in sources)
+        if not self.needs_all_blocks:  # Each worker keeps the order of the windows in use.
+            size = sum(int(cost.sum()) for cost in self._costs)
+            return rows * self.need_bytes <= INDEXED_ROWS * size
+        drops_rows = recipe.selects or any(source.metadata.drops_rows for source in sources)
+        return rows <= INDEXED_ROWS or not (drops_rows or recipe.grouping)
 
     def settle_in_store(self, workers: Workers) -> None:
         """Do in the store what must come before the first batch."""

@@ -20,9 +20,10 @@ from shmloader.protocol.blocks import layout_of
 from shmloader.protocol.digests import short_digest
 from shmloader.protocol.recipe import File, Recipe
 from shmloader.protocol.requests import Workers
-from shmloader.spec import Source, Spec, mix_of, read_sources
+from shmloader.spec import Arrays, Source, Spec, mix_of, read_sources
 from shmloader.system.credentials import pickled_storage
 
+from .arrays import list_arrays
 from .classes import decodes_files, with_labels
 from .columns import (
     Columns,
@@ -39,7 +40,7 @@ from .count import CountStep, cut_ranges, first_readable, loose_bytes_of
 from .dataset import Dataset, Living, Origin, SourceRanges
 from .prepare import PrepareStep, capture_prepares
 from .select import SplitStep, select_rows
-from .source import FileMetadata, label_of, list_source, metadata
+from .source import FileMetadata, in_pieces, label_of, list_source, metadata
 from .step import Background, CachingWorkers, CapturedPrepare, Context, StoredStep
 from .streamed import StreamedSource, Unconverted, is_worth_streaming, may_stream
 
@@ -236,6 +237,7 @@ class _Builder:
             json_outputs=resolution.json_outputs,
             unread_lists=resolution.unread_lists,
             classes=labelled.classes,
+            is_mappable=all(files.is_mappable for files in whole),
         )
 
     def _open(
@@ -274,9 +276,11 @@ class _Builder:
         return _Pipeline(context, source, listing, prepare, columns, convert, files)
 
     def _list(self, source: Source, prepare: CapturedPrepare | None) -> requests.Listing:
+        if isinstance(source.path, Arrays):
+            return list_arrays(self.context, source.path)
         spec = self.context.spec
         filter = pickled_filter(spec)
-        return list_source(
+        listing = list_source(
             self.context.workers,
             source,
             # The Spec's filter is about the prepared rows, so it cannot rule files out.
@@ -286,6 +290,7 @@ class _Builder:
             only_images=decodes_files(spec) and not self.keeps_strays,
             keeps_strays=self.keeps_strays,
         )
+        return in_pieces(listing, source, spec.pack)
 
     def _cut(
         self, all_files: list[FileMetadata], sizings: list[list[requests.Sizing]], recipe: Recipe

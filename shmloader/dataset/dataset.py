@@ -217,6 +217,8 @@ class Dataset:
     #: The sources' columns of lists that a `Pack` leaves out.
     unread_lists: tuple[str, ...] = ()
     classes: tuple[str, ...] = ()
+    #: Whether all its files are local, and single rows of them are cheap to read.
+    is_mappable: bool = False
 
     @property
     def data_digest(self) -> str:

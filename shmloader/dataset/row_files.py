@@ -65,6 +65,7 @@ class _Files:
             self._top = ""
         self.sizes = [file.size for file in listing.files]
         self._all = set(self.paths)
+        self._told = [file.read_as and file.read_as.format for file in listing.files]
 
     def name(self, place: int) -> str:
         return self.paths[place].rpartition("/")[2]
@@ -105,7 +106,7 @@ class _Files:
             return response.format
         if not isinstance(response, NotData) or response.is_named_columnar:
             named = format_named(self.name(place), Kind.IN_PLACE)
-            return (named or formats_of(Kind.IN_PLACE)[0]).name
+            return self._told[place] or (named or formats_of(Kind.IN_PLACE)[0]).name
         if place in self.named:
             return response.format or _UNREAD
         if response.format:
@@ -334,6 +335,25 @@ def _without_sidecars(places: list[int], files: _Files) -> list[int]:
         for place in places
         if not files.is_sidecar(place) or not starts or (keys[place] and keys[place] in starts)
     ]
+
+
+def refuse_columns_as_rows(
+    listing: requests.Listing, files: Sequence[File], footers: Sequence[requests.Footer]
+) -> None:
+    """A folder's `x.npy` and `y.npy` are more likely two columns than two shards."""
+    named = {listing.files[place].path for place in listing.named}
+    by_schema = {
+        footer.schema: shown(os.fsdecode(file.path))
+        for file, footer in zip(files, footers, strict=True)
+        if footer.format == "npy" and any(footer.rows) and file.path not in named
+    }
+    if len(by_schema) > 1:
+        one, other, *_ = by_schema.values()
+        raise SpecError(
+            f"{one} and {other} have rows of different shapes or dtypes. If they are columns of "
+            f'the same rows, use Arrays({{"x": {one!r}, "y": {other!r}}}); if not, list the files',
+            code="schema_mismatch",
+        )
 
 
 def refuse_copies(

@@ -24,11 +24,11 @@ from shmloader.protocol import requests
 from shmloader.protocol.recipe import File, ReadAs
 from shmloader.protocol.requests import Workers
 from shmloader.protocol.steps import Likelihood
-from shmloader.spec import Source, Spec, listed_sources
-from shmloader.spec.formats import Kind, check_options, format_named
+from shmloader.spec import Pack, Source, Spec, listed_sources
+from shmloader.spec.formats import FORMATS, Kind, check_options, format_named
 from shmloader.text import is_remote, is_url, redact, shown
 
-from .row_files import refuse_copies, row_files
+from .row_files import refuse_columns_as_rows, refuse_copies, row_files
 
 _FILES_A_TASK = 256
 _UNSEEN = requests.NotData("", named_like_data=False, stray=False)
@@ -36,6 +36,8 @@ _UNSEEN = requests.NotData("", named_like_data=False, stray=False)
 _BY_EXTENSION = re.compile(r".*[*?\]}][^/]*\.[^/*]+", re.DOTALL)
 _LEAST_SERIES_FILES = 8
 _NUMBERS = re.compile(r"[0-9a-f]{8,}|[0-9]+")
+#: Without a `Pack`. It is part of the stored order.
+_PIECE_LENGTH = 1024
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,13 @@ class FileMetadata:
     @cached_property
     def drops_rows(self) -> bool:
         return any(file.drops_rows for file in self.files)
+
+    @property
+    def is_mappable(self) -> bool:
+        return all(
+            FORMATS[footer.format].is_mappable and not (file.is_remote or file.renames)
+            for file, footer in zip(self.files, self.footers, strict=True)
+        )
 
     @cached_property
     def group_counts(self) -> Integers:
@@ -239,6 +248,19 @@ def list_source(
     return listings[0]
 
 
+def in_pieces(listing: requests.Listing, source: Source, pack: Pack | None) -> requests.Listing:
+    """Tell the files of a format that `has_pieces` how long those are."""
+    if source.format is None or not FORMATS[source.format].has_pieces:
+        return listing
+    options = {
+        **(source.options or {}),
+        "length": pack.length if pack else _PIECE_LENGTH,
+        "has_eos": pack is not None and pack.eos is not None,
+    }
+    read_as = ReadAs(source.format, json.dumps(options, sort_keys=True))
+    return replace(listing, files=[replace(file, read_as=read_as) for file in listing.files])
+
+
 def _with_options(
     source: Source,
     format: str | None,
@@ -249,7 +271,9 @@ def _with_options(
     options = source.options or {}
     found = (each.format for each in responses if isinstance(each, requests.Footer))
     check_options(options, format or next(found, None))
-    read_as = ReadAs(format or "", json.dumps(options, sort_keys=True))
+    if format is None:
+        return listing, responses
+    read_as = ReadAs(format, json.dumps(options, sort_keys=True))
     files = [replace(file, read_as=read_as) for file in listing.files]
     return replace(listing, files=files), [
         replace(each, is_divisible=False) if isinstance(each, requests.NotData) else each
@@ -316,6 +340,7 @@ def metadata(
         such = f" ({others[0].message})" if others else ""
         raise SpecError(f"{label} has no file of rows{such}; check the path", code="no_files")
     refuse_copies(workers, listing, files, footers, storage)
+    refuse_columns_as_rows(listing, files, footers)
     for text in left_out:
         workers.warn(f"Leaving out a file: {text}")
     return FileMetadata(label, files, footers, listing.partitions, left_out, pins=listing.pins)

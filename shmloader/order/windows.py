@@ -59,6 +59,7 @@ class WindowSampler(Sampler):
     """From the positions of a lane to those of a pass. Subclasses `arrange` the passes.
 
     In an endless stream, lanes get as many items of each pass as if they were dealt them in turn.
+    If every range has the tokens of whole packed rows, they are dealt those rows.
     """
 
     is_shuffled = True
@@ -68,6 +69,8 @@ class WindowSampler(Sampler):
     def __init__(self, manifest: Manifest, settings: Settings, source: int) -> None:
         self.manifest, self.settings, self.source = manifest, settings, source
         self.items, self.size = int(manifest.items.sum()), int(manifest.size.sum())
+        has_whole_rows = not (settings.is_released or (manifest.items % settings.row_items).any())
+        self._unit = settings.row_items if has_whole_rows else 1
         kept = _PASSES_KEPT * (settings.lanes if self.arranges_lanes else 1)
         self._arranged = functools.lru_cache(kept)(self.arrange)
 
@@ -77,12 +80,19 @@ class WindowSampler(Sampler):
     def slices(self, lane: int, start: int, stop: int, first_pass: int = 0) -> list[Slice]:
         if not self.settings.is_endless:
             return self._in_pass(first_pass, lane, start, stop)
-        total, lanes = self.items, self.settings.lanes
-        earlier = (first_pass * total + lanes - 1 - lane) // lanes
-        start, stop, found = earlier + start, earlier + stop, list[Slice]()
+        total, lanes, unit = self.items // self._unit, self.settings.lanes, self._unit
+
+        def start_of(number: int) -> int:
+            return (number * total + lanes - 1 - lane) // lanes * unit
+
+        start, stop, found = (
+            start_of(first_pass) + start,
+            start_of(first_pass) + stop,
+            list[Slice](),
+        )
         while start < stop:
-            number = (start * lanes + lane) // total
-            before, after = ((n * total + lanes - 1 - lane) // lanes for n in (number, number + 1))
+            number = (start // unit * lanes + lane) // total
+            before, after = start_of(number), start_of(number + 1)
             found += self._in_pass(number, lane, start - before, min(stop, after) - before)
             start = after
         return found
@@ -105,7 +115,8 @@ class WindowSampler(Sampler):
         """Where each lane's run starts in a pass, and where the pass ends."""
         settings, total = self.settings, self.items
         if settings.is_endless:
-            return starts_of(deal(total, settings.lanes, pass_number * total % settings.lanes))
+            units, lanes = total // self._unit, settings.lanes
+            return starts_of(deal(units, lanes, pass_number * units % lanes)) * self._unit
         rows = deal(settings.epoch_rows(total), settings.lanes)
         return np.append(np.minimum(starts_of(rows)[:-1] * settings.row_items, total), total)
 

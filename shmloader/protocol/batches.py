@@ -51,6 +51,10 @@ class Selection(Record, frozen=True):
     places: bytes = b""
 
 
+#: So many rows can a worker keep the places of, where it takes each from its file.
+INDEXED_ROWS = 1 << 24
+
+
 class StoredJob(Record, frozen=True):
     """A job whose blocks are read from the store. Its windows are declared with no blocks.
 
@@ -58,12 +62,14 @@ class StoredJob(Record, frozen=True):
         need_bytes, largest_bytes: Estimates of the blocks that it reads at once, and of any one.
         ranges: The row ranges of all blocks, unless each window lists its own.
         is_transient: Whether its blocks are deleted with their windows.
+        is_in_place: Whether it has no blocks at all, and takes each row from its file.
     """
 
     need_bytes: int
     largest_bytes: int
     ranges: RangeTable | None = None
     is_transient: bool = False
+    is_in_place: bool = False
 
 
 class JobConfig(Record, frozen=True):

@@ -105,14 +105,14 @@ class PackLayout:
 
 
 class DocumentLayout(PackLayout):
-    """Where each document starts and the last one ends, as int64 counts of tokens; each column's
-    tokens; and the *guide*: as int64, the document of every `GUIDE_TOKENS`-th token, and then the
-    last one.
+    """Where each document starts and the last one ends, as int64 counts of tokens, and where the
+    padding that ends one of them starts and stops; each column's tokens; and the *guide*: as int64,
+    the document of every `GUIDE_TOKENS`-th token, and then the last one.
     """
 
     def column_offsets(self, documents: _N, tokens: _N) -> list[_N]:
         """Where each column starts, and then the guide."""
-        sizes = [WORD_BYTES * (documents + 1), *(tokens * d.itemsize for d in self.dtypes)]
+        sizes = [WORD_BYTES * (documents + 3), *(tokens * d.itemsize for d in self.dtypes)]
         return list(itertools.accumulate(map(aligned, sizes)))
 
     def block_bytes(self, rows: Integers, items: Integers, variable_bytes: Integers) -> Integers:

@@ -15,6 +15,7 @@ from shmloader.names import POSITIONS, SEGMENT_IDS, Number
 from shmloader.order import splits
 from shmloader.order.indices import Integers, Words
 from shmloader.spec.columns import OUTPUT_KINDS, Column, Output
+from shmloader.text import is_url
 
 from .messages import Record, encode
 from .tables import TableMetadata, packed, unpacked
@@ -69,11 +70,13 @@ class ReadAs(Record, frozen=True):
     """How to read a file, where its bytes do not say. `options` are the `Source`'s, as JSON.
 
     A file with `parts` is those end to end, such as a file and its index. Its stamp covers them.
+    `content` is a hash of all the values of the parts that lie in memory.
     """
 
     format: str
     options: str = "{}"
     parts: tuple["File", ...] = ()
+    content: str = ""
 
 
 class File(Record, frozen=True):
@@ -107,6 +110,15 @@ class File(Record, frozen=True):
         return json.loads(self.read_as.options) if self.read_as else {}
 
     @property
+    def parts(self) -> tuple["File", ...]:
+        return self.read_as.parts if self.read_as else ()
+
+    @property
+    def is_remote(self) -> bool:
+        paths = (each.path.decode(errors="replace") for each in self.parts or (self,))
+        return not self.entry and any(map(is_url, paths))
+
+    @property
     def is_filtered(self) -> bool:
         """Whether a table's deletes or its `Source`'s filter may leave rows out."""
         return self.table_metadata is not None and bool(
@@ -125,7 +137,8 @@ class RowRange(Record, frozen=True):
     indexed footer.
 
     A range with `parts` is those, which may lie in several row groups of one listed file. It
-    starts where the first does, and its `rows` are packed rows.
+    starts where the first does, and its `rows` are packed rows. With a `group` of -1, it stands for
+    single rows that are taken from between `start` and `stop` of the whole file.
     """
 
     file: File
@@ -142,7 +155,7 @@ class RowRange(Record, frozen=True):
     @property
     def place(self) -> str:
         """Where it lies in its file, for messages. Users never see a derived file's row groups."""
-        if not self.file.entry and len(self.parts) < 2:
+        if not self.file.entry and len(self.parts) < 2 and self.group >= 0:
             return f"row group {self.group}"
         first, last = self.first_row + self.start, self.first_row + self.stop - 1
         return f"rows {first} to {last}" + " of those made from it" * bool(self.file.entry)

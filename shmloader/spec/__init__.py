@@ -4,7 +4,7 @@ from shmloader.names import Unbatched
 
 from .columns import Column, Image, Output, Pack
 from .order import GROUP, Balance, Buckets, Mix, Subset
-from .sources import Source
+from .sources import Arrays, Source
 from .spec import (
     Spec,
     batch_sizes,
@@ -22,6 +22,7 @@ from .values import Path, Prepare
 
 __all__ = [
     "GROUP",
+    "Arrays",
     "Balance",
     "Buckets",
     "Column",

@@ -16,7 +16,7 @@ from shmloader.text import is_url, quoted, shown, suggest
 
 from .columns import OUTPUT_KINDS, Column, Pack
 from .order import Balance, Buckets, Mix, Subset
-from .sources import Source
+from .sources import Arrays, Source
 from .values import Path, Prepare, import_function, is_list
 
 SUFFIXES = (".toml", ".json")
@@ -124,16 +124,23 @@ def _anchor(source: Any, folder: str) -> Any:
         return {**source, "sources": {name: _anchor(each, folder) for name, each in named.items()}}
     if isinstance(source, dict) and "sources" in source:
         return {**source, "sources": _anchor(source["sources"], folder)}
+    if isinstance(source, dict) and isinstance(arrays := source.get("arrays"), dict):
+        paths = {n: _beside(each, folder) for n, each in arrays.items() if isinstance(each, str)}
+        _import_functions(source := {**source, "arrays": arrays | paths}, folder)
     if isinstance(source, dict) and "path" in source:
         _import_functions(source := {**source, "path": _anchor(source["path"], folder)}, folder)
     if not isinstance(source, str) or not source or is_url(source):
         return source
-    # The file is UTF-8 and so are its paths, even where the locale says ASCII.
-    relative = os.path.expanduser(os.fsdecode(source.encode(errors="surrogatepass")))
-    path = os.path.join(folder, relative)
+    relative, path = _beside(source, ""), _beside(source, folder)
     if glob.escape(relative) == relative or os.path.lexists(path):
         return path
     return os.path.join(glob.escape(folder), relative)
+
+
+def _beside(path: str, folder: str) -> str:
+    # The file is UTF-8 and so are its paths, even where the locale says ASCII.
+    own = os.path.expanduser(os.fsdecode(path.encode(errors="surrogatepass")))
+    return path if is_url(path) else os.path.join(folder, own)
 
 
 def from_fields(kind: type[_T], given: Mapping[str, Any]) -> _T:
@@ -150,9 +157,9 @@ def from_fields(kind: type[_T], given: Mapping[str, Any]) -> _T:
     return _build(kind, values)
 
 
-def _source(values: Mapping[str, Any]) -> Source | Mix:
+def _source(values: Mapping[str, Any]) -> Source | Arrays | Mix:
     if "sources" not in values and "weights" not in values:
-        return from_fields(Source, values)
+        return _one_source(values)
     if isinstance(sources := values.get("sources", ""), Mapping):
         values = {**values, "sources": {name: _in_mix(each) for name, each in sources.items()}}
     elif is_list(sources):
@@ -161,7 +168,14 @@ def _source(values: Mapping[str, Any]) -> Source | Mix:
 
 
 def _in_mix(source: Any) -> Any:
-    return from_fields(Source, source) if isinstance(source, Mapping) else source
+    return _one_source(source) if isinstance(source, Mapping) else source
+
+
+def _one_source(values: Mapping[str, Any]) -> Source | Arrays:
+    if "arrays" not in values or "path" in values:
+        return from_fields(Source, values)
+    arrays, rest = Arrays(values["arrays"]), {k: v for k, v in values.items() if k != "arrays"}
+    return from_fields(Source, {**rest, "path": arrays}) if rest else arrays
 
 
 def _column(name: Any, given: Any) -> Any:

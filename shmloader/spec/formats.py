@@ -54,6 +54,10 @@ class Format(NamedTuple):
         has_lines: Whether its rows are lines, so that a stream can convert a file part by part.
         may_be_sidecar: Whether notes and labels are often kept in it, so that its extension alone
             does not show that a file holds rows.
+        index: The extension of a second file of the same name, without which one cannot be read.
+        has_pieces: Whether a file is one document, which is cut into rows to suit the `Pack`.
+            Nothing in its bytes shows such a format.
+        is_mappable: Whether its shards are `MappableShard`s.
     """
 
     name: str
@@ -67,6 +71,9 @@ class Format(NamedTuple):
     has_json_values: bool = False
     has_lines: bool = False
     may_be_sidecar: bool = False
+    index: str = ""
+    has_pieces: bool = False
+    is_mappable: bool = False
 
     @property
     def takes_any_bytes(self) -> bool:
@@ -87,6 +94,12 @@ FORMATS = {format.name: format for format in (
            "parquet|parq|pq|pqt"),
     Format("arrow", "Arrow", Kind.IN_PLACE, "formats.arrow:open_arrow",
            "arrow|arrows|arrow_file|stream|ipc|feather|fea", aliases=("feather",)),
+    Format("npy", "NumPy arrays", Kind.IN_PLACE, "formats.npy:open_npy", "npy", aliases=("numpy",),
+           is_mappable=True),
+    Format("megatron", "Megatron's pairs", Kind.IN_PLACE, "formats.megatron:open_megatron", "bin",
+           may_be_sidecar=True, index="idx", is_mappable=True),
+    Format("tokens", "flat files of ids", Kind.IN_PLACE, "formats.tokens:open_tokens", "bin|npy",
+           options=("dtype",), may_be_sidecar=True, has_pieces=True, is_mappable=True),
     Format("delta", "a Delta Lake table", Kind.TABLE, "listing.delta:snapshot_of"),
     Format("iceberg", "an Iceberg table", Kind.TABLE, "listing.iceberg:snapshot_of"),
     Format("webdataset", "tar archives", Kind.CONVERTED, "formats.webdataset:WEBDATASET",
@@ -157,6 +170,10 @@ OPTIONS: Mapping[str, tuple[Callable[[Any], bool], str]] = MappingProxyType({
     "delimiter": (
         lambda value: isinstance(value, str) and bool(re.fullmatch(r"[\x01-\t -!#-~]", value)),
         'one ASCII character, such as ";"',
+    ),
+    "dtype": (
+        lambda value: isinstance(value, str) and bool(re.fullmatch("u?int(8|16|32|64)", value)),
+        'the name of an integer dtype, such as "uint16"',
     ),
     "decimal": (lambda value: value in (".", ","), '"." or ","'),
     "quotes": (lambda value: isinstance(value, bool), "True or False"),

@@ -11,7 +11,7 @@ from shmloader import checks
 from shmloader.errors import SpecError
 from shmloader.text import quoted, redact, suggest
 
-from .sources import Source, checked_source
+from .sources import Arrays, Source, checked_source
 from .values import Paths, Value, column_names, is_list
 
 GROUP = "_group"
@@ -160,7 +160,7 @@ class Mix(Value):
             so that an epoch has each of their rows once.
     """
 
-    sources: Sequence[Paths | Source] | Mapping[str, Paths | Source]
+    sources: Sequence[Paths | Arrays | Source] | Mapping[str, Paths | Arrays | Source]
     weights: Weights | Mapping[int, Weights] | str
 
     def __post_init__(self) -> None:
@@ -203,7 +203,7 @@ class Mix(Value):
         return tuple(self.sources) if isinstance(self.sources, Mapping) else ()
 
     @property
-    def listed(self) -> tuple[Paths | Source, ...]:
+    def listed(self) -> tuple[Paths | Arrays | Source, ...]:
         """The sources, without their names."""
         return tuple(self.sources.values() if isinstance(self.sources, Mapping) else self.sources)
 

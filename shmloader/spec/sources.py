@@ -9,6 +9,7 @@ from typing import Any
 
 from shmloader import checks
 from shmloader.errors import SpecError
+from shmloader.text import quoted, redact
 
 from .formats import FORMATS, READER, Kind, check_options, kind_of
 from .values import Paths, Prepare, Value, checked_filter, checked_prepare, import_function, is_list
@@ -16,12 +17,67 @@ from .values import Paths, Prepare, Value, checked_filter, checked_prepare, impo
 _ALIASES = {alias: format.name for format in FORMATS.values() for alias in format.aliases}
 
 
+@dataclass(frozen=True, repr=False, eq=False)
+class Arrays(Value):
+    """Columns in memory or in .npy files. A client reads the values that they have when it is made.
+
+    Args:
+        arrays: `{name: array or path}`, all of one length along their first axis. Or a table
+            with `__arrow_c_stream__`, such as a DataFrame, which is a source by itself too.
+    """
+
+    arrays: Any
+
+    def __post_init__(self) -> None:
+        if _is_table(self.arrays):
+            self._keep("arrays", _checked_table(self.arrays))
+            return
+        if not isinstance(self.arrays, Mapping) or not self.arrays:
+            raise SpecError(
+                'Arrays needs a dict such as {"x": array, "y": "y.npy"}, with at least one entry'
+            )
+        names = [checks.column_name("Each key of Arrays", name) for name in self.arrays]
+        self._keep("arrays", {name: _checked_array(name, self.arrays[name]) for name in names})
+        lengths = {len(a): name for name, a in self.arrays.items() if not isinstance(a, str)}
+        if len(lengths) > 1:
+            found = " and ".join(f"{quoted(name)} has {rows:,}" for rows, name in lengths.items())
+            raise SpecError(f"In Arrays, {found} rows; give arrays of one length")
+
+    @property
+    def paths(self) -> list[str]:
+        """Those of its files, or else a label."""
+        values = self.arrays.values() if isinstance(self.arrays, dict) else ()
+        return [each for each in values if isinstance(each, str)] or ["Arrays"]
+
+    def __repr__(self) -> str:
+        if not isinstance(self.arrays, dict):
+            return f"Arrays(<table of {len(self.arrays):,} rows>)"
+        parts = (
+            f"{name!r}: " + (repr(a) if isinstance(a, str) else f"<{a.dtype} {list(a.shape)}>")
+            for name, a in self.arrays.items()
+        )
+        return redact(f"Arrays({{{', '.join(parts)}}})")
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Arrays) or repr(self) != repr(other):
+            return False
+        if not isinstance(self.arrays, dict):
+            return self.arrays is other.arrays or bool(self.arrays.equals(other.arrays))
+        return all(
+            a is b or (a == b if isinstance(a, str) else a.tobytes() == b.tobytes())
+            for a, b in zip(self.arrays.values(), other.arrays.values(), strict=True)
+        )
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+
 @dataclass(frozen=True, repr=False)
 class Source(Value):
     """A source with settings of its own.
 
     Args:
-        path: A file, folder, glob or URL, or a list of them.
+        path: A file, folder, glob or URL, or a list of them. Or `Arrays`, or a table.
         format: Such as "parquet" or "jsonl". Default: told from the files.
         options: The format's, such as `{"encoding": "cp1252"}`.
         reader: For a format that is not built in: gets an open binary file, and yields tables.
@@ -35,7 +91,7 @@ class Source(Value):
         prepare: Replaces the `Spec`'s.
     """
 
-    path: Paths
+    path: Paths | Arrays
     _: KW_ONLY
     format: str | None = None
     options: Mapping[str, Any] | None = None
@@ -48,7 +104,11 @@ class Source(Value):
     prepare: Prepare | Callable[[Any], Any] | str | None = None
 
     def __post_init__(self) -> None:
-        self._keep("path", _checked_paths(self.path))
+        self._keep("path", _checked_place(self.path))
+        of_files = (f.name for f in fields(self) if f.name not in ("path", "filter", "prepare"))
+        given = [name for name in of_files if getattr(self, name) is not None]
+        if isinstance(self.path, Arrays) and given:
+            raise SpecError(f"Arrays have no {given[0]}; leave it out")
         if self.reader is not None or self.format == READER:
             self._keep("reader", self._checked_reader())
             self._keep("format", READER)
@@ -87,6 +147,8 @@ class Source(Value):
 
     @property
     def paths(self) -> list[str]:
+        if isinstance(self.path, Arrays):
+            return self.path.paths
         is_one = isinstance(self.path, str | os.PathLike)
         return list(map(os.fspath, [self.path] if is_one else self.path))  # type: ignore[arg-type]
 
@@ -109,8 +171,58 @@ class Source(Value):
         return hash((self.path, self.format, self.split, self.config, self.version))
 
 
-def checked_source(value: Any) -> str | tuple[str, ...] | Source:
-    return value if isinstance(value, Source) else _checked_paths(value)
+def checked_source(value: Any) -> str | tuple[str, ...] | Arrays | Source:
+    return value if isinstance(value, Source) else _checked_place(value)
+
+
+def _checked_place(value: Any) -> str | tuple[str, ...] | Arrays:
+    if isinstance(value, Arrays) or _is_table(value):
+        return value if isinstance(value, Arrays) else Arrays(value)
+    values = value.values() if isinstance(value, Mapping) else [value]
+    if any(getattr(getattr(each, "dtype", None), "kind", "U") not in "UOT" for each in values):
+        raise SpecError('Arrays need names, as in Spec(Arrays({"x": array}), ...)')
+    return _checked_paths(value)
+
+
+def _is_table(value: Any) -> bool:
+    """A Series has the same method, and is a list of paths."""
+    return hasattr(value, "__arrow_c_stream__") and len(getattr(value, "shape", (0, 0))) == 2
+
+
+def _checked_table(value: Any) -> Any:
+    """A stream can be read only once, so that is done now."""
+    import pyarrow as pa
+
+    try:
+        is_plain = isinstance(value, pa.Table)
+        return value if is_plain else pa.RecordBatchReader.from_stream(value).read_all()
+    except (pa.ArrowException, ValueError, TypeError) as error:
+        raise SpecError(
+            f"The {type(value).__name__} is no table that Arrow can hold ({error}); give each "
+            "column values of one type"
+        ) from None
+
+
+def _checked_array(name: str, value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        return _checked_paths(value)
+    import numpy as np
+
+    subject = f"In Arrays, {quoted(name)}"
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise SpecError(f"{subject} is no array ({error}); give one, or a table") from None
+    if array.dtype.hasobject or np.ma.is_masked(value):
+        raise SpecError(
+            f"{subject} holds objects or missing values; give a dense array, or a table such as "
+            "pyarrow.table({...}) in place of Arrays"
+        )
+    if not array.ndim:
+        raise SpecError(f"{subject} is one value with no axis; give an array of rows")
+    if array.dtype.type.__module__ != "numpy":
+        raise SpecError(f'{subject} is {array.dtype}; convert it, as with `.astype("float32")`')
+    return array
 
 
 def _checked_classes(value: Any) -> tuple[str, ...]:

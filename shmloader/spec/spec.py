@@ -13,7 +13,7 @@ from shmloader.names import Number
 from .columns import Column, Image, Output, Pack, check_lists, check_outputs, checked_columns
 from .files import from_fields, load
 from .order import Balance, Buckets, Mix, Subset, checked_batch_size, divide
-from .sources import Source, checked_source
+from .sources import Arrays, Source, checked_source
 from .values import Path, Paths, Prepare, Value, checked_filter, checked_prepare, import_function
 
 
@@ -22,7 +22,7 @@ class Spec(Value):
     """What the batches contain. The stream depends only on this, the data and the position.
 
     Args:
-        source: A file, folder, glob or URL, a list of them, a `Source` or a `Mix`.
+        source: A file, folder, glob or URL, a list of them, a table, `Arrays`, `Source` or `Mix`.
         batch_size: Rows in the global batch, over all ranks; or a schedule of them, such as
             `{0: 256, 5000: 512}`, whose keys count batches over all epochs.
         columns: Names to keep, or `{output name: name, list, Column or Image}`. Default: all.
@@ -44,7 +44,7 @@ class Spec(Value):
         buckets: Makes each batch of rows that have about one length.
     """
 
-    source: Paths | Source | Mix
+    source: Paths | Arrays | Source | Mix
     batch_size: int | Mapping[int, int]
     _: KW_ONLY
     columns: Sequence[str] | Mapping[str, str | Sequence[str | Column] | Output] | None = None

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shmloader.order.indices import BLOCK_SHIFT, ROW_MASK, Integers, write_row_codes
+from shmloader.order.indices import BLOCK_SHIFT, ROW_MASK, Integers, starts_of, write_row_codes
 from shmloader.protocol.batches import WindowRows
 from shmloader.protocol.blocks import WORD_BYTES
 from shmloader.protocol.recipe import RowRange
@@ -138,6 +138,13 @@ class ArenaBlocks(Blocks):
         self._memory = arena
         self._offsets = np.zeros(count, np.int64)
         self.rows = np.zeros(count, np.int64)
+
+    @classmethod
+    def of(cls, contents: list[Bytes]) -> "ArenaBlocks":
+        """Blocks in private memory, which may be read at any time."""
+        blocks = cls(np.concatenate(contents) if contents[1:] else contents[0], len(contents))
+        blocks._offsets = starts_of(np.array([len(each) for each in contents]))
+        return blocks
 
     def enter(self, window: WindowRows, blocks: Integers, allocations: bytes) -> None:
         self._offsets[blocks] = np.frombuffer(allocations, np.int64)[: 2 * len(blocks) : 2]

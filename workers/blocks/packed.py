@@ -32,7 +32,7 @@ from ..formats.shard import Shard
 from ..native import kernels
 from ..native.kernels import Bytes
 from ..reading.ranges import Chunk, count_changed_error
-from ..schema.arrays import conform, from_numpy
+from ..schema.arrays import conform, from_numpy, lists_of
 from ..schema.casts import constant
 from .access import ADDRESS_SHIFT, OFFSET_MASK, Blocks
 from .kind import BlockBuffer, BlockKind, variable_data
@@ -54,7 +54,7 @@ _MARKS_AT_ONCE = 256
 
 #: Segments: the *spot* of each one's first token, or -1 for padding, and its length. A spot is like
 #: an address, but counts a block's tokens, so that it holds for all columns.
-_Segments = tuple[Integers, Integers]
+Segments = tuple[Integers, Integers]
 
 
 def pads_of(layout: PackLayout) -> list[NDArray[Any]]:
@@ -63,7 +63,7 @@ def pads_of(layout: PackLayout) -> list[NDArray[Any]]:
 
 def write_batches(
     blocks: Blocks,
-    columns: list[tuple[_Segments, NDArray[Any], Integers]],
+    columns: list[tuple[Segments, NDArray[Any], Integers]],
     labels: tuple[Integers, Integers, Integers],
     layout: BatchLayout,
     out: Bytes,
@@ -85,7 +85,7 @@ def write_batches(
         kernels.label_runs(ids[part], sizes[part], segment_ids, positions)
 
 
-class _OtherColumns:
+class OtherColumns:
     """The columns that come along with the packed ones. `kinds` are the types of their lists."""
 
     def __init__(self, recipe: Recipe) -> None:
@@ -115,17 +115,13 @@ class _OtherColumns:
         return int(edges[-1])
 
 
-def _as_lists(values: Any, counts: Integers) -> Any:
-    return pa.LargeListArray.from_arrays(from_numpy(starts_of(counts)), values)
-
-
 class PackedRows:
     """All that the run reads is laid end to end, as segments; a row is then a position in that."""
 
     def __init__(
         self,
         layout: DocumentLayout,
-        others: _OtherColumns,
+        others: OtherColumns,
         blocks: Blocks,
         views: list[WindowView],
         request: RowRequest,
@@ -133,17 +129,15 @@ class PackedRows:
         self._layout, self._others, self._blocks, self._views = layout, others, blocks, views
         self._pads = pads_of(layout)
         self._length = request.config.row_items
-        self._parts: list[_Segments] = []
+        self._parts: list[Segments] = []
         self._total = 0
         self._starts = select_rows(request, views, self._locate)
-        self._spots, self._lengths = map(np.concatenate, zip(*self._parts, strict=True))
+        spots, lengths = map(np.concatenate, zip(*self._parts, strict=True))
+        self._spots, self._lengths = self._with_padding_apart(spots, lengths)
         self._ends = np.cumsum(self._lengths)
 
     def write(self, batches: slice, layout: BatchLayout, out: Bytes) -> None:
-        starts = self._starts[batches]
-        spots, lengths, counts = self._segments(starts.ravel())
-        ids = ramps(np.ones_like(counts), counts) * (spots >= 0)
-        edges = starts_of(counts.reshape(starts.shape).sum(axis=1))
+        spots, (ids, lengths, edges) = self._labelled(batches)
         columns = [
             ((each, lengths), pad, edges)
             for each, pad in zip(self._addresses(spots), self._pads, strict=True)
@@ -160,19 +154,43 @@ class PackedRows:
         bases, documents = blocks << ADDRESS_SHIFT, self._blocks.rows[blocks]
         tokens = self._blocks.words(bases + documents * WORD_BYTES)[:, 0]
         low = spots & OFFSET_MASK
-        codes, part = self._near(blocks, tokens, low, low + 1)
+        codes, part = self._near(blocks, low, low + 1)
         starts, lengths = self._documents(codes)
         numbers = codes[(starts <= spots[part]) & (spots[part] < starts + lengths)] & ROW_MASK
         offsets = bases + self._layout.tokens_end(documents, tokens) + numbers * WORD_BYTES
         reader = variable_data(self._blocks, offsets)
         return [
-            _as_lists(read_column(kind.value_type, len(spots), reader.take), counts)
+            lists_of(read_column(kind.value_type, len(spots), reader.take), counts)
             for kind in self._others.kinds
         ]
 
     def origins(self, batch: int) -> Integers:
         spots = self._segments(self._starts[batch])[0]
         return spots[spots >= 0] >> ADDRESS_SHIFT << BLOCK_SHIFT | ROW_MASK
+
+    def _labelled(self, batches: slice) -> tuple[Integers, tuple[Integers, Integers, Integers]]:
+        """The spots of these batches' segments, and their labels as `write_batches` takes them."""
+        starts = self._starts[batches]
+        spots, lengths, counts = self._segments(starts.ravel())
+        numbers = starts_of(is_real := spots >= 0)
+        ids = (numbers[1:] - np.repeat(numbers[starts_of(counts)[:-1]], counts)) * is_real
+        return spots, (ids, lengths, starts_of(counts.reshape(starts.shape).sum(axis=1)))
+
+    def _with_padding_apart(self, spots: Integers, lengths: Integers) -> Segments:
+        """A document may end in padding, which becomes a segment of its own."""
+        real = np.flatnonzero(spots >= 0)
+        low, high = self._padding(spots[real] >> ADDRESS_SHIFT).T - (spots[real] & OFFSET_MASK)
+        if not (is_padded := (low < lengths[real]) & (high > 0) & (low < high)).any():
+            return spots, lengths
+        places, kept = real[is_padded], np.maximum(low[is_padded], 0)
+        padding, lengths[places] = lengths[places] - kept, kept
+        spots, lengths = np.insert(spots, places + 1, -1), np.insert(lengths, places + 1, padding)
+        return spots[lengths > 0], lengths[lengths > 0]
+
+    def _padding(self, blocks: Integers) -> Integers:
+        """Where each block's starts and stops."""
+        offsets = (self._blocks.rows[blocks] + 1) * WORD_BYTES
+        return self._blocks.words((blocks << ADDRESS_SHIFT) + offsets, 2)
 
     def _addresses(self, spots: Integers) -> Iterator[Integers]:
         """In each column."""
@@ -220,7 +238,7 @@ class PackedRows:
         self._total += rows * self._length
         return starts
 
-    def _joined(self, view: WindowView, start: int, stop: int) -> _Segments:
+    def _joined(self, view: WindowView, start: int, stop: int) -> Segments:
         """Tokens `start` to `stop` of a window's documents, joined in the window's order.
 
         A document that the window shares with the lane before or after it comes first or last.
@@ -242,14 +260,14 @@ class PackedRows:
         spots, lengths = map(np.concatenate, zip(*parts, strict=True))
         return spots[lengths > 0], lengths[lengths > 0]
 
-    def _whole(self, view: WindowView, start: int, stop: int) -> _Segments:
+    def _whole(self, view: WindowView, start: int, stop: int) -> Segments:
         """These documents of a window. Those that it has not whole get no length."""
         spots, lengths = self._documents(view.codes(start, stop))
         if view.window.tokens is not None:
             lengths[_within(view.window, spots, lengths)[1] != lengths] = 0
         return spots, lengths
 
-    def _shared(self, view: WindowView) -> tuple[_Segments, _Segments]:
+    def _shared(self, view: WindowView) -> tuple[Segments, Segments]:
         """A window's part of the document that it starts in, and of the one that it ends in."""
         if (window := view.window).tokens is None:
             return (none := np.empty(0, np.int64), none), (none, none)
@@ -260,7 +278,7 @@ class PackedRows:
         head, tail = is_cut & (moved != spots), is_cut & (moved == spots)
         return (moved[head], kept[head]), (moved[tail], kept[tail])
 
-    def _numbered(self, view: TableView, lows: Integers) -> _Segments:
+    def _numbered(self, view: TableView, lows: Integers) -> Segments:
         """The rows that start at these tokens of a table's spans, whose documents are joined."""
         starts, highs = view.table.rows.starts, view.table.rows.ends(lows)
         # A row's part of each block that it crosses, counted in that block's tokens.
@@ -270,9 +288,7 @@ class PackedRows:
         blocks, shifts = view.table.codes[spans] >> BLOCK_SHIFT, view.table.codes[spans] & ROW_MASK
         low = np.maximum(lows[rows], starts[spans]) - starts[spans] + shifts
         high = np.minimum(highs[rows], starts[spans + 1]) - starts[spans] + shifts
-        ends = (blocks << ADDRESS_SHIFT) + self._blocks.rows[blocks] * WORD_BYTES
-        tokens = self._blocks.words(ends)[:, 0]
-        codes, part = self._near(blocks, tokens, low, high)
+        codes, part = self._near(blocks, low, high)
         spots, lengths = self._documents(codes)
         begins = spots & OFFSET_MASK
         spots, lengths = _clip(spots, begins, begins + lengths, low[part], high[part])
@@ -281,13 +297,13 @@ class PackedRows:
         places, padding = rows.searchsorted(padded, "right"), self._length - (highs - lows)[padded]
         return np.insert(spots, places, -1), np.insert(lengths, places, padding)
 
-    def _near(
-        self, blocks: Integers, tokens: Integers, low: Integers, high: Integers
-    ) -> tuple[Integers, Integers]:
+    def _near(self, blocks: Integers, low: Integers, high: Integers) -> tuple[Integers, Integers]:
         """By the guide: a few documents among which tokens `low` to `high` of each block lie.
 
-        The blocks have so many `tokens`. Gives the documents' codes, and which range each is for.
+        Gives the documents' codes, and which range each is for.
         """
+        ends = (blocks << ADDRESS_SHIFT) + self._blocks.rows[blocks] * WORD_BYTES
+        tokens = self._blocks.words(ends)[:, 0]
         offsets = self._layout.guide_offset(self._blocks.rows[blocks], tokens)
         marks = np.stack([low // GUIDE_TOKENS, -(-high // GUIDE_TOKENS)])
         addresses = (blocks << ADDRESS_SHIFT) + offsets + marks * WORD_BYTES
@@ -297,14 +313,14 @@ class PackedRows:
             np.arange(len(low)), counts
         )
 
-    def _documents(self, codes: Integers) -> _Segments:
+    def _documents(self, codes: Integers) -> Segments:
         blocks = codes >> BLOCK_SHIFT
         bases = blocks << ADDRESS_SHIFT
         starts, stops = self._blocks.words(bases + (codes & ROW_MASK) * WORD_BYTES, 2).T
         return bases + starts, stops - starts
 
 
-def _within(window: WindowRows, spots: Integers, lengths: Integers) -> _Segments:
+def _within(window: WindowRows, spots: Integers, lengths: Integers) -> Segments:
     """What a window has of these documents, if it has only some tokens of its outer blocks."""
     assert window.tokens is not None
     blocks, begins = spots >> ADDRESS_SHIFT, spots & OFFSET_MASK
@@ -313,7 +329,7 @@ def _within(window: WindowRows, spots: Integers, lengths: Integers) -> _Segments
     return _clip(spots, begins, begins + lengths, low, high)
 
 
-def _clip(spots: Integers, begins: Integers, ends: Integers, low: Any, high: Any) -> _Segments:
+def _clip(spots: Integers, begins: Integers, ends: Integers, low: Any, high: Any) -> Segments:
     """What lies between `low` and `high` of segments that lie from `begins` to `ends`."""
     starts = np.maximum(begins, low)
     return spots + (starts - begins), np.minimum(ends, high) - starts
@@ -321,7 +337,7 @@ def _clip(spots: Integers, begins: Integers, ends: Integers, low: Any, high: Any
 
 class Documents(BlockKind):
     def __init__(self, recipe: Recipe, layout: DocumentLayout) -> None:
-        self._layout, self._others = layout, _OtherColumns(recipe)
+        self._layout, self._others = layout, OtherColumns(recipe)
         self._rule = recipe.grouping
         self.paths = [
             *layout.variable,
@@ -347,7 +363,7 @@ class Documents(BlockKind):
         layout, rows, items = self._layout, row_range.rows, row_range.items
         end, places = layout.tokens_end(rows, items), layout.column_offsets(rows, items)
         size = self._others.require(buffer, end, rows)
-        offsets = np.zeros(rows + 1, np.int64)
+        offsets = np.zeros(rows + 3, np.int64)
         done = 0
         for chunk in itertools.chain(*by_group(self._rule, row_range, chunks)):
             with naming(row_range):
@@ -358,7 +374,9 @@ class Documents(BlockKind):
             offsets[done : done + len(edges)] = edges
             firsts = starts_of(lengths.own)[:-1]
             starts = np.stack([firsts, np.full_like(firsts, -1)], 1).ravel()
-            runs = np.stack([lengths.own, lengths.ends], 1).ravel()
+            runs = np.stack([lengths.own, lengths.ends + lengths.padding], 1).ravel()
+            for row in np.flatnonzero(lengths.padding):
+                offsets[-2:] = edges[row + 1] - lengths.padding[row], edges[row + 1]
             for column, flat, place in zip(layout.columns, lengths.values, places, strict=False):
                 values = token_values(row_range, column, flat)
                 start, stop = place + edges[[0, -1]] * values.itemsize
@@ -368,11 +386,11 @@ class Documents(BlockKind):
             others = self._others.of(row_range, chunk)
             size = self._others.append(buffer, size, end + done * WORD_BYTES, others)
             done += len(lengths.own)
-        if done != rows or offsets[-1] != items:
+        if done != rows or offsets[rows] != items:
             raise count_changed_error(row_range)
         buffer.memory[: offsets.nbytes] = offsets.view(np.uint8)
         guide = buffer.memory[places[-1] : end].view(np.int64)
-        guide[:-1] = offsets.searchsorted(np.arange(0, items, GUIDE_TOKENS), "right") - 1
+        guide[:-1] = offsets[:-2].searchsorted(np.arange(0, items, GUIDE_TOKENS), "right") - 1
         guide[-1] = rows - 1
         return size
 
@@ -422,7 +440,7 @@ class _Bundle:
 
 class Fitted(BlockKind):
     def __init__(self, recipe: Recipe, layout: FittedLayout) -> None:
-        self._layout, self._others = layout, _OtherColumns(recipe)
+        self._layout, self._others = layout, OtherColumns(recipe)
         self._rule = recipe.grouping
         self.paths = [
             *layout.variable,
@@ -461,7 +479,7 @@ class Fitted(BlockKind):
             at = places[-1] + (done + found.rows) * layout.mark_bytes + (lasts >> 3)
             np.bitwise_or.at(buffer.memory, at, (128 >> (lasts & 7)).astype(np.uint8))
             lists = [
-                _as_lists(
+                lists_of(
                     pa.concat_arrays(parts).take(from_numpy(found.documents)),
                     np.bincount(found.rows),
                 )
@@ -478,7 +496,7 @@ class Fitted(BlockKind):
         layout, bundle = self._layout, _Bundle(self._layout)
         for chunk in chunks:
             with naming(row_range):
-                own, ends, flats = lengths_of(chunk, layout.tokens)
+                own, ends, flats, _ = lengths_of(chunk, layout.tokens)
             columns = [token_values(row_range, *p) for p in zip(layout.columns, flats, strict=True)]
             edges, others = starts_of(own), self._others.of(row_range, chunk)
             for rows in bundle_slices(chunk.numbers):
@@ -512,7 +530,7 @@ def _runs(found: binpacking.Fit, own: Integers, length: int) -> tuple[Integers, 
 
 class FittedRows:
     def __init__(
-        self, layout: FittedLayout, others: _OtherColumns, blocks: Blocks, codes: Integers
+        self, layout: FittedLayout, others: OtherColumns, blocks: Blocks, codes: Integers
     ) -> None:
         self._layout, self._others, self._blocks, self._codes = layout, others, blocks, codes
         self._pads = pads_of(layout)

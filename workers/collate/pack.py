@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from shmloader.dtypes import dtype_of, is_float
 from shmloader.errors import DataError, SpecError
 from shmloader.order.indices import Integers
-from shmloader.protocol.recipe import FieldPath, Fitting, RowRange, TokenColumn, Tokens
+from shmloader.protocol.recipe import FieldPath, Fitting, Recipe, RowRange, TokenColumn, Tokens
 from shmloader.spec import Column, Output, Pack
 from shmloader.text import printable, quoted
 
@@ -23,7 +23,7 @@ from ..reading.ranges import Chunk
 from ..schema.arrays import NUMPY, decoded, dims_of, list_parts, null_mask, numbers
 from ..schema.casts import constant
 from ..schema.catalog import Catalog, SchemaFiles
-from ..schema.dense import filled
+from ..schema.dense import LengthTarget, filled
 from ..storage.handle import name_of
 from .collator import ResolveContext, Resolved, naming_column
 from .stack import check_constants, on_host
@@ -130,15 +130,19 @@ class BadDocument(Exception):
 
 
 class Lengths(NamedTuple):
-    """Each document's own tokens and its eos tokens (a null has none), and each column's values."""
+    """Each document's own tokens and its eos tokens (a null has none), and each column's values.
+
+    The last piece of a flat file is followed by `padding`, up to the length of the others.
+    """
 
     own: Integers
     ends: Integers
     values: list[Any]
+    padding: Integers
 
     @property
     def sizes(self) -> Integers:
-        return self.own + self.ends
+        return self.own + self.ends + self.padding
 
 
 @contextmanager
@@ -151,11 +155,18 @@ def naming(row_range: RowRange) -> Iterator[None]:
         raise DataError(f"{name_of(row_range.file)}, row {row}{made}, {cause}", code=code) from None
 
 
+def length_targets(recipe: Recipe) -> list[LengthTarget]:
+    """For a reader whose chunks serve only to count."""
+    columns = recipe.tokens.columns if recipe.tokens else ()
+    return [LengthTarget(column.source[0]) for column in columns if not column.source[1:]]
+
+
 def lengths_of(chunk: Chunk, tokens: Tokens) -> Lengths:
     counts, values = [], []
     for column in tokens.columns:
         lists = decoded(chunk.columns[column.source])
-        lengths, flat = list_parts(lists)
+        is_counted = pa.types.is_int64(lists.type)  # See `LengthTarget`.
+        lengths, flat = (numbers(lists), None) if is_counted else list_parts(lists)
         absent = null_mask(lists)
         counts.append(lengths if absent is None else np.where(absent, -1, lengths))
         values.append(flat)
@@ -168,8 +179,12 @@ def lengths_of(chunk: Chunk, tokens: Tokens) -> Lengths:
                 "bad_data",
             )
     ends = (counts[0] >= 0) & (tokens.columns[0].eos is not None)
-    found = Lengths(np.maximum(counts[0], 0), ends.astype(np.int64), values)
-    fitting = tokens.fitting
+    own, fitting = np.maximum(counts[0], 0), tokens.fitting
+    padding = np.zeros_like(own)
+    if chunk.pieces is not None:
+        ends &= chunk.numbers == chunk.pieces[0] - 1
+        padding = padding if fitting else chunk.pieces[1] - own - ends
+    found = Lengths(own, ends.astype(np.int64), values, padding)
     is_strict = fitting is not None and fitting.overlong == "raise"
     if fitting and is_strict and len(rows := np.flatnonzero(found.sizes > fitting.length)):
         with_eos = " with its eos" if ends[rows[0]] else ""

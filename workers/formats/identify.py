@@ -17,13 +17,13 @@ from shmloader.protocol.recipe import File
 from shmloader.protocol.requests import Corrupt, Footer, FooterResponse, NotData, Sample
 from shmloader.protocol.steps import Likelihood
 from shmloader.spec.formats import FORMATS, Format, Kind, formats_of, has_extension
-from shmloader.text import is_url, redact
+from shmloader.text import redact
 
 from ..storage.files import open_file
 from ..storage.handle import Corruption, Handle
 from .converter import Converter, Likeness, Unpacked
 from .jsonshard import with_header
-from .shard import FileEnds, Shard, digest, reading
+from .shard import FileEnds, Shard, Unsupported, digest, reading
 from .sniff import describe, first_keys
 from .views import MappedShard, RenamedShard
 
@@ -50,18 +50,24 @@ def identify(handle: Handle, file: File) -> Shard | NotData:
 
 
 def _identify(handle: Handle, file: File) -> tuple[Format, Shard] | NotData:
-    with reading(handle):
-        ends = FileEnds(handle)
-        for format in formats_of(Kind.IN_PLACE):
-            if (shard := reader_of(format.name)(handle, ends)) is not None:
-                return format, _as_listed(shard, file)
-        head = ends.head
+    formats = formats_of(Kind.IN_PLACE)
+    try:
+        with reading(handle):
+            ends = FileEnds(handle)
+            for format in [each for each in formats if each.name == handle.format] or formats:
+                if (shard := reader_of(format.name)(handle, ends)) is not None:
+                    return format, _as_listed(shard, file)
+            head = ends.head
+    except Unsupported as error:
+        return NotData(f"{handle.name} {error}", True, True, is_named_columnar=True)
     return _not_in_place(handle, os.fsdecode(file.path), head)
 
 
 def _as_listed(shard: Shard, file: File) -> Shard:
     """With the columns that the store, a table's log or the source's other files give it."""
     shard = with_header(shard) if file.entry else shard
+    if file.read_as and file.read_as.content:
+        shard.digest = digest(shard.digest, file.read_as.content.encode())
     if file.table_metadata and file.table_metadata.schema:
         shard = MappedShard(shard, file.table_metadata)
     return RenamedShard(shard, file.renames) if file.renames else shard
@@ -99,7 +105,7 @@ def read_footers(files: list[File], storage: bytes) -> list[FooterResponse]:
             except Corruption as error:
                 return Corrupt(str(error))
 
-    if not any(is_url(os.fsdecode(file.path)) for file in (files[0], files[-1])):
+    if not any(file.is_remote for file in (files[0], files[-1])):
         return list(map(response, files))
     with ThreadPoolExecutor(_REMOTE_THREADS) as threads:
         return list(threads.map(response, files))

@@ -2,12 +2,13 @@
 
 A format is a function from an open file to its `Shard`. The shard holds the file's schema and the
 row counts of its row groups, and opens a range of one row group as Arrow arrays. Most new formats
-need only subclass `RandomAccessShard`.
+need only subclass `RandomAccessShard`; those of plain numbers subclass `MappableShard`.
 """
 
 import abc
 import functools
 import hashlib
+import itertools
 import re
 import sys
 import threading
@@ -19,14 +20,15 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from shmloader.errors import DataError, ErrorCode, ShmloaderError
+from shmloader.errors import DataError, ErrorCode, ShmloaderError, SpecError
+from shmloader.order.indices import Integers
 from shmloader.order.manifest import Leaf, RangeLimits, leaf_weights, loose_bytes
 from shmloader.protocol.recipe import FieldPath
 from shmloader.protocol.requests import JsonFooter
 from shmloader.text import printable
 
-from ..schema.arrays import nodes, unique_names
-from ..schema.dense import Placer, Targets
+from ..schema.arrays import from_numpy, nodes, unique_names
+from ..schema.dense import LengthTarget, Placer, Targets
 from ..schema.jsontypes import field_of
 from ..storage.handle import TAIL_BYTES, Corruption, Handle
 
@@ -40,12 +42,23 @@ _MOST_CHUNK_BYTES = 32 << 20
 _COLUMN_BYTES = 8 << 10
 _HEAD_BYTES = 512
 _SCHEMAS_KEPT = 8
+#: The row groups of a file that has none of its own. They are part of the stored order.
+_GROUP_BYTES, _MOST_GROUPS = 64 << 20, 1024
+_STEP_BYTES, _STEP_LENGTHS = 16 << 20, 1 << 16
 
 _T = TypeVar("_T")
 #: Arrow arrays by column name, all of one length.
 Columns = dict[str, Any]
 #: A column's least and greatest value, and whether it may hold nulls.
 Bounds = tuple[Any, Any, bool]
+#: Of each of some lists: how many values to skip, and how many to take.
+Spans = tuple[Integers, Integers]
+
+
+class Unsupported(DataError):
+    """A sound file that is not read. Its message follows the file's name, and has a remedy."""
+
+    code = "unknown_format"
 
 
 class ReadRequest(NamedTuple):
@@ -109,9 +122,11 @@ class Shard(abc.ABC):
         cost_bytes: About how much memory this object takes.
         lacks_end: Whether it is a stream with no end marker, and so may have been cut short.
         json, reasons: Of a `JsonShard`, as its header has them.
+        piece_length: If it is not 0, the rows are pieces of one document. See `tokens.py`.
     """
 
     lacks_end = False
+    piece_length = 0
     json: JsonFooter | None = None
     reasons: Mapping[str, str] = MappingProxyType({})
 
@@ -174,6 +189,57 @@ class RandomAccessShard(Shard):
                     yield {name: column for name, column in named if name in wanted}
 
         return Streams([stream()] if wanted else [], request.start, request.stop)
+
+
+class MappableShard(Shard):
+    """A file whose rows lie in it as plain bytes, so that even single ones are cheap to read.
+
+    Its `count` rows take `size` bytes. They are divided into row groups of equal rows.
+    """
+
+    def __init__(self, schema: Any, count: int, size: int, digest: bytes) -> None:
+        self.row_bytes = max(size // max(count, 1), 1)
+        self._group_rows = step = max(_GROUP_BYTES // self.row_bytes, -(-count // _MOST_GROUPS), 1)
+        super().__init__(schema, [min(step, count - at) for at in range(0, count, step)], digest)
+
+    @abc.abstractmethod
+    def read(self, handle: Handle, names: Collection[str], start: int, stop: int) -> Columns:
+        """Some columns of these rows of the file."""
+
+    @abc.abstractmethod
+    def take(
+        self, handle: Handle, names: Collection[str], numbers: Integers, spans: Spans | None
+    ) -> Columns:
+        """The same for any rows. With `spans` the columns are lists, and only those parts count."""
+
+    def lengths(self, handle: Handle, start: int, stop: int) -> Integers:
+        """Of these rows' lists. Required unless all lists have a fixed size."""
+        raise NotImplementedError
+
+    def open(self, handle: Handle, request: ReadRequest) -> Streams:
+        names = {path[0] for path in request.paths}.intersection(self.flat_schema.names)
+        if not names:
+            return Streams([], request.start, request.stop)
+        first = request.group * self._group_rows
+        are_lengths = all(isinstance(request.targets.get(name), LengthTarget) for name in names)
+
+        def chunk(start: int) -> Columns:
+            start, stop = first + start, first + min(start + step, request.stop)
+            if not are_lengths:
+                return self.read(handle, names, start, stop)
+            return {name: from_numpy(lengths_of(name, start, stop)) for name in names}
+
+        def lengths_of(name: str, start: int, stop: int) -> Integers:
+            kind = self.flat_schema.schema.field(name).type
+            if pa.types.is_fixed_size_list(kind):
+                return np.full(stop - start, kind.list_size)
+            return self.lengths(handle, start, stop)
+
+        step = _STEP_LENGTHS if are_lengths else max(_STEP_BYTES // self.row_bytes, 1)
+        chunks = map(chunk, range(request.start, request.stop, step))
+        # Remote files are opened side by side, so their waits belong here.
+        stream = itertools.chain(list(itertools.islice(chunks, 1)), chunks)
+        return Streams([stream], request.start, request.stop, is_validated=True)
 
 
 class FileEnds:
@@ -343,6 +409,8 @@ def reading(handle: Handle, where: Callable[[], str] = str) -> Iterator[None]:
     """
     try:
         yield
+    except (SpecError, Unsupported):
+        raise
     except Exception as error:
         if handle.failure is not None:
             raise handle.failure from None

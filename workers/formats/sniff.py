@@ -43,7 +43,6 @@ _OTHER_FORMATS = {
     b"ORC": "an ORC file",
     b"Obj\x01": "an Avro file",
     b"SEQ\x06": "a Hadoop sequence file",
-    b"\x93NUMPY": "a NumPy file",
     b"\x89HDF": "an HDF5 file",
     b"CDF\x01": "a NetCDF file",
     b"CDF\x02": "a NetCDF file",
@@ -67,6 +66,11 @@ _AS_TEXT = (
     'say what a row is: a record with Source(path, format="csv"), a line with format="text", or '
     'the whole file with format="files"'
 )
+_AS_TOKENS = (
+    'if it is a flat file of ids, use Source(path, format="tokens", options={"dtype": "uint16"}); '
+    "if it is Megatron's, put its .idx beside it"
+)
+LFS_POINTER = b"version https://git-lfs"
 _TEXT_SUFFIXES = (".txt", ".md")
 _RECORDING_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".mp4", ".mkv", ".mov", ".webm")
 _IMAGE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP", re.DOTALL)
@@ -103,6 +107,10 @@ def may_be_converted(name: str) -> bool:
     return bool(_CONVERTED_NAME.fullmatch(name))
 
 
+def is_compressed_name(name: str) -> bool:
+    return bool(re.search(rf"{COMPRESSED_SUFFIX}$", name, re.IGNORECASE))
+
+
 def is_named_like_rows(name: str) -> bool:
     bare = re.sub(rf"{PACKED_SUFFIX}$", "", name)
     return bool(bare != name or _NUMBERED_ROWS_NAME.fullmatch(name) or _SHARD_NAME.match(name))
@@ -133,11 +141,13 @@ def describe(
     remedy = "convert it to Parquet, or read it with Source(path, reader=...)"
     if not head:
         kind, remedy = "empty (0 bytes)", "write it again, or remove it"
-    elif head.startswith(b"version https://git-lfs"):
+    elif head.startswith(LFS_POINTER):
         kind, remedy = "a Git LFS pointer", "run `git lfs pull` to get the data"
     elif kind:
         if kind.endswith("archive"):
             remedy = "unpack it, and convert what it holds if that is neither"
+    elif suffix == ".bin":
+        kind, remedy = "of no known format", _AS_TOKENS
     elif _IMAGE.match(head):
         kind, remedy = "an image", _AS_ROWS
     elif suffix in _RECORDING_SUFFIXES:

@@ -90,6 +90,7 @@ class _View(Shard):
         super().__init__(flat_schema, shard.rows, shard.digest)
         self._shard, self.cost_bytes = shard, shard.cost_bytes + 8 * len(flat_schema.leaves)
         self.lacks_end, self.json, self.reasons = shard.lacks_end, shard.json, shard.reasons
+        self.piece_length = shard.piece_length
 
     @abc.abstractmethod
     def _same_in_file(self, path: FieldPath) -> FieldPath | None:

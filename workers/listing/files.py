@@ -71,7 +71,9 @@ _UNFINISHED = re.compile(
 )
 _OF_TOOLS = re.compile(
     r"(~|\.(bak|backup|old|orig|swp|\w+\.lock|aria2)|:zone\.identifier|_\$folder\$)$"
-    r"|^((eh)?thumbs(_vista)?\.db|desktop\.ini|icon\r|~\$.*|cache-[\da-f]+(_\d+_of_\d+)?\.arrow)$",
+    r"|^((eh)?thumbs(_vista)?\.db|desktop\.ini|icon\r|~\$.*|cache-[\da-f]+(_\d+_of_\d+)?\.arrow)$"
+    # Megatron caches the order of its samples beside the data.
+    r"|(_indexmap_.*_idx|-(document|sample|shuffle|dataset)_index)\.npy$",
     re.IGNORECASE,
 )
 # The patterns above are slow, and most names end in one of these.
@@ -84,7 +86,10 @@ def is_web(path: str) -> bool:
 
 
 class Found(NamedTuple):
-    """A listed file. Folder names above `root` say nothing of its split or class."""
+    """A listed file. Folder names above `root` say nothing of its split or class.
+
+    `pairs.py` gives it a `format` and a `companion`.
+    """
 
     path: str
     size: int
@@ -92,6 +97,8 @@ class Found(NamedTuple):
     root: str
     folder: str
     name: str
+    format: str = ""
+    companion: "Found | None" = None
 
     @classmethod
     def at(cls, path: str, size: int, stamp: str, root: str) -> "Found":
@@ -189,6 +196,10 @@ def data_files(files: list[Found], format: str | None = None) -> list[Found]:
     if kind in (Kind.LOOSE, Kind.CUSTOM):
         return rest or [file for file in files if not is_note(file.name, format)]
     rest = [file for file in rest if not _SIDECAR.fullmatch(file.name)] or rest
+    if format is None and (pairs := [file for file in rest if file.format]):
+        others = [f for f in rest if _is_columnar(f.name) or may_be_converted(f.name)]
+        taken = {*pairs, *others}
+        return [file for file in rest if file in taken]
     if format and FORMATS[format].may_be_sidecar:
         formats = (format, *FORMATS[format].includes)
         likely = [file for file in rest if any(has_extension(file.name, each) for each in formats)]

@@ -41,6 +41,7 @@ from .files import (
     some,
     without_leftovers,
 )
+from .pairs import by_prefix, own_files, read_as, with_indexes
 from .splits import ALL, hub_split, split_named
 from .tables import ICEBERG, PLAIN, TableFound, is_logged, names_iceberg_metadata, table_match
 from .walk import (
@@ -132,7 +133,8 @@ def list_files(paths: Sequence[str], search: Search, known: Sequence[File] = ())
             f"{walked[0].label} is no Delta Lake or Iceberg table, so it has no versions; leave "
             "version out, and to pin plain files, list them"
         )
-    matches = _chosen(walked, search)
+    walked = with_indexes(walked, search)
+    matches = [own_files(match, search) for match in _chosen(walked, search)]
     files = [file for match in matches for file in match.files]
     values = [
         partition_of(file, is_escaped=not match.is_named)
@@ -144,10 +146,7 @@ def list_files(paths: Sequence[str], search: Search, known: Sequence[File] = ())
         tuple((k, int(v) if v is not None and types[k] == "int64" else v) for k, v in value.items())
         for value in values
     ]
-    plain = (
-        File(os.fsencode(file.path), file.size, file.stamp, partition)
-        for file, partition in zip(files, typed, strict=True)
-    )
+    plain = (read_as(file, partition) for file, partition in zip(files, typed, strict=True))
     listed: list[File] = []
     named: list[int] = []
     for match in matches:
@@ -253,6 +252,10 @@ def _exists(path: str, search: Search) -> bool:
 
 
 def _match(given: str, patterns: list[str], search: Search) -> Match:
+    return by_prefix(given, search, lambda: _walked(given, patterns, search))
+
+
+def _walked(given: str, patterns: list[str], search: Search) -> Match:
     """`patterns` are what the braces in a glob give; otherwise just the path."""
     whole = given.rstrip("/") if is_url(given) else whole_path(given, search.folder)
     if is_logged(search.format) or (not search.format and names_iceberg_metadata(whole)):

@@ -18,10 +18,11 @@ from shmloader.errors import DataError, SpecError
 from shmloader.protocol.recipe import File
 from shmloader.text import is_url, shown, suggest
 
+from ..storage.files import look_up
 from ..storage.handle import stamp_of
 from ..storage.remote import service_for
 from ..storage.service import FileInfo, Outage, in_parallel, vanished
-from .files import HIDDEN, Found, Search, is_leftover_folder, is_marker, is_web
+from .files import HIDDEN, Found, Search, is_leftover_folder, is_marker, is_web, map_paths
 
 MOST_PATHS = 100_000
 MAX_DEPTH = 64
@@ -340,13 +341,15 @@ def _info(url: str, storage: bytes) -> FileInfo | None:
 
 
 def look_up_files(urls: Sequence[bytes], storage: bytes) -> list[File | None]:
-    """The file that each URL names, if it names one."""
+    """The file that each URL or whole path names, if it names one."""
 
-    def file_at(url: bytes) -> File | None:
-        info = _info(os.fsdecode(url), storage)
-        return None if info is None or info.is_folder else File(url, info.size, info.stamp)
+    def file_at(path: str) -> File | None:
+        info = _info(path, storage) if is_url(path) else look_up(path, storage)
+        if info is None or info.is_folder:
+            return None
+        return File(os.fsencode(path), info.size, info.stamp)
 
-    return in_parallel(file_at, urls)
+    return map_paths(file_at, list(map(os.fsdecode, urls)))
 
 
 def named_file(url: str, size: int, stamp: str) -> Found:

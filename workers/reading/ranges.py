@@ -24,7 +24,7 @@ from shmloader.order.indices import Integers
 from shmloader.protocol.recipe import FieldPath, File, Recipe, RowRange, SubsetRule, unpacked_filter
 from shmloader.protocol.requests import NotData
 from shmloader.protocol.tables import Deletes
-from shmloader.text import is_url, quoted
+from shmloader.text import quoted
 
 from ..formats.identify import identify
 from ..formats.jsonshard import column_key
@@ -32,8 +32,10 @@ from ..formats.shard import (
     CHUNK_BYTES,
     OVERFLOW_PREFIX,
     Columns,
+    MappableShard,
     ReadRequest,
     Shard,
+    Spans,
     chunk_bytes,
     reading,
     sliced,
@@ -52,7 +54,7 @@ from ..schema.arrays import (
 )
 from ..schema.arrays import numbers as numbers_of
 from ..schema.casts import LaterCasts
-from ..schema.dense import Target, TextTarget
+from ..schema.dense import LengthTarget, Target, TextTarget
 from ..schema.hashes import has_words, words_of
 from ..schema.jsontypes import AS_JSON, as_json
 from ..storage.files import open_file
@@ -72,11 +74,13 @@ class Chunk(NamedTuple):
     """Some rows: their numbers in the file, and their values. Valid until the next chunk.
 
     Columns that have been written to their targets are in `records`, as `[row, byte]`, instead.
+    If the rows are pieces of one document, `pieces` has how many the file has, and their length.
     """
 
     numbers: Integers
     columns: dict[FieldPath, Any]
     records: Bytes | None = None
+    pieces: tuple[int, int] | None = None
 
     def take(self, rows: Integers) -> "Chunk":
         indexes = from_numpy(rows)
@@ -87,7 +91,7 @@ class Chunk(NamedTuple):
             for path, column in self.columns.items()
         }
         records = None if self.records is None else self.records[rows]
-        return Chunk(self.numbers[rows], columns, records)
+        return Chunk(self.numbers[rows], columns, records, self.pieces)
 
 
 class RangeReader:
@@ -101,7 +105,7 @@ class RangeReader:
         self,
         recipe: Recipe,
         paths: Sequence[FieldPath],
-        targets: Sequence[Target | TextTarget] = (),
+        targets: Sequence[Target | TextTarget | LengthTarget] = (),
         record_bytes: int = 0,
     ) -> None:
         self._storage, self._seeks = recipe.storage, recipe.seeks
@@ -119,12 +123,7 @@ class RangeReader:
     def prepare(self, ranges: Sequence[RowRange]) -> None:
         """Start to open remote row groups, so that their waits overlap."""
         ranges = [part for row_range in ranges for part in row_range.parts or (row_range,)]
-        remote = [
-            each
-            for each in ranges
-            if (self._seeks or not each.start) and not each.file.entry
-            if is_url(each.file.path.decode(errors="replace"))
-        ]
+        remote = [e for e in ranges if (self._seeks or not e.start) and e.file.is_remote]
         if len(remote) > 1:
             self._cache.open_ahead(remote, self._open)
 
@@ -179,6 +178,18 @@ class RangeReader:
             else:
                 reader.close()
 
+    def take(self, row_range: RowRange, numbers: Integers, spans: Spans | None = None) -> Chunk:
+        """Any rows of a file that is a `MappableShard`. None is left out."""
+        handle, shard = open_shard(row_range.file, row_range.digest, row_range.etag, self._storage)
+        assert isinstance(shard, MappableShard)
+        with contextlib.closing(handle), stage("read"):
+            names = {path[0] for path in self._wanted}.intersection(shard.flat_schema.names)
+            with reading(handle):
+                columns = shard.take(handle, names, numbers, spans) if names else {}
+            handle.verify()
+        found = {path: _find(path, columns, row_range, numbers) for path in self._wanted}
+        return self._cast(row_range, Chunk(numbers, found))
+
     def keeps_all_of(self, row_range: RowRange) -> bool:
         return (
             self.filter is None
@@ -223,7 +234,8 @@ class RangeReader:
     ) -> Chunk:
         paths = [path for path in self._paths_of(row_range) if path[0] not in reader.placed]
         found = {path: _find(path, columns, row_range, numbers) for path in paths}
-        chunk = Chunk(numbers, found, records)
+        length = reader.shard.piece_length
+        chunk = Chunk(numbers, found, records, (sum(reader.shard.rows), length) if length else None)
         kept: Integers | slice = slice(None)
         if self.filter is not None or row_range.file.drops_rows:
             kept = self._kept(row_range, reader.shard, chunk)
@@ -239,6 +251,9 @@ class RangeReader:
                 counted = slice(None) if has_a_say else kept
                 if len(rows := numbers[counted][numbers_of(columns[key])[counted] > 0]):
                     raise _date_overflow_error(row_range, name, rows[0])
+        return self._cast(row_range, chunk)
+
+    def _cast(self, row_range: RowRange, chunk: Chunk) -> Chunk:
         if casts := row_range.file.casts:
             chunk = chunk._replace(columns=LaterCasts(casts)(chunk.columns, where(row_range)))
         if self._casts is not None:

@@ -15,7 +15,7 @@ from pyarrow import types
 
 from shmloader.errors import DataError
 from shmloader.jsontype import JSON
-from shmloader.order.indices import Integers
+from shmloader.order.indices import Integers, starts_of
 from shmloader.protocol.recipe import FieldPath
 
 MAX_NESTING = 64
@@ -187,6 +187,10 @@ def from_numpy(values: NDArray[Any]) -> Any:
     values = np.ascontiguousarray(values)
     kind = pa.type_for_alias(values.dtype.name)
     return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
+
+
+def lists_of(values: Any, lengths: Integers) -> Any:
+    return pa.LargeListArray.from_arrays(from_numpy(starts_of(lengths)), values)
 
 
 def bits(buffer: Any, offset: int, count: int) -> NDArray[np.bool_]:

@@ -242,8 +242,14 @@ class TextTarget(NamedTuple):
     is_text: bool
 
 
+class LengthTarget(NamedTuple):
+    """A column of lists that is only counted. A reader may give their lengths in its place."""
+
+    name: str
+
+
 #: By the name of the column in the file.
-Targets = Mapping[str, Target | TextTarget]
+Targets = Mapping[str, Target | TextTarget | LengthTarget]
 
 
 class Placer(Protocol):

@@ -10,7 +10,7 @@ from shmloader.protocol.recipe import RowRange
 from ..blocks.packed import bundle_slices, fit
 from ..blocks.sampling import GroupsOfRange
 from ..blocks.writer import kind_of
-from ..collate.pack import lengths_of, naming
+from ..collate.pack import length_targets, lengths_of, naming
 from ..formats.shard import Shard
 from ..reading.cache import open_shard
 from ..reading.ranges import Chunk, RangeReader, columns_for, keeps_whole, kept_rows, own_filter
@@ -24,7 +24,7 @@ class Counter:
         self._recipe = recipe = request.recipe
         self._trusts_footers = request.trusts_footers
         self._kind = kind_of(recipe)
-        self._reader = RangeReader(recipe, self._kind.paths)
+        self._reader = RangeReader(recipe, self._kind.paths, length_targets(recipe))
 
     def count(self, row_range: RowRange) -> requests.CountResponse:
         recipe, rows, items, checksum = self._recipe, 0, 0, 0

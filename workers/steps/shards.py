@@ -39,6 +39,12 @@ _COPIED_BYTES = 64 << 10
 
 
 def encode_shard(table: Any) -> tuple[list[Bytes], bytes]:
+    schema, batches, digest = plain_batches(table)
+    return encode_batches(schema, batches), digest
+
+
+def plain_batches(table: Any) -> tuple[Any, list[Any], bytes]:
+    """Its schema, batches and digest, which do not depend on its chunks and encodings."""
     kinds = [plain_type(field.type) for field in table.schema]
     columns = list(map(_joined, table.columns, kinds))
     # Equal types may name their lists' items differently, which would change the file's size.
@@ -52,7 +58,7 @@ def encode_shard(table: Any) -> tuple[list[Bytes], bytes]:
     numbers = starts_of(tails.sizes)[:-1] // _BATCH_BYTES
     edges = [*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), table.num_rows]
     batches = [batch.slice(start, stop - start) for start, stop in itertools.pairwise(edges)]
-    return encode_batches(schema, batches), hasher.digest()[:16]
+    return schema, batches, hasher.digest()[:16]
 
 
 def encode_whole(table: Any) -> list[Bytes]:

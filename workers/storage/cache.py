@@ -277,7 +277,7 @@ class StoredHandle(Handle):
         try:
             return self._entry.read(offset, size).data
         except StoreError as error:
-            self.failure = error
+            self._failure = error
             raise
 
 

@@ -4,6 +4,7 @@ In a listing or a look-up, what does not exist is no error. Any other failure, a
 is a `DataError`. Remote code is imported late, since most runs never need it.
 """
 
+import contextlib
 import os
 import stat
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from shmloader.protocol.recipe import File
 from shmloader.text import is_url, shown, size_text
 
 from .cache import StoredHandle
-from .handle import Handle, LocalHandle, stamp_of
+from .handle import Handle, JoinedHandle, LocalHandle, stamp_of
 
 _SMALL_BYTES = 64 << 20
 
@@ -21,6 +22,12 @@ _SMALL_BYTES = 64 << 20
 def open_file(file: File, storage: bytes) -> Handle:
     if file.entry:
         return StoredHandle(file)
+    if file.parts:
+        with contextlib.ExitStack() as opened:
+            closing = (contextlib.closing(open_file(part, storage)) for part in file.parts)
+            handle = JoinedHandle(file, list(map(opened.enter_context, closing)))
+            opened.pop_all()
+            return handle
     if is_url(os.fsdecode(file.path)):
         from .remote import RemoteHandle
 

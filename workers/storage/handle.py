@@ -1,10 +1,12 @@
 """Reading byte ranges of a listed file, and noticing when it has changed.
 
 `Handle` is the interface, and `files.open_file` picks its class. `LocalHandle` reads this machine's
-file systems, and `JoinedRanges` lets pyarrow read through any handle.
+file systems, `JoinedHandle` several files as one, and `JoinedRanges` lets pyarrow read through any
+handle.
 """
 
 import contextlib
+import itertools
 import mmap
 import os
 from collections.abc import Sequence
@@ -13,13 +15,17 @@ from typing import Any
 import pyarrow as pa
 
 from shmloader.errors import DataError, ShmloaderError
+from shmloader.order.indices import Integers
 from shmloader.protocol.recipe import File
+from shmloader.system.memory import disk_reads
 from shmloader.text import shown
 
 from ..monitor import stage
 
 #: So much of a file's end is in its digest, which thus covers all of a file that is no larger.
 TAIL_BYTES = 64 << 10
+_GATHERED_AT_ONCE = 4096
+_GATHERED_ALONE = 16
 
 
 class Corruption(DataError):
@@ -46,8 +52,25 @@ class Handle:
     def __init__(self, file: File) -> None:
         self.name = name_of(file)
         self.size = file.size
-        self.failure: ShmloaderError | None = None
+        self._failure: ShmloaderError | None = None
         self._file = file
+
+    @property
+    def failure(self) -> ShmloaderError | None:
+        return next((part._failure for part in (*self.parts, self) if part._failure), None)
+
+    @property
+    def parts(self) -> Sequence["Handle"]:
+        return (self,)
+
+    @property
+    def format(self) -> str:
+        """Empty if the content must show it."""
+        return self._file.read_as.format if self._file.read_as else ""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self._file.options
 
     @property
     def held_bytes(self) -> int:
@@ -68,13 +91,19 @@ class Handle:
             if len(data) != size:
                 raise self.changed()
         except DataError as error:
-            self.failure = error
+            self._failure = error
             raise
         return data
 
     def view(self, offset: int, size: int) -> Any:
         """Like `read`, but with no copy where that is possible. Valid until `close`."""
         return self.read(offset, size)
+
+    def gather(self, offsets: Integers, sizes: Integers) -> bytes:
+        """Many ranges, joined."""
+        ranges = list(zip(offsets.tolist(), sizes.tolist(), strict=True))
+        self.fetch(ranges)
+        return b"".join(itertools.starmap(self.read, ranges))
 
     def fetch(self, ranges: Sequence[tuple[int, int]]) -> None:
         """A hint that these (offset, size) ranges are about to be read."""
@@ -146,6 +175,28 @@ class LocalHandle(Handle):
                 return self.read(offset, size)  # Some file systems cannot map.
         return memoryview(self._mapping)[offset : offset + size]
 
+    def gather(self, offsets: Integers, sizes: Integers) -> bytes:
+        """Not through the mapping, where each range would keep the pages around it resident too."""
+        if self._content is not None:
+            return super().gather(offsets, sizes)
+        found: list[bytes] = []
+        fds, is_cold = itertools.repeat(self._fd), False
+        edges = [0, *range(_GATHERED_ALONE, len(offsets), _GATHERED_AT_ONCE), len(offsets)]
+        try:
+            for first, end in itertools.pairwise(edges):
+                starts, counts = offsets[first:end].tolist(), sizes[first:end].tolist()
+                before = disk_reads()
+                # Once reads wait for the disk, it is told of many, so that their waits overlap.
+                for start, count in zip(starts, counts, strict=True) if is_cold else ():
+                    os.posix_fadvise(self._fd, start, count or 1, os.POSIX_FADV_WILLNEED)
+                found.append(b"".join(map(os.pread, fds, counts, starts)))
+                is_cold = disk_reads() > before
+        except OSError:
+            found = []
+        # Whatever went wrong, the plain way gets past it or explains it.
+        is_whole = sum(map(len, found)) == sizes.sum()
+        return b"".join(found) if is_whole else super().gather(offsets, sizes)
+
     def verify(self) -> None:
         try:
             self._checked(os.fstat(self._fd))
@@ -195,6 +246,48 @@ class LocalHandle(Handle):
             f"{self.name} cannot be read ({error.strerror}); check its permissions and its disk",
             code="unreadable_file",
         )
+
+
+class JoinedHandle(Handle):
+    """The parts of a file, end to end. It closes them."""
+
+    def __init__(self, file: File, parts: list[Handle]) -> None:
+        super().__init__(file)
+        self._parts, self.is_remote = parts, any(part.is_remote for part in parts)
+        self.identity = " ".join(part.identity for part in parts)
+        self.etag = "".join(part.etag for part in parts)
+
+    @property
+    def parts(self) -> Sequence[Handle]:
+        return self._parts
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(part.held_bytes for part in self._parts)
+
+    def view(self, offset: int, size: int) -> Any:
+        is_in_first = offset + size <= self._parts[0].size
+        return self._parts[0].view(offset, size) if is_in_first else self.read(offset, size)
+
+    def verify(self) -> None:
+        for part in self._parts:
+            part.verify()
+
+    def rest(self) -> None:
+        for part in self._parts:
+            part.rest()
+
+    def close(self) -> None:
+        for part in self._parts:
+            part.close()
+
+    def _read(self, offset: int, size: int) -> bytes:
+        found = []
+        for part in self._parts:
+            start, stop = max(offset, 0), min(offset + size, part.size)
+            found += [part.read(start, stop - start)] if start < stop else []
+            offset -= part.size
+        return b"".join(found)
 
 
 class JoinedRanges:

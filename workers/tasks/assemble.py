@@ -31,6 +31,7 @@ from shmloader.protocol.blocks import ALIGNMENT
 from shmloader.protocol.recipe import Outputs, Recipe
 
 from ..blocks.access import ArenaBlocks, Blocks
+from ..blocks.inplace import InPlaceBlocks
 from ..blocks.kind import Rows
 from ..blocks.sampling import RowRequest, WindowView, WindowViews
 from ..blocks.stored import StoredBlocks
@@ -51,11 +52,12 @@ _ROLE_NAMES: dict[type, str] = {kind: role for role, kind in ROLES.items()}
 class Assembler:
     def __init__(self, recipe: Recipe, config: JobConfig, arena: Bytes) -> None:
         self._recipe = recipe
-        self._blocks: Blocks = (
-            StoredBlocks(recipe, config.stored, config.blocks)
-            if config.stored
-            else ArenaBlocks(arena, config.blocks)
-        )
+        self._blocks: Blocks
+        if config.stored is None:
+            self._blocks = ArenaBlocks(arena, config.blocks)
+        else:
+            kind = InPlaceBlocks if config.stored.is_in_place else StoredBlocks
+            self._blocks = kind(recipe, config.stored, config.blocks)
         self._maker = BatchMaker(recipe, config, self._blocks)
         self._views = WindowViews(self._blocks, config)
         self._transform = None
@@ -217,6 +219,8 @@ class RunBatches:
     def _locate(self, selection: Selection) -> Rows:
         maker = self.maker
         request = RowRequest(self.run, maker.config, selection)
+        if isinstance(maker.blocks, InPlaceBlocks):
+            return maker.blocks.locate(self._views, request)
         return maker.kind.locate(maker.blocks, self._views, request)
 
 

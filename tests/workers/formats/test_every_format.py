@@ -4,7 +4,8 @@ import csv
 import gzip
 import io
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 
 from shmloader import Client, DataError, Mix, Source, Spec
 from shmloader.cli.main import main
+from support.arrays import megatron, npy
 from support.converting import archive, example, framed, lines
 from support.reading import batches
 from support.serving import parquet, serving_files
@@ -26,6 +28,8 @@ class Format(NamedTuple):
     write: Callable
     column: str = "id"
     is_in_place: bool = False
+    #: For a format that must be named.
+    settings: Mapping = MappingProxyType({})
 
 
 def as_csv(ids):
@@ -47,6 +51,14 @@ FORMATS = {
     "json": Format(lambda ids: {"json": json.dumps([{"id": n} for n in ids], indent=2).encode()}),
     "text": Format(as_text, column="text"),
     "tfrecord": Format(lambda ids: {"tfrecord": framed(*(example(id=[n]) for n in ids))}),
+    "npy": Format(lambda ids: {"npy": npy(np.repeat(ids, 3).reshape(-1, 3))}, "data", True),
+    "megatron": Format(lambda ids: megatron([[[n] * (1 + n % 3)] for n in ids]), "tokens", True),
+    "tokens": Format(
+        lambda ids: {"bin": np.repeat(ids, 1024).astype("<u2").tobytes()},
+        "tokens",
+        True,
+        {"format": "tokens", "options": {"dtype": "uint16"}},
+    ),
 }
 PARTS = {"train-0": range(50), "train-1": range(50, 120), "test-0": range(120, 130)}
 TRAIN = list(range(120))
@@ -65,7 +77,7 @@ class Data:
             (folder / path).write_bytes(content)
 
     def source(self, split="train", path=None, **settings):
-        return Source(path or self.folder, split=split, **settings)
+        return Source(path or self.folder, split=split, **{**self.format.settings, **settings})
 
     def ids(self, batches):
         values = (value for batch in batches for value in batch[self.format.column].tolist())
@@ -114,7 +126,7 @@ def test_parts_of_a_split_and_sources_of_a_stream_have_their_own_rows(data):
 
 
 def test_a_spec_file_is_read_and_inspected(data, tmp_path, capsys):
-    source = {"path": "data", "format": data.name, "split": "train"}
+    source = {"path": "data", "format": data.name, "split": "train", **data.format.settings}
     (path := tmp_path / "spec.json").write_text(json.dumps({"source": source, "batch_size": 16}))
     assert data.read(Spec.load(path)) == TRAIN
     assert main(["inspect", str(path), "--json"]) == 0
