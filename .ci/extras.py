@@ -43,6 +43,26 @@ def check_image():
     assert batch["x"].reshape(-1, 3).tolist() == [[9, 8, 7]] * 4
 
 
+def check_audio():
+    import soundfile
+
+    soundfile.write("clip.flac", [0.5] * 8000, 8000)
+    pq.write_table(pa.table({"path": ["clip.flac"]}), "clips.parquet")
+    batch = first_batch("clips.parquet", columns={"x": shmloader.Audio("path", 16_000, 20_000)})
+    assert batch["x_length"].tolist() == [16_000]
+
+
+def check_video():
+    import av
+
+    with av.open("clip.mp4", "w") as file:
+        stream = file.add_stream("mpeg4", 25)
+        file.mux(stream.encode(av.VideoFrame(64, 48, "yuv420p")) + stream.encode())
+    pq.write_table(pa.table({"path": ["clip.mp4"]}), "clips.parquet")
+    batch = first_batch("clips.parquet", columns={"x": shmloader.Video("path", 2, 8)})
+    assert batch["x_length"].tolist() == [1]
+
+
 def check_remote():
     pq.write_table(ROWS, "rows.parquet")
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=".")

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .client.client import Client
     from .spec import (
         Arrays,
+        Audio,
         Balance,
         Buckets,
         Column,
@@ -38,10 +39,12 @@ if TYPE_CHECKING:
         Spec,
         Subset,
         Unbatched,
+        Video,
     )
 
 __all__ = [
     "Arrays",
+    "Audio",
     "Balance",
     "Buckets",
     "Client",
@@ -64,6 +67,7 @@ __all__ = [
     "Subset",
     "TransformError",
     "Unbatched",
+    "Video",
     "WorkerError",
     "__version__",
 ]

@@ -11,7 +11,7 @@ ErrorCode: TypeAlias = Literal[
     "invalid_argument", "unknown_column", "no_files", "no_batches", "uneven_split", "unknown_rank",
     "ranks_differ",
     "bad_data", "corrupt_file", "file_changed", "unreadable_file", "unknown_format",
-    "schema_mismatch", "null_value", "lossy_cast", "too_long", "bad_image", "access_denied",
+    "schema_mismatch", "null_value", "lossy_cast", "too_long", "bad_media", "access_denied",
     "storage_unavailable",
     "bad_result", "function_raised", "cannot_ship",
     "state_mismatch", "malformed_state", "newer_state", "old_rows", "position_lost",

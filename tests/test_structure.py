@@ -169,7 +169,7 @@ def test_a_private_name_of_a_dependency_exists_and_is_used_in_one_place(name):
         ("import shmloader", "jax torch numpy pyarrow"),
         ("from shmloader import Client", "jax torch pyarrow"),
         ("import shmloader.supervisor.loop", "jax torch numpy pyarrow"),
-        ("import shmloader.workers.loop", "jax torch pandas pyarrow.dataset PIL"),
+        ("import shmloader.workers.loop", "jax torch pandas pyarrow.dataset PIL av soundfile"),
     ],
 )
 def test_heavy_libraries_are_not_imported(statement, absent):
@@ -189,7 +189,11 @@ SIGNATURES = {
     "keep='first', pad_side='right', ragged=False, unit=None",
     "Pack": "column, length, eos=None, pad=0, *, split=True, overlong='raise'",
     "Unbatched": "array",
-    "Image": "source, size, *, crop='center', scale=(0.08, 1), flip=False",
+    "Image": "source, size, *, crop='center', scale=(0.08, 1), flip=False, resize=None, "
+    "mode='RGB', resample='bilinear', box=False, root=None",
+    "Audio": "source, rate, length=None, *, crop='start', channels=1, root=None",
+    "Video": "source, frames, size, *, fps=None, start='center', crop='center', flip=False, "
+    "root=None",
     "Prepare": "f, *, columns=None, key=None",
     "Source": "path, *, format=None, options=None, reader=None, split=None, config=None, "
     "classes=None, version=None, filter=None, prepare=None",

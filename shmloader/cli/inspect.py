@@ -29,7 +29,7 @@ from shmloader.spec import (
     listed_sources,
     mix_of,
     named_columns,
-    named_images,
+    named_media,
     read_sources,
 )
 from shmloader.spec.files import is_spec_file
@@ -125,8 +125,8 @@ def _report(
             "jax_dtype": narrowed(dtype),
             "shape": list(open_shape(shape)),
         }
-    for name, image in named_images(spec).items():
-        columns[name]["image"] = repr(image)
+    for name, media in named_media(spec).items():
+        columns[name][media.NOUN] = repr(media)
     for name, column in (named_columns(spec) or {}).items():
         if column.unit or (column.keep, column.pad_side) != ("first", "right"):
             columns[name]["made_by"] = repr(column)
@@ -235,8 +235,8 @@ def _columns_text(report: dict[str, Any], spec: Spec) -> str:
         arrives = "dense" if column["dense"] else "on the host (Arrow)"
         if column["dense"] and column["jax_dtype"] != column["dtype"]:
             arrives += f"; {column['jax_dtype']} in JAX without x64"
-        if "image" in column:
-            arrives += f"; decoded by {printable(column['image'])}"
+        if media := named_media(spec).get(column["name"]):
+            arrives += f"; decoded by {printable(repr(media))}"
         if "made_by" in column:
             arrives += f"; made by {printable(column['made_by'])}"
         kind = column["dtype"] if len(column["dtype"]) <= 60 else column["dtype"][:57] + "..."
@@ -280,8 +280,8 @@ def _problems_text(report: dict[str, Any], spec: Spec, problems: list[Problem]) 
         how += ", and runs the transform"
     elif spec.transform and all(p.severity != "error" or p.kind == "transform" for p in problems):
         how += ", with the transform run on one epoch"
-    if named_images(spec) and not report["verified"]:
-        how += ", images included"
+    if named_media(spec) and not report["verified"]:
+        how += ", media included"
     return [*parts, f"{found} found in the metadata and {how}."]
 
 

@@ -279,7 +279,7 @@ def _in_a_batch(values: float, rows: int) -> int:
 def transform_problems(
     spec: Spec, store: str | None, known_warnings: Collection[str]
 ) -> list[Problem]:
-    """Runs one epoch with its transform and images, and returns the warnings and any error."""
+    """Runs one epoch with its transform and media, and returns the warnings and any error."""
     problems, kind = [], "transform" if spec.transform else "image"
 
     def keep(record: logging.LogRecord) -> bool:

@@ -332,7 +332,7 @@ class Job:
             self.rows(index), self.order.sizes[self.order.size_number(index)].length
         )
 
-    def _outputs(self, rows: int, length: int) -> Outputs:
+    def _outputs(self, rows: int, length: float) -> Outputs:
         dense = dense_outputs(self.recipe, rows, self.order.row_items, self._config.has_mask)
         return dense + self.recipe.collated_arrays(rows, length)
 

@@ -58,9 +58,7 @@ def make_sampler(spec: Spec, dataset: Dataset, lanes: int) -> BatchSampler:
     sources = [source_sampler(spec, each, settings, n) for n, each in enumerate(dataset.sources)]
     grouped = [source for source in sources if isinstance(source, GroupSampler)]
     if spec.buckets is not None and grouped and grouped[0].groups.buckets:
-        rule = dataset.recipe.grouping
-        lengths = [int(n) if rule and rule.are_lists else 0 for n in spec.buckets.lengths]
-        return BucketSampler(grouped, settings, lengths, spec.buckets.batch_sizes)
+        return BucketSampler(grouped, settings, spec.buckets.lengths, spec.buckets.batch_sizes)
     return Endless(sources, settings) if settings.is_endless else Epochs(sources[0], settings)
 
 

@@ -20,11 +20,11 @@ from shmloader.protocol.blocks import layout_of
 from shmloader.protocol.digests import short_digest
 from shmloader.protocol.recipe import File, Recipe
 from shmloader.protocol.requests import Workers
-from shmloader.spec import Arrays, Source, Spec, mix_of, read_sources
+from shmloader.spec import Arrays, Source, Spec, mix_of, named_media, read_sources
 from shmloader.system.credentials import pickled_storage
 
 from .arrays import list_arrays
-from .classes import decodes_files, with_labels
+from .classes import decoded_kinds, with_labels
 from .columns import (
     Columns,
     OtherTables,
@@ -62,6 +62,7 @@ def build_dataset(
     """
     sources = read_sources(spec)
     paths = [path for each in sources for path in each.paths]
+    paths += [each.root for each in named_media(spec).values() if each.root]
     storage = pickled_storage(storage_options, paths)
     store.log_in(storage_options, paths)
     prepares = capture_prepares([source.prepare or spec.prepare for source in sources])
@@ -287,7 +288,7 @@ class _Builder:
             pickled_filter(source) or (b"" if prepare else filter),
             filter,
             self.context.storage,
-            only_images=decodes_files(spec) and not self.keeps_strays,
+            media=() if self.keeps_strays else decoded_kinds(spec),
             keeps_strays=self.keeps_strays,
         )
         return in_pieces(listing, source, spec.pack)

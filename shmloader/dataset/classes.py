@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from shmloader.errors import SpecError
 from shmloader.protocol.requests import Listing
-from shmloader.spec import Column, Prepare, Source, Spec, mix_of, named_columns, named_images
+from shmloader.spec import Column, Prepare, Source, Spec, mix_of, named_columns, named_media
 from shmloader.text import counted, quoted, redact, shown
 
 _LABEL = "label"
@@ -24,9 +24,9 @@ class Labelled(NamedTuple):
     state_advice: str
 
 
-def decodes_files(spec: Spec) -> bool:
-    """Whether loose files are to be decoded as images."""
-    return any("bytes" in image.source.split(";") for image in named_images(spec).values())
+def decoded_kinds(spec: Spec) -> tuple[str, ...]:
+    """The kinds of media as which loose files are decoded, by their `NOUN`."""
+    return tuple(sorted({each.NOUN for each in named_media(spec).values() if each.is_row_file}))
 
 
 def with_labels(spec: Spec, sources: Sequence[Source], listings: Sequence[Listing]) -> Labelled:
@@ -70,7 +70,7 @@ def with_labels(spec: Spec, sources: Sequence[Source], listings: Sequence[Listin
                 f"Source(..., classes={_shown(own)})."
             )
         labelled.append(replace(listing, labels=labels))
-    if decodes_files(spec) and any(source.is_loose for source in sources):
+    if "image" in decoded_kinds(spec) and any(source.is_loose for source in sources):
         advice += (
             " Before 0.3.0, files that are no images were rows too; a state of that time needs "
             "them all listed by name, as its client.files had them."

@@ -27,17 +27,19 @@ from shmloader.protocol.recipe import (
     SubsetRule,
 )
 from shmloader.protocol.requests import Workers
-from shmloader.protocol.steps import IMAGE_EXTENSIONS, Keys
+from shmloader.protocol.steps import Keys
 from shmloader.spec import (
     Buckets,
+    Media,
+    Output,
     Prepare,
     Source,
     Spec,
     mix_of,
-    named_images,
+    named_media,
     named_outputs,
 )
-from shmloader.text import counted, quoted, shown
+from shmloader.text import counted, is_url, quoted, shown
 
 from .source import FileMetadata
 
@@ -66,12 +68,12 @@ def resolve(
     is_there = [bool(found.files) for found in all_metadata]
     begun = (sum(is_there[:count]) for count in mix_of(spec).begun_counts)
     all_metadata = list(itertools.compress(all_metadata, is_there))
-    for image in named_images(spec).values():
+    for media in named_media(spec).values():
         for found in all_metadata:
-            _check_members(image.source, found, spec)
+            _check_members(media, found, spec)
     outputs = named_outputs(spec)
     request = requests.Resolve(
-        columns=None if outputs is None else [Given.of(*pair) for pair in outputs.items()],
+        columns=None if outputs is None else [_given(*pair) for pair in outputs.items()],
         fill=spec.fill,
         filter=filter,
         pack=spec.pack,
@@ -132,9 +134,17 @@ def _schemas(found: FileMetadata, *, filters: bool, lists_files: bool) -> reques
     )
 
 
-def _check_members(source: str, found: FileMetadata, spec: Spec) -> None:
-    """Raises if some tar samples have their picture under an extension that `source` lacks."""
-    names = source.split(";")
+def _given(name: str, value: Output) -> Given:
+    """Workers may have another working folder."""
+    if isinstance(value, Media) and value.root and not is_url(value.root):
+        root = os.path.abspath(os.path.expanduser(value.root))
+        value = dataclasses.replace(value, root=root)  # type: ignore[type-var]
+    return Given.of(name, value)
+
+
+def _check_members(media: Media, found: FileMetadata, spec: Spec) -> None:
+    """Raises if some tar samples have their file under an extension that `media` does not name."""
+    names = media.source.split(";")
     if found.is_prepared or found.drops_rows or any(name in str(spec.filter) for name in names):
         return  # Those samples may not be read.
     having = [set(members) for members in found.members if not set(names).isdisjoint(members)]
@@ -147,13 +157,13 @@ def _check_members(source: str, found: FileMetadata, spec: Spec) -> None:
         if set(names).isdisjoint(members)
         for extension in set(members) - companions
         if extension.rpartition(".")[0] in fields
-        and extension.rpartition(".")[2] in IMAGE_EXTENSIONS
+        and extension.rpartition(".")[2] in media.EXTENSIONS
     }
     if others:
         raise SpecError(
             f"Some samples of {found.label} have {' or '.join(map(quoted, sorted(others)))} in "
-            f"place of {quoted(source)}; to take whichever a sample has, use "
-            f"Image({quoted(';'.join([*names, *sorted(others)]))}, ...)"
+            f"place of {quoted(media.source)}; to take whichever a sample has, use "
+            f"{type(media).__name__}({quoted(';'.join([*names, *sorted(others)]))}, ...)"
         )
 
 

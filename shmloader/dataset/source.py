@@ -215,7 +215,7 @@ def list_source(
     later_filter: bytes,
     storage: bytes,
     *,
-    only_images: bool,
+    media: tuple[str, ...],
     keeps_strays: bool,
 ) -> requests.Listing:
     """`filter` may rule files out. `later_filter` is the `Spec`'s, even where it may not."""
@@ -237,7 +237,7 @@ def list_source(
             source.version,
             source.config,
             later_filter,
-            only_images=only_images,
+            media=media,
             keeps_strays=keeps_strays and source.is_loose,
             finds_classes=not source.classes,
         ),

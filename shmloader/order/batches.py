@@ -29,7 +29,7 @@ class BatchSize(NamedTuple):
     is_short: bool = False
     full_number: int = 0
     real_rows: int = 0
-    length: int = 0
+    length: float = 0
 
 
 class LaneRead(NamedTuple):

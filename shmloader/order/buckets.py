@@ -150,14 +150,14 @@ class _Stage(NamedTuple):
 class BucketSampler(BatchSampler):
     """Every batch is a run of its own, since its neighbours have other shapes.
 
-    `lengths` are what the buckets pad to, or 0. `batch_sizes` gives their rows for a `batch_size`.
+    `lengths` are those of the buckets. `batch_sizes` gives their rows for a `batch_size`.
     """
 
     def __init__(
         self,
         sources: Sequence[GroupSampler],
         settings: Settings,
-        lengths: Sequence[int],
+        lengths: Sequence[float],
         batch_sizes: Callable[[int], list[int]],
     ) -> None:
         super().__init__(sources, settings)
@@ -247,7 +247,7 @@ class BucketSampler(BatchSampler):
         """Each bucket's next batch."""
         return [a + b for a, b in zip(stage.turns.before(index), stage.shifts, strict=True)]
 
-    def _add_sizes(self, sampler: BatchSampler, length: int) -> None:
+    def _add_sizes(self, sampler: BatchSampler, length: float) -> None:
         self._first_sizes[sampler] = first = len(self.sizes)
         for number, size in enumerate(sampler.sizes):
             real_rows = int(sampler.lane_rows(number).sum())

@@ -145,7 +145,7 @@ class Run(Record, frozen=True):
     count: int
     selection: int
     lanes: list[LaneRun]
-    length: int = 0
+    length: float = 0
     place: RunPosition | None = None
     #: Those of the sources that have a weight in its stage.
     quotas: tuple[int, ...] = (1,)

@@ -14,7 +14,8 @@ from shmloader.dtypes import dtype_of, is_float, narrowed
 from shmloader.names import POSITIONS, SEGMENT_IDS, Number
 from shmloader.order import splits
 from shmloader.order.indices import Integers, Words
-from shmloader.spec.columns import OUTPUT_KINDS, Column, Output
+from shmloader.spec.columns import Column, Output
+from shmloader.spec.media import OUTPUT_KINDS
 from shmloader.text import is_url
 
 from .messages import Record, encode

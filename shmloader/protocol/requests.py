@@ -46,8 +46,8 @@ class ListFiles(Message, frozen=True):
     #: The `Spec`'s filter, even where it cannot rule files out.
     later_filter: bytes = b""
 
-    #: For `format="files"`.
-    only_images: bool = False
+    #: For `format="files"`. If any kinds of `media` are decoded, only such files are rows.
+    media: tuple[str, ...] = ()
     finds_classes: bool = True
     #: Leaves `Thumbs.db` and the like in, as release 0.2.0 did.
     keeps_strays: bool = False

@@ -4,6 +4,7 @@ import enum
 import os
 from collections.abc import Iterable
 
+from shmloader.spec.media import NOUNS_BY_EXTENSION
 from shmloader.text import shown
 
 from .batches import Code
@@ -13,17 +14,6 @@ from .recipe import File, StoreSettings
 #: A shard holds the rows that start in so many bytes of a file. This is part of the stored order.
 SHARD_BYTES = 8 << 20
 
-#: With those of formats that `Image` refuses, since such a picture must not vanish unseen.
-IMAGE_EXTENSIONS = frozenset({
-    "jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "bmp", "gif", "tif", "tiff",
-    "ppm", "pgm", "pbm", "pnm", "avif", "heic", "heif", "jxl", "jp2", "j2k", "tga",
-})  # fmt: skip
-_MEDIA = {
-    **dict.fromkeys(IMAGE_EXTENSIONS, "image"),
-    **dict.fromkeys(("wav", "flac", "mp3", "ogg", "opus", "m4a"), "audio"),
-    **dict.fromkeys(("mp4", "mkv", "webm", "mov", "avi"), "video"),
-}
-
 
 def is_media(name: str) -> bool:
     return name.rpartition(".")[2].lower() in _MEDIA
@@ -31,7 +21,8 @@ def is_media(name: str) -> bool:
 
 def are_halves(one: Iterable[str], other: Iterable[str]) -> bool:
     """Whether two sets of extensions have no kind of content in common."""
-    return {_MEDIA.get(each, each) for each in one}.isdisjoint(_MEDIA.get(e, e) for e in other)
+    kinds = {NOUNS_BY_EXTENSION.get(each, each) for each in one}
+    return kinds.isdisjoint(NOUNS_BY_EXTENSION.get(each, each) for each in other)
 
 
 class Likelihood(enum.IntEnum):

@@ -2,7 +2,8 @@
 
 from shmloader.names import Unbatched
 
-from .columns import Column, Image, Output, Pack
+from .columns import Column, Output, Pack
+from .media import Audio, Image, Media, Video
 from .order import GROUP, Balance, Buckets, Mix, Subset
 from .sources import Arrays, Source
 from .spec import (
@@ -12,7 +13,7 @@ from .spec import (
     listed_sources,
     mix_of,
     named_columns,
-    named_images,
+    named_media,
     named_outputs,
     read_sources,
     sizes_that_split,
@@ -23,10 +24,12 @@ from .values import Path, Prepare
 __all__ = [
     "GROUP",
     "Arrays",
+    "Audio",
     "Balance",
     "Buckets",
     "Column",
     "Image",
+    "Media",
     "Mix",
     "Output",
     "Pack",
@@ -36,12 +39,13 @@ __all__ = [
     "Spec",
     "Subset",
     "Unbatched",
+    "Video",
     "batch_sizes",
     "given_lanes",
     "listed_sources",
     "mix_of",
     "named_columns",
-    "named_images",
+    "named_media",
     "named_outputs",
     "read_sources",
     "sizes_that_split",

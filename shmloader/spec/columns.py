@@ -1,9 +1,8 @@
-"""Which outputs a batch has, and how each is made: `Column`, `Image` and `Pack`.
+"""Which outputs a batch has, and how each is made: `Column` and `Pack`. `media.py` has others.
 
 Workers are sent these very values, and `workers/collate/` has the code for each.
 """
 
-import dataclasses
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -18,8 +17,6 @@ from .values import Value, column_names, is_list
 
 LONGEST = "longest"
 _MOST_VALUES = 2**31 - 1
-_LONGEST_SIDE = 16_384
-_SCALE = (0.08, 1)
 
 
 class Output(Value):
@@ -156,77 +153,6 @@ class Column(Output):
         return ""
 
 
-@dataclass(frozen=True, repr=False)
-class Image(Output):
-    """Decodes images to upright `uint8 [batch, height, width, 3]`, with antialiasing.
-
-    They may be JPEG, PNG, WebP, GIF, BMP, TIFF or PPM.
-
-    Args:
-        source: A binary column, or a struct with a field `bytes`. "jpg;png" takes the first of
-            those that a row has.
-        size: The output's side, or its `(height, width)`.
-        crop: "center" takes the largest centred box of the output's aspect, "random" is a random
-            resized crop, and None stretches the whole image.
-        scale: The least and the greatest share of the image's area that a random crop takes.
-        flip: Mirrors half of the images, at random, left to right.
-    """
-
-    OWN_FIELDS = ("size", "crop", "scale", "flip")
-
-    source: str
-    size: int | Sequence[int]
-    _: KW_ONLY
-    crop: str | None = "center"
-    scale: Sequence[float] = _SCALE
-    flip: bool = False
-
-    def __post_init__(self) -> None:
-        checks.column_name("An Image's source", self.source)
-        if is_list(self.size):
-            self._keep(
-                "size", tuple(map(_side, _checked_pair("size", self.size, "(height, width)")))
-            )
-        else:
-            self._keep("size", _side(self.size))
-        if self.crop not in ("center", "random", None):
-            raise SpecError(
-                f'crop must be "center", "random" or None ("none" in TOML), not {self.crop!r}'
-            )
-        given = _checked_pair("scale", self.scale, "(least, greatest)")
-        least, most = scale = tuple(checks.number("each bound of scale", n) for n in given)
-        if not 0 < least <= most <= 1:
-            raise SpecError(
-                f"scale gives shares of the area, with 0 < least <= greatest <= 1, not {scale}"
-            )
-        self._keep("scale", scale)
-        self._keep("flip", checks.flag("flip", self.flip))
-        if self.crop != "random" and scale != _SCALE:
-            raise SpecError(f'{self!r}: scale bounds a random crop; add crop="random"')
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys([self.source, *self.source.split(";")]))
-
-    def for_evaluation(self) -> Self:
-        crop = "center" if self.crop == "random" else self.crop
-        return dataclasses.replace(self, crop=crop, scale=_SCALE, flip=False)
-
-
-def _side(value: Any) -> int:
-    return checks.integer("An Image's size", value, 1, _LONGEST_SIDE)
-
-
-def _checked_pair(name: str, value: Any, parts: str) -> tuple[Any, ...]:
-    if not is_list(value) or len(pair := tuple(value)) != 2:
-        raise SpecError(f"{name} must be {parts}, not {value!r}")
-    return pair
-
-
-#: The kinds of `Output`, by the name that messages to workers give them.
-OUTPUT_KINDS: dict[str, type[Output]] = {kind.__name__: kind for kind in (Image, Column)}
-
-
 def check_lists(columns: Mapping[str, Any], bucketed: Collection[str] = ()) -> None:
     """Raise if a list's options would do nothing. Buckets give a length too."""
     for name, column in columns.items():
@@ -262,7 +188,9 @@ def checked_columns(value: Any) -> tuple[str, ...] | dict[str, Any] | None:
         return None
     if not isinstance(value, Mapping):
         if isinstance(value, list | tuple) and any(isinstance(x, Output) for x in value):
-            raise SpecError('A Column or an Image needs a name; give columns={"name": ..., ...}')
+            raise SpecError(
+                'A Column, an Image, Audio or a Video needs a name; give columns={"name": ..., ...}'
+            )
         names = column_names("columns", [value] if isinstance(value, str) else value)
         if len(set(names)) < len(names):
             twice = next(name for name, count in Counter(names).items() if count > 1)

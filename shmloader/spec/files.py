@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 from shmloader.errors import SpecError
 from shmloader.text import is_url, quoted, shown, suggest
 
-from .columns import OUTPUT_KINDS, Column, Pack
+from .columns import Column, Pack
+from .media import OUTPUT_KINDS
 from .order import Balance, Buckets, Mix, Subset
 from .sources import Arrays, Source
 from .values import Path, Prepare, import_function, is_list
@@ -60,6 +61,10 @@ def load(path: Path, make: Callable[[dict[str, Any]], _T]) -> _T:
         values = _parse(name)
         if "source" in values:
             values["source"] = _anchor(values["source"], folder)
+        columns = values.get("columns")
+        for column in columns.values() if isinstance(columns, dict) else ():
+            if isinstance(column, dict) and isinstance(root := column.get("root"), str):
+                column["root"] = _beside(root, folder)
         _import_functions(values, folder)
         return make(values)
     except SpecError as error:

@@ -10,8 +10,9 @@ from shmloader import checks
 from shmloader.errors import SpecError
 from shmloader.names import Number
 
-from .columns import Column, Image, Output, Pack, check_lists, check_outputs, checked_columns
+from .columns import Column, Output, Pack, check_lists, check_outputs, checked_columns
 from .files import from_fields, load
+from .media import Media
 from .order import Balance, Buckets, Mix, Subset, checked_batch_size, divide
 from .sources import Arrays, Source, checked_source
 from .values import Path, Paths, Prepare, Value, checked_filter, checked_prepare, import_function
@@ -25,7 +26,8 @@ class Spec(Value):
         source: A file, folder, glob or URL, a list of them, a table, `Arrays`, `Source` or `Mix`.
         batch_size: Rows in the global batch, over all ranks; or a schedule of them, such as
             `{0: 256, 5000: 512}`, whose keys count batches over all epochs.
-        columns: Names to keep, or `{output name: name, list, Column or Image}`. Default: all.
+        columns: Names to keep, or a dict from each output's name to a name, a list, a `Column`, an
+            `Image`, `Audio` or a `Video`. Default: all.
         shuffle: True mixes rows from all over the source; "global" is one exact permutation.
         seed: Keys the shuffle and the transform's random numbers.
         shuffle_window: Bounds the bytes of whole rows that one lane mixes at a time.
@@ -123,8 +125,8 @@ class Spec(Value):
     def for_evaluation(self) -> "Spec":
         """The same rows, each once and in file order, in batches that are padded to one size.
 
-        Images are cropped at their centre and not flipped. A `transform` is kept. So are `lanes`
-        and `buckets`, which have orders of their own.
+        Media has no random crop, start or flip. A `transform` is kept. So are `lanes` and
+        `buckets`, which have orders of their own.
         """
         columns = self.columns
         if isinstance(columns, Mapping):
@@ -214,9 +216,9 @@ def named_columns(spec: Spec) -> dict[str, Column] | None:
     }
 
 
-def named_images(spec: Spec) -> dict[str, Image]:
+def named_media(spec: Spec) -> dict[str, Media]:
     return {
-        n: value for n, value in (named_outputs(spec) or {}).items() if isinstance(value, Image)
+        n: value for n, value in (named_outputs(spec) or {}).items() if isinstance(value, Media)
     }
 
 

@@ -5,7 +5,7 @@
 | `stack.py` | `[rows, ...]` of rows that have one shape, and host columns |
 | `lists.py` | Padded and ragged lists |
 | `pack.py` | Packed documents |
-| `image.py` | Decoded images |
+| `image.py`, `audio.py`, `video.py` | Decoded media, on what `media.py` has for all three |
 
 The first and the third need no work for each batch but a copy, which `blocks/` does. The others
 implement `Collator`, and are listed here. `resolve.py` picks one for each output.
@@ -13,14 +13,18 @@ implement `Collator`, and are listed here. `resolve.py` picks one for each outpu
 
 from shmloader.protocol.recipe import Recipe
 
+from .audio import AudioCollator
 from .collator import Collator
 from .image import ImageCollator
 from .lists import PaddedLists, RaggedLists
+from .video import VideoCollator
 
 COLLATORS: tuple[type[Collator], ...] = (
     PaddedLists,
     RaggedLists,
     ImageCollator,
+    AudioCollator,
+    VideoCollator,
 )
 
 

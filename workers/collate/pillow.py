@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import struct
 import warnings
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 from PIL import (
     BmpImagePlugin,
     ExifTags,
@@ -22,9 +24,12 @@ from PIL import (
     WebPImagePlugin,
 )
 
+from shmloader import spec
+
 from ..native import kernels
 from ..native.kernels import Bytes
-from .pixels import BadImage, Box, Filter, format_of, not_an_image, resample
+from .media import MAX_BYTES
+from .pixels import BadMedia, Box, Filter, resample, unknown_format
 
 _READERS: dict[str, type[ImageFile.ImageFile]] = {
     "JPEG": JpegImagePlugin.JpegImageFile,
@@ -41,8 +46,9 @@ _REDUCTION_GAP = 1.08
 #: Columns and rows around a box. A pixel takes its colour partly from its neighbours, but libjpeg
 #: does without them in an image of four columns or fewer.
 _MARGINS = (4, 1)
-#: For each EXIF orientation: whether the stored image is the upright one transposed, and before
+#: An EXIF orientation: whether the stored image is the upright one transposed, and before
 #: that mirrored left to right, and top to bottom.
+_Orientation = tuple[bool, bool, bool]
 _ORIENTATIONS = {
     2: (False, True, False),
     3: (False, True, True),
@@ -54,8 +60,14 @@ _ORIENTATIONS = {
 }
 
 
-def decode(data: bytes, choose: Callable[[int, int], Box[float]], out: Bytes) -> None:
-    """Fill `out`, a contiguous `[height, width, 3]`, with a box of the image.
+def decode(
+    data: bytes,
+    choose: Callable[[int, int], Box[float]],
+    out: NDArray[Any],
+    mode: str | None = "RGB",
+    resampling: str = "bilinear",
+) -> Box[float]:
+    """Fill `out`, which is contiguous, with a box of the image, and give that box.
 
     `choose` gets the upright image's width and height. Where its box runs backwards, so does `out`.
     """
@@ -64,7 +76,13 @@ def decode(data: bytes, choose: Callable[[int, int], Box[float]], out: Bytes) ->
         with warnings.catch_warnings(action="ignore"):
             image = _opened(data)
             check_cost(image, data)
-            is_transposed, box = _stored_box(image, choose)
+            orientation = is_transposed, _, _ = _orientation(image)
+            width, height = image.size[::-1] if is_transposed else image.size
+            chosen = choose(width, height)
+            if (mode, resampling) != ("RGB", "bilinear"):
+                _resize_whole(_upright(image, orientation), chosen, mode, resampling, out)
+                return chosen
+            box = _stored_box(chosen, width, height, orientation)
             shape = out.shape[1::-1] if is_transposed else out.shape[:2]
             image, down, across = _needed(data, image, box, *shape)
             if is_transposed:
@@ -73,18 +91,20 @@ def decode(data: bytes, choose: Callable[[int, int], Box[float]], out: Bytes) ->
                 out[...] = stored.swapaxes(0, 1)
             else:
                 _resize(image, down, across, out)
-    except (BadImage, MemoryError, AttributeError, ImportError, NameError):
+            return chosen
+    except (BadMedia, MemoryError, AttributeError, ImportError, NameError):
         raise  # All but the first are no fault of the image, and a mask must not hide them.
     except Image.DecompressionBombError as error:
-        raise BadImage(f"is over the limit of pixels ({error})") from None
+        raise BadMedia(f"is over the limit of pixels ({error})") from None
     except Exception as error:  # Pillow's parsers raise many kinds.
-        raise BadImage(f"is damaged or cut short ({error})") from error
+        raise BadMedia(f"is damaged or cut short ({error})") from error
 
 
 def _opened(data: bytes) -> ImageFile.ImageFile:
     """Only the header is read. `Image.open` would apply a limit that users' code may change."""
-    if (format := format_of(data)) is None:
-        raise not_an_image(data)
+    found = spec.Image.SIGNATURE.match(data)
+    if not (format := found and found.lastgroup):
+        raise unknown_format(data, "JPEG, PNG, WebP, GIF, BMP, TIFF or PPM")
     if format == "PNG" and data.startswith(b"IHDR", 12):
         # Merely opening an animation may fill a background of its size.
         width, height = struct.unpack_from(">II", data, 16)
@@ -96,17 +116,14 @@ def _opened(data: bytes) -> ImageFile.ImageFile:
     elif isinstance(image, TiffImagePlugin.TiffImageFile) and image.mode[0] in "IF":
         bits = image.tag_v2[TiffImagePlugin.BITSPERSAMPLE][0]
         if not image.mode.startswith("I;16") or bits != 16:
-            raise BadImage(
+            raise BadMedia(
                 f"is a TIFF of signed, float or {bits}-bit samples, with no set range from black "
                 "to white (scale them to 8 bits in prepare)"
             )
     return image
 
 
-def _stored_box(
-    image: ImageFile.ImageFile, choose: Callable[[int, int], Box[float]]
-) -> tuple[bool, Box[float]]:
-    """Whether the image is stored transposed, and where the chosen box lies in it as stored."""
+def _orientation(image: ImageFile.ImageFile) -> _Orientation:
     if image.format in ("PNG", "TIFF"):
         # A PNG's EXIF may follow the pixels, whose faults must not pass for the EXIF's. Loading
         # turns a TIFF upright, and removes its orientation.
@@ -115,13 +132,58 @@ def _stored_box(
         orientation: Any = image.getexif().get(ExifTags.Base.Orientation)
     except Exception:  # Viewers show an image whose EXIF is unreadable as it is stored.
         orientation = None
-    is_transposed, mirrors_x, mirrors_y = _ORIENTATIONS.get(orientation, (False, False, False))
-    width, height = image.size[::-1] if is_transposed else image.size
-    box = choose(width, height)
+    return _ORIENTATIONS.get(orientation, (False, False, False))
+
+
+def _stored_box(box: Box[float], width: int, height: int, orientation: _Orientation) -> Box[float]:
+    """Where a box of the upright image, which has this size, lies in the image as stored."""
+    is_transposed, mirrors_x, mirrors_y = orientation
     left, right = (width - box.left, width - box.right) if mirrors_x else (box.left, box.right)
     top, bottom = (height - box.top, height - box.bottom) if mirrors_y else (box.top, box.bottom)
     edges = (top, left, bottom, right) if is_transposed else (left, top, right, bottom)
-    return is_transposed, Box(*edges)
+    return Box(*edges)
+
+
+def _upright(image: Image.Image, orientation: _Orientation) -> Image.Image:
+    # Beside the image, there may be a turned copy and a converted one.
+    check_size(*image.size, 6 if image.mode in ("1", "L", "P") else 12, "mode or resample")
+    turns = (
+        Image.Transpose.TRANSPOSE,
+        Image.Transpose.FLIP_LEFT_RIGHT,
+        Image.Transpose.FLIP_TOP_BOTTOM,
+    )
+    for turn in itertools.compress(turns, orientation):
+        image = image.transpose(turn)
+    return image
+
+
+def _resize_whole(
+    image: Image.Image, box: Box[float], mode: str | None, resampling: str, out: NDArray[Any]
+) -> None:
+    """Pillow resizes for every mode and filter but the usual ones, which have a quicker way."""
+    if mode in ("RGB", "L"):
+        image = _with_8_bits(image).convert(mode)
+    elif image.mode not in ("1", "L", "P") and not image.mode.startswith("I"):
+        raise BadMedia(f'has the channels {image.mode}, and no ids (mode="RGB" gives its colours)')
+    elif image.mode.startswith("I"):
+        image = image.convert("I")
+        if mode is None and (most := np.asarray(image).max()) > 255:
+            raise BadMedia(f'has the id {most}, which uint8 cannot hold (mode="I" gives int32)')
+    left, right = sorted((box.left, box.right))
+    filter = Image.Resampling[resampling.upper()]
+    pixels = np.asarray(
+        image.resize((out.shape[1], len(out)), filter, (left, box.top, right, box.bottom))
+    )
+    # A true pixel of one bit may be any byte but 0.
+    pixels = pixels.view(np.uint8) != 0 if pixels.dtype == bool else pixels
+    out[...] = pixels[:, ::-1] if box.width < 0 else pixels
+
+
+def _with_8_bits(image: Image.Image) -> Image.Image:
+    """`convert` would clip 16-bit greys to white. Pillow keeps the high byte of 16-bit colours."""
+    if not image.mode.startswith("I"):
+        return image
+    return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
 
 
 def _needed(
@@ -175,10 +237,7 @@ def _rgbx(image: Image.Image, box: Box[int]) -> Bytes:
             strip = Box(box.left, top, box.right, min(top + strip_rows, box.bottom))
             pixels[top - box.top :][:strip_rows] = _rgbx(image, strip)
         return pixels
-    part = image.crop((box.left, box.top, box.right, box.bottom))
-    if part.mode.startswith("I"):
-        # `convert` would clip 16-bit greys to white. Pillow keeps the high byte of 16-bit colours.
-        part = Image.fromarray((np.asarray(part) >> 8).astype(np.uint8))
+    part = _with_8_bits(image.crop((box.left, box.top, box.right, box.bottom)))
     if part.mode != "RGB":
         part = part.convert("RGB")
     return np.frombuffer(part.tobytes("raw", "RGBX"), np.uint8).reshape(box.height, box.width, 4)
@@ -189,8 +248,6 @@ def _rgbx(image: Image.Image, box: Box[int]) -> Bytes:
 
 #: Enough for the 16,320 by 12,240 pixels of the largest phone cameras.
 MAX_PIXELS = 200_000_000
-#: What a decoder may hold at once. No worker has less by default.
-MAX_BYTES = 512 << 20
 #: As in JPEG. A filter's weights grow with the side, however thin the image is.
 MAX_SIDE = 65_535
 #: Encoders write about ten. Each scan is a pass over the whole image, and takes only a few bytes.
@@ -204,9 +261,9 @@ def check_size(width: int, height: int, pixel_bytes: float, kind: str) -> None:
     most = min(MAX_PIXELS, int(MAX_BYTES / max(pixel_bytes, 1)))
     size = f"has {width:,} by {height:,} pixels"
     if width * height > most:
-        raise BadImage(f"{size}, over the limit of {most:,} for such a {kind}")
+        raise BadMedia(f"{size}, over the limit of {most:,} for such a {kind}")
     if max(width, height) > MAX_SIDE:
-        raise BadImage(f"{size}, over the limit of {MAX_SIDE:,} for a side")
+        raise BadMedia(f"{size}, over the limit of {MAX_SIDE:,} for a side")
 
 
 def check_cost(image: ImageFile.ImageFile, data: bytes) -> None:
@@ -237,10 +294,10 @@ def _check_jpeg(image: JpegImagePlugin.JpegImageFile, data: bytes, pixel_bytes: 
         pixel_bytes += 2 * sum(samples) / max(*samples, 1)
         check_size(*image.size, pixel_bytes, "progressive JPEG")
         if data.count(b"\xff\xda") > _MOST_SCANS:
-            raise BadImage(f"has over {_MOST_SCANS} scans")
+            raise BadMedia(f"has over {_MOST_SCANS} scans")
     # Each 8 by 8 pixels take a bit at least. libjpeg would fill what is missing with grey.
     if image.width * image.height > 64 * 8 * len(data):
-        raise BadImage(
+        raise BadMedia(
             f"is damaged or cut short ({len(data):,} bytes cannot hold {image.width:,} by "
             f"{image.height:,} pixels)"
         )

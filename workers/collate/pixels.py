@@ -7,7 +7,6 @@ and NumPy give the same bytes.
 """
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
@@ -24,6 +23,14 @@ _Number = TypeVar("_Number", int, float)
 
 _ATTEMPTS = 10
 _ONE = 1 << 32
+_WEIGHT_BITS = 14
+#: By the place and the bytes of their signature.
+_OTHER_FORMATS = {
+    (4, b"ftypavi"): "an AVIF",
+    (4, b"ftyphei"): "a HEIC",
+    (4, b"ftypM4A"): "an M4A",
+    (0, b"version https://git-lfs"): "a Git LFS pointer",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,25 +52,33 @@ class Box(Generic[_Number]):
 
 
 def draws_of(keys: Words) -> list[list[int]]:
-    """For each key, the numbers below 2**32 that `Framing.box` takes."""
-    draws: list[list[int]] = (derive(keys[:, None], np.arange(3 + 2 * _ATTEMPTS)) >> 32).tolist()
+    """For each key, numbers below 2**32: those that `Framing.box` takes, and one for a time."""
+    draws: list[list[int]] = (derive(keys[:, None], np.arange(4 + 2 * _ATTEMPTS)) >> 32).tolist()
     return draws
+
+
+def drawn_below(count: int, draws: Sequence[int]) -> int:
+    """One of so many starts of a clip."""
+    return draws[-1] * count // _ONE
 
 
 @dataclass(frozen=True)
 class Framing:
-    """The options of an `Image` that choose its box. `size` is the output's height and width."""
+    """The options that choose a picture's box. `size` is the output's height and width."""
 
     size: tuple[int, int]
     crop: str | None
     scale: Sequence[float]
     flip: bool
+    resize: int | None = None
 
     def box(self, draws: Sequence[int], width: int, height: int) -> Box[float]:
         """In the upright image. A flipped box has its left edge to the right."""
-        flip, *others = draws
+        flip, *others, _ = draws
         if self.crop == "random":
             box = _random(self.scale, others, width, height)
+        elif self.crop == "center" and self.resize:
+            box = _centred_after(self.resize, *self.size, width, height)
         elif self.crop == "center":
             box = _centred(*self.size, width, height)
         else:
@@ -76,6 +91,18 @@ def _centred(down: int, across: int, width: int, height: int) -> Box[float]:
     left = max(width - height * across / down, 0) / 2
     top = max(height - width * down / across, 0) / 2
     return Box(left, top, width - left, height - top)
+
+
+def _centred_after(resize: int, down: int, across: int, width: int, height: int) -> Box[float]:
+    """What a centre crop takes once the short side is `resize`, rounded as torchvision rounds."""
+    wide, high = (resize * side // min(width, height) for side in (width, height))
+    left, top = round((wide - across) / 2), round((high - down) / 2)
+    return Box(
+        left * width / wide,
+        top * height / high,
+        (left + across) * width / wide,
+        (top + down) * height / high,
+    )
 
 
 def _random(scale: Sequence[float], draws: Sequence[int], width: int, height: int) -> Box[float]:
@@ -99,9 +126,6 @@ def _random(scale: Sequence[float], draws: Sequence[int], width: int, height: in
 def _root(numerator: int, denominator: int) -> int:
     """The integer that is nearest to the fraction's square root."""
     return (math.isqrt(4 * numerator // denominator) + 1) // 2
-
-
-_WEIGHT_BITS = 14
 
 
 class Filter(NamedTuple):
@@ -155,38 +179,13 @@ def _blend(lines: Bytes, along: Filter) -> Bytes:
     return (sums >> _WEIGHT_BITS).astype(np.uint8)
 
 
-_DECODED = {
-    "JPEG": rb"\xff\xd8\xff",
-    "PNG": rb"\x89PNG",
-    "WEBP": rb"RIFF....WEBP",
-    "GIF": rb"GIF8[79]a",
-    "BMP": rb"BM.{13}\0\0\0",
-    "TIFF": rb"II[*+]\0|MM\0[*+]",
-    "PPM": rb"P[1-6]\s+[#\d]",
-}
-_FORMATS = re.compile(
-    b"|".join(b"(?P<%b>%b)" % (name.encode(), start) for name, start in _DECODED.items()), re.DOTALL
-)
-#: By the place and the bytes of their signature.
-_OTHER_FORMATS = {
-    (4, b"ftypavi"): "an AVIF",
-    (4, b"ftyphei"): "a HEIC",
-    (0, b"version https://git-lfs"): "a Git LFS pointer",
-}
+class BadMedia(Exception):
+    """A file cannot be decoded. Its text completes "the image ...", "the audio ..." and so on."""
 
 
-def format_of(data: bytes) -> str | None:
-    """Pillow's name for it, if it is one that is decoded."""
-    return found.lastgroup if (found := _FORMATS.match(data)) else None
-
-
-class BadImage(Exception):
-    """Its text completes "the image ..."."""
-
-
-def not_an_image(data: bytes) -> BadImage:
-    if not data:
-        return BadImage("is empty")
-    kinds = (kind for (at, start), kind in _OTHER_FORMATS.items() if data.startswith(start, at))
-    found = f"is {kind}" if (kind := next(kinds, None)) else f"starts with {data[:12]!r}"
-    return BadImage(f"is no JPEG, PNG, WebP, GIF, BMP, TIFF or PPM: it {found}")
+def unknown_format(head: bytes, formats: str) -> BadMedia:
+    if not head:
+        return BadMedia("is empty")
+    kinds = (kind for (at, start), kind in _OTHER_FORMATS.items() if head.startswith(start, at))
+    found = f"is {kind}" if (kind := next(kinds, None)) else f"starts with {head[:12]!r}"
+    return BadMedia(f"is no {formats}: it {found}")

@@ -18,20 +18,19 @@ from msgspec.structs import replace
 from shmloader.errors import DataError, SpecError
 from shmloader.protocol.recipe import File
 from shmloader.protocol.requests import ListFiles, Listing
-from shmloader.protocol.steps import IMAGE_EXTENSIONS
+from shmloader.spec.media import MEDIA_KINDS, NOUNS_BY_EXTENSION
 from shmloader.text import is_url, redact
 
-from ..collate.pixels import format_of
 from ..storage.files import Child, children, look_up, open_file
 from ..storage.service import Outage
 from .files import HIDDEN, common_folder, is_leftover, is_leftover_folder, is_web, map_paths
 from .splits import split_named
 from .walk import fixed_part, is_pattern, without_file_scheme
 
-#: Files that are not opened to see if they are images, since there may be one for each image.
-_NO_IMAGE = re.compile(
+#: Files that are not opened to see if they are media, since there may be one for each row.
+_NO_MEDIA = re.compile(
     r".*\.(txt|md|rst|jsonl?|xml|xmp|[ct]sv|ya?ml|ini|db|log|py|html?|pdf|np[yz]|mat|pt|pkl"
-    r"|caption|cls|cache|parquet|zip|tar|gz|wav|mp3|flac|mp4|mov)",
+    r"|caption|cls|cache|parquet|zip|tar|gz|lab|srt|vtt|textgrid)",
     re.IGNORECASE,
 )
 #: Folders that hold the files of a split that has no labels, as in Tiny ImageNet's `val/images`.
@@ -95,8 +94,8 @@ class _Split(NamedTuple):
 
 
 def with_classes(listing: Listing, request: ListFiles) -> Listing:
-    if request.only_images:
-        listing = _images_of(listing, request)
+    if request.media:
+        listing = _media_of(listing, request)
     folders, unlisted = [""] * len(listing.files), ""
     splits: dict[frozenset[str], None] = {}
     for folder, split in _splits_of(listing, request).items():
@@ -125,7 +124,7 @@ def _splits_of(listing: Listing, request: ListFiles) -> dict[str, _Split]:
     splits: dict[str, _Split] = {}
     for top, files in below.items():
         above, _, last = top.rpartition("/")
-        if not any(files.values()) and request.only_images and _is_class(last, above):
+        if not any(files.values()) and request.media and _is_class(last, above):
             top, files = above, {index: [last] for index in files}
         depth = _class_depth(list(files.values()), request.split)
         is_by_card = False
@@ -146,12 +145,12 @@ def _splits_of(listing: Listing, request: ListFiles) -> dict[str, _Split]:
     return splits
 
 
-def _images_of(listing: Listing, request: ListFiles) -> Listing:
-    """The listing's images and named files, or all if it has none: `prepare` may make images."""
+def _media_of(listing: Listing, request: ListFiles) -> Listing:
+    """The listing's media and named files, or all if it has none: `prepare` may make media."""
     named, files = set(listing.named), {os.fsdecode(file.path): file for file in listing.files}
-    by_name = {path: _is_named_image(redact(path)) for path in files}
-    unsure = [path for path, is_image in by_name.items() if is_image is None]
-    found = map_paths(lambda path: _starts_as_image(files[path], request.storage), unsure)
+    by_name = {path: _is_named_media(redact(path), request) for path in files}
+    unsure = [path for path, is_media in by_name.items() if is_media is None]
+    found = map_paths(lambda path: _starts_as_media(files[path], request), unsure)
     by_name.update(zip(unsure, found, strict=True))
     kept = [
         index
@@ -168,20 +167,21 @@ def _images_of(listing: Listing, request: ListFiles) -> Listing:
     )
 
 
-def _is_named_image(path: str) -> bool | None:
+def _is_named_media(path: str, request: ListFiles) -> bool | None:
     """None if the name does not tell."""
-    if os.path.splitext(path)[1][1:].lower() in IMAGE_EXTENSIONS:
-        return True
-    return False if _NO_IMAGE.fullmatch(path) else None
+    if noun := NOUNS_BY_EXTENSION.get(os.path.splitext(path)[1][1:].lower()):
+        return noun in request.media
+    return False if _NO_MEDIA.fullmatch(path) else None
 
 
-def _starts_as_image(file: File, storage: bytes) -> bool:
-    with contextlib.closing(open_file(file, storage)) as handle:
-        return format_of(bytes(handle.read(0, min(handle.size, _HEAD_BYTES)))) is not None
+def _starts_as_media(file: File, request: ListFiles) -> bool:
+    with contextlib.closing(open_file(file, request.storage)) as handle:
+        head = bytes(handle.read(0, min(handle.size, _HEAD_BYTES)))
+    return any(MEDIA_KINDS[noun].SIGNATURE.match(head) for noun in request.media)
 
 
 def _is_class(name: str, parent: str) -> bool:
-    """Whether a folder of images is one class of a split, as `val/cat` is."""
+    """Whether a folder of media is one class of a split, as `val/cat` is."""
     return _family(parent.rpartition("/")[2]) == "" and not _NO_CLASS.fullmatch(name)
 
 
@@ -347,18 +347,18 @@ class _Splits:
         return [each.name for each in found if each.is_folder and _is_listed(each)]
 
     def _has_row(self, folder: str, depth: int = 0) -> bool:
-        storage = self._request.storage
-        found = [child for child in children(folder, storage) if _is_listed(child)]
-        for child in sorted(found, key=lambda child: not _is_named_image(child.name)):
+        request = self._request
+        found = [child for child in children(folder, request.storage) if _is_listed(child)]
+        for child in sorted(found, key=lambda child: not _is_named_media(child.name, request)):
             path = f"{folder}/{child.name}"
             if child.is_folder:
                 is_row = depth < _MOST_DEPTH and self._has_row(path, depth + 1)
-            elif not self._request.only_images:
+            elif not request.media:
                 is_row = True
-            elif (is_image := _is_named_image(child.name)) is None:
-                is_row = _starts_as_image(File(os.fsencode(path), child.size, child.stamp), storage)
+            elif (is_media := _is_named_media(child.name, request)) is None:
+                is_row = _starts_as_media(File(os.fsencode(path), child.size, child.stamp), request)
             else:
-                is_row = is_image
+                is_row = is_media
             if is_row:
                 return True
         return False

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from shmloader.workers.collate import pillow as decoding
-from shmloader.workers.collate.pixels import BadImage, Box, Framing, draws_of
+from shmloader.workers.collate.pixels import BadMedia, Box, Framing, draws_of
 from shmloader.workers.native import kernels
 from support.data import public_data
 from support.images import difference, encoded, picture, resized, upright
@@ -120,7 +120,7 @@ def test_a_large_image_is_the_same_in_strips(monkeypatch):
 def test_a_file_that_is_cut_short_is_refused_even_if_the_box_is_there(format, options):
     data = encoded(picture(), format, **options)
     for size in range(20, len(data) - 40, len(data) // 20):
-        with pytest.raises(BadImage, match="damaged or cut short"):
+        with pytest.raises(BadMedia, match="damaged or cut short"):
             decoded(data[:size], 4, 4, (0, 0, 4, 4))
 
 
@@ -137,7 +137,7 @@ def test_a_file_that_is_cut_short_is_refused_even_if_the_box_is_there(format, op
     ids=range(6),
 )
 def test_other_bytes_are_named_for_what_they_are(data, cause):
-    with pytest.raises(BadImage, match=cause):
+    with pytest.raises(BadMedia, match=cause):
         decoded(data, 4, 4)
 
 
@@ -177,20 +177,20 @@ def claiming(width, height, format, **options):
     ],
 )
 def test_an_image_that_would_take_too_much_memory_is_refused_from_its_header(side, format, options):
-    with pytest.raises(BadImage, match=f"{side:,} by {side:,} pixels, over the limit"):
+    with pytest.raises(BadMedia, match=f"{side:,} by {side:,} pixels, over the limit"):
         decoded(claiming(side, side, format, **options), 4, 4)
 
 
 def test_a_small_file_cannot_make_much_work():
-    with pytest.raises(BadImage, match="for a side"):
+    with pytest.raises(BadMedia, match="for a side"):
         decoded(claiming(50_000_000, 1, "PNG"), 4, 4)
     for progressive in (False, True):
-        with pytest.raises(BadImage, match="bytes cannot hold 7,000 by 7,000"):
+        with pytest.raises(BadMedia, match="bytes cannot hold 7,000 by 7,000"):
             decoded(claiming(7000, 7000, "JPEG", progressive=progressive), 4, 4)
     blank = encoded(Image.new("L", (2100, 2100), 200), progressive=True, optimize=True)
     assert (decoded(blank, 4, 4) == 200).all()
     last_scan = blank[blank.rindex(b"\xff\xda") : -2]
-    with pytest.raises(BadImage, match="over 500 scans"):
+    with pytest.raises(BadMedia, match="over 500 scans"):
         decoded(blank[:-2] + last_scan * 500 + blank[-2:], 4, 4)
 
 

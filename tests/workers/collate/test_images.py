@@ -187,9 +187,9 @@ def test_bad_images_are_masked_and_each_is_warned_of_once(damaged, caplog):
     assert null.endswith("is null.")
 
 
-def test_a_column_that_holds_no_bytes_is_refused(tmp_path):
-    with pytest.raises(SpecError, match=r'"image" is string, but Image needs.*format="files"'):
-        Client(Spec(write(tmp_path, ["a.jpg"]), 1, columns={"x": RANDOM}), output="numpy")
+def test_a_column_that_holds_no_files_is_refused(tmp_path):
+    with pytest.raises(SpecError, match=r'"image" is int64, but Image needs encoded files'):
+        Client(Spec(write(tmp_path, [7]), 1, columns={"x": RANDOM}), output="numpy")
 
 
 def test_without_pillow_the_error_gives_the_install_line(spec, tmp_path):

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from shmloader import Client, DataError, Image, Mix, Source, Spec, SpecError, StateError
-from shmloader.dataset.classes import decodes_files, paths_below, with_labels
+from shmloader.dataset.classes import decoded_kinds, paths_below, with_labels
 from shmloader.protocol.requests import ListFiles
 from shmloader.spec import read_sources
 from shmloader.workers.listing import classes as listing_classes
@@ -42,7 +42,7 @@ def labelled(source, columns=None):
                 b"",
                 format="files",
                 split=each.split,
-                only_images=decodes_files(spec),
+                media=decoded_kinds(spec),
                 finds_classes=not each.classes,
             ),
             list(map(os.fsencode, each.paths)),
