@@ -45,7 +45,7 @@ class Unbatched:
 
 
 class RaggedPart(Unbatched):
-    """The values or the offsets of a ragged column, which mean nothing beside sharded rows."""
+    """The values or the offsets of a ragged column, which are sharded together."""
 
 
 #: By `Field.role`.

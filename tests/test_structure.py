@@ -181,7 +181,9 @@ def test_heavy_libraries_are_not_imported(statement, absent):
 SIGNATURES = {
     "Spec": "source, batch_size, *, columns=None, shuffle=False, seed=0, shuffle_window=None, "
     "remainder='keep', fill=None, filter=None, transform=None, pack=None, steps_per_epoch=None, "
-    "lanes=None, on_error='raise', prepare=None, subset=None, balance=None, buckets=None",
+    "lanes=None, on_error='raise', prepare=None, subset=None, balance=None, buckets=None, "
+    "series=None",
+    "Series": "length, *, by=None, time=None, stride=1",
     "Buckets": "column, lengths, *, budget=None, multiple=8, overlong='raise'",
     "Subset": "start, stop, by=None, seed=0, *, legacy=False",
     "Balance": "column, shares=None",

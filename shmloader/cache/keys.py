@@ -21,8 +21,9 @@ from shmloader.protocol.tables import Deletes
 VERSIONS = {
     "footers": 3,
     "describe": 1,
-    "resolve": 2,
+    "resolve": 3,
     "count": 1,
+    "keys": 1,
     "probe": 1,
     "convert": 3,
     "starts": 1,

@@ -73,10 +73,9 @@ def run(options: argparse.Namespace) -> int:
         dataset = build_dataset(
             workers, spec, None, store, tolerant=True, streams=not options.verify
         )
-        problems, growths = find_problems(workers, spec, dataset, verify=options.verify)
-        sortings = [
-            sorted_columns(workers, source, dataset.recipe, spec) for source in dataset.sources
-        ]
+        plain = dataset.without_series()
+        problems, growths = find_problems(workers, spec, plain, verify=options.verify)
+        sortings = [sorted_columns(workers, source, plain.recipe, spec) for source in plain.sources]
         settings = make_sampler(spec, dataset, given_lanes(spec) or 1).settings
         streams = [_stream(source, settings) for source in dataset.sources]
         pool = link.welcome
@@ -131,7 +130,8 @@ def _report(
         if column.unit or (column.keep, column.pad_side) != ("first", "right"):
             columns[name]["made_by"] = repr(column)
     for name, kind in dataset.host_types.items():
-        columns[name] = {"dense": False, "dtype": kind, "shape": [batch_sizes(spec)[0]]}
+        shape = [batch_sizes(spec)[0], *([spec.series.length] if spec.series else [])]
+        columns[name] = {"dense": False, "dtype": kind, "shape": shape}
     sources = [
         _source(s, spec, estimated.recipe, g) | stream
         for s, g, stream in zip(estimated.sources, growths, streams, strict=True)
@@ -178,6 +178,8 @@ def _source(source: SourceRanges, spec: Spec, recipe: Recipe, growth: float) -> 
         if source.grouping and spec.balance
         else 0,
         "bucket_rows": source.grouping.bucket_rows if source.grouping else [],
+        "examples": int(source.manifest.items.sum()) if source.series else None,
+        "sorted_in_store": bool(source.series and len(source.series.runs.manifest)),
         "packing": spec.pack and _packing(source, spec.pack),
         "stream": None,
     }
@@ -318,6 +320,10 @@ def _source_text(source: dict[str, Any], spec: Spec) -> str:
         lines.append(f"  Part: {printable(repr(spec.subset))}")
     if spec.pack is not None:
         lines.append(_packing_text(source["packing"], spec.pack))
+    if spec.series is not None:
+        how = "sorted into the store" if source["sorted_in_store"] else "read in place"
+        examples = counted(source["examples"], "example")
+        lines.append(f"  {printable(repr(spec.series))}: {examples}, {how}")
     if source["balanced_values"]:
         lines.append(
             f"  {printable(repr(spec.balance))}: {counted(source['balanced_values'], 'value')}"

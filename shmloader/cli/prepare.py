@@ -97,14 +97,14 @@ def _make_streams(spec: Spec, dataset: Dataset) -> Iterator[SegmentRanges]:
 
 
 def _decode_blocks(workers: Workers, spec: Spec, dataset: Dataset, output: str | None) -> None:
-    """If the order needs them all at once. JAX without x64 has its own, with narrower numbers."""
+    """If a first batch needs them all. JAX without x64 has its own, which are narrower."""
     order = make_sampler(spec, dataset, given_lanes(spec) or 1)
     rows = all_rows(order.sizes)
 
     def decode(*, narrows: bool) -> None:
         job = Job(spec, dataset, order, rows, None, narrows=narrows, cache=False)
-        if job.needs_all_blocks and (stored := job.from_store()) is not None:
-            stored.settle_in_store(workers)
+        stored = job.from_store() if job.needs_all_blocks else None
+        (stored or job).settle_in_store(workers)
 
     # A transform gets the wide numbers, whatever the output.
     differ = spec.transform is None and dataset.recipe.narrowed() != dataset.recipe

@@ -445,6 +445,7 @@ def why_empty(spec: Spec) -> str:
         "the filter": spec.filter is not None,
         repr(spec.subset): spec.subset is not None,
         'overlong="drop"': any(p and p.overlong == "drop" for p in (spec.pack, spec.buckets)),
+        repr(spec.series): spec.series is not None,
     }
     taken = " and ".join(name for name, is_taken in steps.items() if is_taken)
     if spec.remainder == "drop":

@@ -1,6 +1,9 @@
 """Batches as JAX arrays: on a device, sharded over several, or global over several processes.
 
 Nothing here starts a backend before the first batch, so `jax.distributed` can still be started.
+
+A ragged column has no rows to split. So each slice of the rows gets equal room for its values, and
+offsets of its own, and a device holds what a rank with those rows would.
 """
 
 import functools
@@ -13,15 +16,16 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from shmloader.errors import SpecError
-from shmloader.names import RaggedPart, Unbatched
-from shmloader.order.indices import Integers
+from shmloader.errors import DataError, SpecError
+from shmloader.names import MASK, RaggedPart, Unbatched
+from shmloader.order.indices import Integers, starts_of
 from shmloader.protocol.recipe import VARIES
 from shmloader.text import quoted, suggest
 
 from .outputs import ArraySpec, Batch, NumpyOutput, Split, open_shape
 
 _MOST_DIMENSIONS = 8
+_OFFSETS = "_offsets"
 
 
 class JaxOutput(NumpyOutput):
@@ -39,6 +43,7 @@ class JaxOutput(NumpyOutput):
         self._is_plain = self._by_name is None and not self._shardings
         # For each count of local rows: the size of the global batch, and those rows.
         self._global: dict[int, tuple[int, Integers]] = {}
+        self._split = Split((), 0, 1)
         self._has_put = False
 
     def start(self) -> None:
@@ -48,6 +53,7 @@ class JaxOutput(NumpyOutput):
         return not jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
     def rows(self, split: Split) -> list[Integers]:
+        self._split = split
         parts = math.lcm(*(_row_parts(sharding) for sharding in self._shardings))
         spanning = [sharding for sharding in self._shardings if not sharding.is_fully_addressable]
         if not spanning:
@@ -82,6 +88,8 @@ class JaxOutput(NumpyOutput):
                 )
         for name, shape in shapes.items():
             target, whole = self._place(name, shape)
+            if isinstance(shape, RaggedPart) and _slices_of(target) > 1:
+                self._check_pair(name, shapes)
             try:
                 if isinstance(target, Sharding):
                     # A size that varies is checked in each batch.
@@ -128,6 +136,12 @@ class JaxOutput(NumpyOutput):
             self.check(shapes, batch)
         try:
             places = [self._place(name, shapes[name]) for name in names]
+            for number, (name, (target, whole)) in enumerate(zip(names, places, strict=True)):
+                is_ragged = isinstance(shapes[name], RaggedPart) and _slices_of(target) > 1
+                if is_ragged and not self._is_offsets(name):
+                    self._check_pair(name, shapes)
+                    batch = batch | self._by_device(batch, name, target, whole[0])
+                    places[number] = target, batch[name].shape
             if not self._global:
                 return list(jax.device_put([batch[n] for n in names], [to for to, _ in places]))
             return [self._put(batch[name], *to) for name, to in zip(names, places, strict=True)]
@@ -158,22 +172,18 @@ class JaxOutput(NumpyOutput):
             target = _shortened(target, len(sizes))
         if not isinstance(target, Sharding):
             return target, sizes
+        if mark is RaggedPart and _slices_of(target) > 1:
+            return target, (self._ragged_size(name, target, sizes[0]), *sizes[1:])
         if mark is not None:
-            return self._off_rows(name, target, is_ragged=mark is RaggedPart), sizes
+            return self._off_rows(name, target), sizes
         if not target.is_fully_addressable:
             sizes = (self._global[sizes[0]][0], *sizes[1:])
         return target, sizes
 
-    def _off_rows(self, name: str, target: Sharding, *, is_ragged: bool) -> Sharding:
+    def _off_rows(self, name: str, target: Sharding) -> Sharding:
         """The sharding of an output whose first dimension is not the rows."""
         is_partial = any(whole != held for held, (whole, _) in self._global.items())
-        differs = is_partial and not target.is_fully_addressable
-        if is_ragged and (differs or _row_parts(target) > 1):
-            raise SpecError(
-                f"Output {quoted(name)} is ragged, so it has no rows to shard over devices; pad "
-                "it with Column(..., length=...), or give each output its own device in a dict"
-            )
-        if differs:
+        if is_partial and not target.is_fully_addressable:
             raise SpecError(
                 f"Output {quoted(name)} is Unbatched, so each process has its own, and they make "
                 "no global array; give it a local device in a dict of devices by output name"
@@ -181,6 +191,89 @@ class JaxOutput(NumpyOutput):
         if self._by_name is None and isinstance(target, NamedSharding):
             return _shortened(target, 0)  # The one sharding for all outputs is meant for rows.
         return target
+
+    def _is_offsets(self, name: str) -> bool:
+        return name.endswith(_OFFSETS) and name not in self._split.ragged
+
+    def _check_pair(self, name: str, shapes: dict[str, Any]) -> None:
+        """Values mean nothing on a device that has other rows' offsets."""
+        values = name.removesuffix(_OFFSETS) if self._is_offsets(name) else name
+        pair = (values, values + _OFFSETS)
+        targets = [
+            self._place(n, shapes[n])[0] for n in pair if isinstance(shapes.get(n), RaggedPart)
+        ]
+        slices = [_row_slices(t, t.num_devices) for t in targets if isinstance(t, Sharding)]
+        if len(slices) < 2 or slices[0] != slices[1]:
+            raise SpecError(
+                f"Output {quoted(name)} is ragged, and can be sharded only with its other half; "
+                f"deliver both {' and '.join(map(quoted, pair))}, and give them one sharding"
+            )
+
+    def _ragged_size(self, name: str, target: Sharding, size: int) -> int:
+        """The first dimension, over all devices, of a ragged array that has this `size` here."""
+        parts, least = _slices_of(target), _least_slices(target)
+        if self._is_offsets(name):
+            rows = (size - 1) // self._split.example_rows
+            rows = rows if target.is_fully_addressable else self._global[rows][0]
+            return rows * self._split.example_rows + parts
+        column = self._split.ragged.get(name)
+        if column is not None and column.ragged is not True and column.ragged == size:
+            return -(-size // least) * parts
+        if least < parts:
+            raise SpecError(
+                f"Output {quoted(name)} is ragged and has no fixed size, so processes cannot agree "
+                "on its shape; give it one with Column(..., ragged=n), and keep that in a transform"
+            )
+        return VARIES
+
+    def _by_device(self, batch: Batch, name: str, target: Sharding, size: int) -> Batch:
+        """A ragged column's global arrays, of which only this process's slices are filled."""
+        values, lengths = batch[name], np.diff(batch[name + _OFFSETS])
+        starts, steps, parts = starts_of(lengths), self._split.example_rows, _slices_of(target)
+        rows, held = len(lengths) // steps, np.arange(len(lengths) // steps)
+        if not target.is_fully_addressable:
+            rows, held = self._global[rows]
+        spans = _row_slices(target, rows)
+        firsts = sorted({spans[device].start for device in target.addressable_devices})
+        lists = held.searchsorted(firsts)[:, None] * steps + np.arange(rows // parts * steps)
+        room = int(lengths[lists].sum(axis=1).max()) if size == VARIES else size // parts
+
+        pad = self._split.ragged[name].pad if name in self._split.ragged else 0
+        out = np.zeros((parts, room, *values.shape[1:]), values.dtype)
+        offsets = np.zeros((parts, lists.shape[1] + 1), np.int32)
+        for first, own in zip(firsts, lists, strict=True):
+            counts, content = lengths[own], values[starts[own[0]] : starts[own[-1] + 1]]
+            if len(content) > room and MASK in batch:
+                # Masked rows are copies that the loader chose, so they must not be what overflows.
+                real = batch[MASK][own // steps]
+                counts, content = counts * real, content[np.repeat(real, counts)]
+            if len(content) > room:
+                raise DataError(
+                    f"{quoted(name)} has {len(content):,} values for one device, whose share of "
+                    f"ragged={len(values)} is {room:,}; raise it to "
+                    f"{len(content) * _least_slices(target)} or more, or cut each list with length=...",
+                    code="too_long",
+                )
+            part = first * parts // rows
+            out[part, : len(content)], out[part, len(content) :] = content, pad
+            offsets[part] = starts_of(counts)
+        return {
+            name: out.reshape(parts * room, *values.shape[1:]),
+            name + _OFFSETS: offsets.ravel(),
+        }
+
+
+def _slices_of(target: Any) -> int:
+    return _row_parts(target) if isinstance(target, Sharding) else 1
+
+
+@functools.lru_cache(maxsize=64)
+def _least_slices(sharding: Sharding) -> int:
+    """The fewest slices of rows that one process holds."""
+    held: dict[int, set[range]] = {}
+    for device, span in _row_slices(sharding, sharding.num_devices).items():
+        held.setdefault(device.process_index, set()).add(span)
+    return min(map(len, held.values()))
 
 
 def _shape_of(value: Any) -> Any:

@@ -4,6 +4,7 @@ The functions here size its blocks and its ring. None of them can change the str
 """
 
 import copy
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -78,11 +79,14 @@ class Geometry(NamedTuple):
 def block_bytes(source: SourceRanges, recipe: Recipe) -> Integers:
     """Each range's block: exact for dense outputs and tokens, estimated for host columns."""
     manifest = source.manifest
-    return layout_of(recipe).block_bytes(manifest.rows, manifest.items, loose_bytes(source))
+    rows = source.series.held_rows if source.series else manifest.rows
+    return layout_of(recipe).block_bytes(rows, manifest.items, loose_bytes(source))
 
 
 def loose_bytes(source: SourceRanges) -> Integers:
     """The estimate of each range's host columns."""
+    if source.series is not None:
+        return source.series.loose_bytes
     manifest = source.manifest
     part = manifest.rows / source.metadata.group_rows[manifest.group]
     return np.asarray(source.loose_bytes[manifest.group] * part, np.int64)
@@ -96,6 +100,7 @@ def host_bytes(dataset: Dataset, rows: int) -> int:
         int(source.loose_bytes.sum()) / max(1, int(source.metadata.group_rows.sum()))
         for source in dataset.sources
     )
+    rows *= dataset.recipe.example_rows
     return int(1.5 * rows * row_bytes) + len(dataset.recipe.host) * (_STREAM_BYTES + 4 * rows)
 
 
@@ -287,7 +292,7 @@ class Job:
     def _can_read_in_place(self) -> bool:
         """See `workers/blocks/inplace.py`."""
         recipe, sources = self.recipe, self.index.sources
-        if not self.index.is_mappable or self._cache == "disk" or recipe.fitting:
+        if not self.index.is_mappable or self._cache == "disk" or recipe.fitting or recipe.series:
             return False
         if recipe.tokens:
             return True  # Its indexes are quick to make again.
@@ -303,6 +308,12 @@ class Job:
 
     def settle_in_store(self, workers: Workers) -> None:
         """Do in the store what must come before the first batch."""
+        if (series := self.recipe.series) is not None and series.store is not None:
+            runs = [each.series.runs for each in self.index.sources if each.series]
+            dataset = dataclasses.replace(self.index, sources=runs)
+            recipe = replace(self.recipe, store=series.store)
+            hold_all_blocks(dataset, recipe, [block_bytes(each, recipe) for each in runs])
+            decode_all_blocks(workers, dataset, recipe)
         if self.recipe.store is None:
             return
         self.index.store.open("decoded rows")

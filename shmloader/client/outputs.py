@@ -3,7 +3,7 @@
 The other outputs, JAX's in `jax_output` too, build on `NumpyOutput`.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from shmloader.names import ROLES, Unbatched
 from shmloader.order.batches import BatchSize
 from shmloader.order.indices import Integers
 from shmloader.protocol.recipe import VARIES
-from shmloader.spec import sizes_that_split
+from shmloader.spec import Column, sizes_that_split
 from shmloader.text import counted, quoted
 
 Batch = dict[str, Any]
@@ -27,12 +27,17 @@ class ArraySpec(NamedTuple):
 
 
 class Split(NamedTuple):
-    """Each global batch has one of `sizes`, and is split among the ranks."""
+    """Each global batch has one of `sizes`, and is split among the ranks.
+
+    `ragged` are the columns that are, by name, and each row has `example_rows` lists of them.
+    """
 
     sizes: Sequence[BatchSize]
     rank: int
     world_size: int
     has_transform: bool = False
+    ragged: Mapping[str, Column] = {}
+    example_rows: int = 1
 
     def check(self, parts: int, among: str) -> None:
         for rows, is_short, _, in_bucket, _ in sorted(self.sizes, key=lambda size: size.is_short):

@@ -326,6 +326,7 @@ def describe_failed_rows(dataset: Dataset, failed_rows: bytes, *, whole: bool = 
         # A block does not say which rows the filter left out.
         is_known = row != ROW_MASK and row_range.rows == count
         place = str(first + row) if is_known else f"some of {first} to {first + count - 1}"
+        place += " and of the rest of their series" if row_range.cut else ""
         by_file.setdefault(row_range.file.path, []).append(place)
     lines = [
         f"  {shown(os.fsdecode(path))}: {', '.join(dict.fromkeys(places))}"

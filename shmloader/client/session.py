@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from shmloader.cache.store import Store, with_repair
-from shmloader.errors import ClosedError, MemoryBudgetError, ShmloaderError, SpecError
+from shmloader.errors import ClosedError, DataError, MemoryBudgetError, ShmloaderError, SpecError
 from shmloader.protocol import messages
 from shmloader.protocol.batches import BatchLayout
 from shmloader.system.limits import PoolSettings, allowed_descriptors
@@ -107,7 +107,8 @@ class Session:
             self._prefetcher.ring.pin_for_cuda()
         # The transfer is asynchronous, so it runs beside the trainer's step with no thread.
         if (following := self._take_if_ready(index + 1)) is not None:
-            with contextlib.suppress(SpecError):  # It is raised again when its own batch is due.
+            # An error is raised again when its own batch is due.
+            with contextlib.suppress(SpecError, DataError):
                 self._early = (index + 1, self.output.convert(following))
         return batch
 

@@ -36,7 +36,7 @@ VERSION = 3
 #: The key that names a later order, and the number of the present one.
 _ORDER, _PRESENT_ORDER = "order", 2
 #: What only some orders have in their states.
-_LATER_KEYS = ("balance", "buckets")
+_LATER_KEYS = ("balance", "buckets", "series")
 #: What a state has once a schedule has changed something, and what that was.
 _SCHEDULED = {"later_sizes": "batch_size", "later_weights": "the weights"}
 _OPTIONAL_KEYS = (*_LATER_KEYS, *_SCHEDULED)
@@ -55,6 +55,7 @@ _EXPLANATIONS = {
     "filter": "the filter keeps other rows, or the subset does",
     "balance": "the balanced column, its values or their shares differ",
     "buckets": "the buckets differ, or the rows that fall in them",
+    "series": "the Series differs",
     "data": "the data differs (a file was added, removed, reordered or rewritten, or prepare "
     "gave other rows)",
     "windows": "shuffle windows end at other rows (in a state of 0.2, they depend on the columns)",
@@ -78,6 +79,9 @@ def identity(spec: Spec, dataset: Dataset, order: BatchSampler) -> dict[str, Any
         later["balance"] = spec.balance and _groups_digest(dataset)
     if spec.buckets is not None:
         later["buckets"] = _groups_digest(dataset, spec.buckets.batch_sizes(settings.batch_size))
+    if (series := spec.series) is not None:
+        settings_of_series = (series.length, series.columns, series.time, series.stride)
+        later["series"] = short_digest([messages.encode(settings_of_series)])
     if dataset.json_outputs and settings.is_released:
         later[_JSON] = ", ".join(map(quoted, dataset.json_outputs))
     is_any_gone = any(source.missing for source in dataset.sources)

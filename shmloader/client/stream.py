@@ -21,7 +21,15 @@ from shmloader.order.sampler import Sampler, Settings
 from shmloader.order.streamed import StreamedSampler
 from shmloader.order.windows import window_sampler
 from shmloader.protocol.batches import BatchLayout, Code
-from shmloader.spec import Mix, Spec, batch_sizes, given_lanes, listed_sources, mix_of
+from shmloader.spec import (
+    Mix,
+    Spec,
+    batch_sizes,
+    given_lanes,
+    listed_sources,
+    mix_of,
+    named_columns,
+)
 from shmloader.text import quoted
 
 from . import ranks
@@ -274,7 +282,11 @@ class Stream:
     def _start(self, found: tuple[int, int], lanes: int | None, narrows: bool) -> Job:
         spec = self._spec
         order = make_sampler(spec, self._dataset, lanes or self._default_lanes(found[1]))
-        rows = self._output.rows(Split(order.sizes, *found, self._has_transform))
+        ragged = {name: each for name, each in (named_columns(spec) or {}).items() if each.ragged}
+        example_rows = self._dataset.recipe.example_rows
+        rows = self._output.rows(
+            Split(order.sizes, *found, self._has_transform, ragged, example_rows)
+        )
         is_inline = self._has_transform and self._code is None
         in_pool = narrows and not is_inline
         job = Job(spec, self._dataset, order, rows, self._code, narrows=in_pool, cache=self._cache)

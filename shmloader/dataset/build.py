@@ -40,6 +40,7 @@ from .count import CountStep, cut_ranges, first_readable, loose_bytes_of
 from .dataset import Dataset, Living, Origin, SourceRanges
 from .prepare import PrepareStep, capture_prepares
 from .select import SplitStep, select_rows
+from .series import with_series
 from .source import FileMetadata, in_pieces, label_of, list_source, metadata
 from .step import Background, CachingWorkers, CapturedPrepare, Context, StoredStep
 from .streamed import StreamedSource, Unconverted, is_worth_streaming, may_stream
@@ -222,7 +223,7 @@ class _Builder:
 
         is_split = any(each.is_split for each in pipelines)
         mix = mix_of(spec)
-        return Dataset(
+        dataset = Dataset(
             recipe,
             resolution.host_types,
             [
@@ -240,6 +241,7 @@ class _Builder:
             classes=labelled.classes,
             is_mappable=all(files.is_mappable for files in whole),
         )
+        return with_series(context, dataset, resolution.series) if resolution.series else dataset
 
     def _open(
         self,

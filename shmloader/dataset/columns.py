@@ -24,6 +24,7 @@ from shmloader.protocol.recipe import (
     Given,
     GroupRule,
     Recipe,
+    SeriesRule,
     SubsetRule,
 )
 from shmloader.protocol.requests import Workers
@@ -33,6 +34,7 @@ from shmloader.spec import (
     Media,
     Output,
     Prepare,
+    Series,
     Source,
     Spec,
     mix_of,
@@ -84,6 +86,7 @@ def resolve(
         subset=subset,
         balance=spec.balance.column if spec.balance else None,
         buckets=_bucket_rule(spec.buckets, is_ordered=not spec.shuffle) if spec.buckets else None,
+        series=_series_rule(spec.series) if spec.series else None,
     )
     drifts = sum(len(found.variants) for found in all_metadata) > 1
     lists_files = drifts or bool(spec.pack and spec.pack.shared_constants)
@@ -108,6 +111,11 @@ def describe(workers: Workers, found: FileMetadata, storage: bytes) -> list[requ
 def _bucket_rule(buckets: Buckets, *, is_ordered: bool) -> GroupRule:
     names = tuple((name,) for name in buckets.columns)
     return GroupRule(names, tuple(buckets.lengths), buckets.overlong, is_ordered)
+
+
+def _series_rule(series: Series) -> SeriesRule:
+    by, time = tuple((name,) for name in series.columns), (series.time,) if series.time else ()
+    return SeriesRule(series.length, series.stride, by, time)
 
 
 def _schemas(found: FileMetadata, *, filters: bool, lists_files: bool) -> requests.SourceSchemas:
@@ -346,6 +354,7 @@ def keys_read(spec: Spec, source: Source) -> Keys:
     names += [*(wanted or ()), *filtered_names(spec.filter)]
     names += [spec.balance.column] if spec.balance else []
     names += spec.buckets.columns if spec.buckets else []
+    names += filter(None, (*spec.series.columns, spec.series.time)) if spec.series else []
     return Keys(tuple(sorted(set(names))), wanted is None)
 
 

@@ -62,6 +62,24 @@ def loose_bytes_of(metadata: FileMetadata, sizings: list[requests.Sizing]) -> In
     return loose
 
 
+def largest_range_bytes(spec: Spec, recipe: Recipe, memory_bytes: int) -> int:
+    window = window_bytes(spec, is_released=False) or RELEASED_WINDOW_BYTES
+    lane_bytes = memory_bytes // (given_lanes(spec) or 1)
+    return range_limit(window, lane_bytes, shuffles=spec.shuffle, masks=recipe.masks)
+
+
+def corrupt_response(row_range: RowRange) -> requests.Corrupt:
+    return requests.Corrupt(f"{range_label(row_range)} is corrupt: it makes pyarrow abort")
+
+
+def gap_error(fault: str) -> DataError:
+    return DataError(
+        f"{fault}. Replace the file: a Series cannot leave it out, since its examples would then "
+        "pass over the gap unseen.",
+        code="corrupt_file",
+    )
+
+
 def cut_ranges(
     metadata: FileMetadata,
     loose: Integers,
@@ -81,13 +99,8 @@ def cut_ranges(
         # Asking where rows came from, or masking bad ones, must not change their order.
         unsized = ((), ((ROW,),), ((FILE,),))
         row_bytes = sum(each.row_bytes for each in recipe.dense if each.sources not in unsized)
-        size, lane_bytes = (
-            group_bytes(rows, row_bytes, loose),
-            memory_bytes // (given_lanes(spec) or 1),
-        )
-        limit = range_limit(
-            window or RELEASED_WINDOW_BYTES, lane_bytes, shuffles=spec.shuffle, masks=recipe.masks
-        )
+        size = group_bytes(rows, row_bytes, loose)
+        limit = largest_range_bytes(spec, recipe, memory_bytes)
     if recipe.fitting:
         parts, owners = cut_bundles(metadata.group_first_row, rows, size, limit)
         return _merged(SourceRanges(metadata, parts, loose), owners)
@@ -123,9 +136,7 @@ class CountStep:
             tasks_over(workers, source, "counting"),
             CountResponse,
             activity="Counting rows",
-            if_aborted=lambda row_range: requests.Corrupt(
-                f"{range_label(row_range)} is corrupt: it makes pyarrow abort"
-            ),
+            if_aborted=corrupt_response,
         )
 
     def _counted(
@@ -143,6 +154,8 @@ class CountStep:
             if isinstance(each, Counted):
                 rows[index], items[index] = each.rows, each.items
                 checksums[group] = (checksums.get(group, 0) + each.checksum) % 2**64
+            elif self.context.spec.series:
+                raise gap_error(each.message)
             elif recipe.masks:
                 label = range_label(source.ranges(slice(index, index + 1))[0])
                 workers.warn(f"Leaving out rows that cannot be counted: {label} is corrupt.")

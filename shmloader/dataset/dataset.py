@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from msgspec import structs
 
 from shmloader.cache.store import Store
 from shmloader.errors import SpecError
@@ -22,7 +23,7 @@ from shmloader.order.manifest import Manifest
 from shmloader.order.sampler import Settings
 from shmloader.order.streamed import Cursor, Estimate, Pending
 from shmloader.protocol.ranges import RangeTable
-from shmloader.protocol.recipe import Recipe, RowRange
+from shmloader.protocol.recipe import Recipe, RowRange, SeriesCut
 from shmloader.protocol.requests import Listing
 from shmloader.text import shown
 
@@ -44,6 +45,23 @@ class Parts(NamedTuple):
     edges: Integers
     tokens: int = 0
     lost_tokens: int = 0
+
+
+class SeriesRanges(NamedTuple):
+    """Under a `Series`, a range's rows are examples, and its parts hold theirs. See `series.py`.
+
+    Attributes:
+        plain: The source's own rows.
+        runs: The row ranges that are sorted into the store.
+        cuts, held_rows, loose_bytes: For each range: its rows, their count, and their estimated
+            variable-length data.
+    """
+
+    plain: "SourceRanges"
+    runs: "SourceRanges"
+    cuts: list[SeriesCut]
+    held_rows: Integers
+    loose_bytes: Integers
 
 
 @dataclass(frozen=True)
@@ -70,17 +88,19 @@ class SourceRanges:
     joined: tuple[FileMetadata, ...] = ()
     data_digest: str = ""
     missing: SpecError | None = None
+    series: SeriesRanges | None = None
     stream: "Streamed | None" = None
 
     @cached_property
     def table(self) -> RangeTable:
         table, parts = self._table(self.manifest), self.parts
-        return table.with_parts(self._table(parts.manifest), parts.edges) if parts else table
+        cuts = self.series.cuts if self.series else []
+        return table.with_parts(self._table(parts.manifest), parts.edges, cuts) if parts else table
 
     @property
     def rows(self) -> int:
         """Those of the files that pass the filter, before any packing."""
-        return int((self.parts or self).manifest.rows.sum())
+        return int((self.series.plain if self.series else self.parts or self).manifest.rows.sum())
 
     def _table(self, manifest: Manifest) -> RangeTable:
         found, groups = self.metadata, manifest.group
@@ -235,6 +255,11 @@ class Dataset:
     def first(self, count: int) -> "Dataset":
         """What it would be without the sources of later stages."""
         return replace(self, sources=self.sources[:count])
+
+    def without_series(self) -> "Dataset":
+        """The rows that the examples of a `Series` are made of."""
+        sources = [each.series.plain if each.series else each for each in self.sources]
+        return replace(self, recipe=structs.replace(self.recipe, series=None), sources=sources)
 
     @cached_property
     def first_blocks(self) -> list[int]:

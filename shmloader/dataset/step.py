@@ -183,6 +183,7 @@ _CACHED = {
     requests.Describe: "describe",
     requests.Resolve: "resolve",
     requests.Count: "count",
+    requests.ReadKeys: "keys",
     requests.Probe: "probe",
 }
 

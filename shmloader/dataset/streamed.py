@@ -97,7 +97,8 @@ def may_stream(spec: Spec, source: Source, prepare: CapturedPrepare | None) -> b
     """Whether the order can do without the source's counts."""
     if spec.shuffle is not True or spec.steps_per_epoch is None or mix_of(spec).is_joined:
         return False
-    if spec.buckets or spec.balance or source.is_loose or (spec.subset and spec.subset.legacy):
+    needs_keys = spec.buckets or spec.balance or spec.series
+    if needs_keys or source.is_loose or (spec.subset and spec.subset.legacy):
         return False
     # A prepared row's number is the count of all that were prepared before it.
     return not prepare or ROW not in (*(wanted_names(spec) or ()), *filtered_names(spec.filter))

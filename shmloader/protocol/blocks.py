@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from shmloader.dtypes import dtype_of
+from shmloader.names import MASK
 from shmloader.order.indices import Integers
 
 from .recipe import FieldPath, Outputs, Recipe
@@ -78,6 +79,36 @@ class RecordLayout:
 
     def outputs(self, rows: int, row_items: int) -> Outputs:
         return [(output.name, output.dtype, (rows, *output.shape)) for output in self._dense]
+
+
+class SeriesLayout:
+    """As int64: where the columns start, the count of rows, and each example's first row. Then each
+    field of the rows' `records` as a column, and each row's variable-length data.
+
+    `columns` has each output's offset and width in a record. Its column starts as many times that
+    offset into the columns as there are rows.
+    """
+
+    has_own_items = False
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.records, self.length = RecordLayout(recipe), recipe.example_rows
+        self.variable, self.masks = self.records.variable, recipe.masks
+        self.columns = {e.name: (self.records.offsets[e.name], e.row_bytes) for e in recipe.dense}
+
+    def columns_offset(self, examples: _N) -> _N:
+        offset: _N = aligned(WORD_BYTES * (2 + examples))
+        return offset
+
+    def block_bytes(self, rows: Integers, items: Integers, variable_bytes: Integers) -> Integers:
+        return self.columns_offset(items) + self.records.block_bytes(rows, items, variable_bytes)
+
+    def outputs(self, rows: int, row_items: int) -> Outputs:
+        """An example is masked as a whole."""
+        return [
+            (name, dtype, shape if self.masks and name == MASK else (rows, self.length, *shape[1:]))
+            for name, dtype, shape in self.records.outputs(rows, row_items)
+        ]
 
 
 class PackLayout:
@@ -155,7 +186,7 @@ class FittedLayout(PackLayout):
 
 def layout_of(recipe: Recipe) -> BlockLayout:
     if recipe.tokens is None:
-        return RecordLayout(recipe)
+        return SeriesLayout(recipe) if recipe.series else RecordLayout(recipe)
     return FittedLayout(recipe) if recipe.fitting else DocumentLayout(recipe)
 
 

@@ -1,5 +1,6 @@
 """Many ranges in one compact record."""
 
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 from shmloader.order.indices import Integers, starts_of
 
 from .messages import Record
-from .recipe import File, RowRange
+from .recipe import File, RowRange, SeriesCut
 
 #: `file` is a place in `files`; the others are as in a `RowRange`.
 _COLUMNS = ("file", "group", "first_row", "start", "stop", "rows", "items")
@@ -24,6 +25,7 @@ class RangeTable(Record, frozen=True):
     numbers: bytes
     parts: "RangeTable | None" = None
     part_edges: bytes = b""
+    cuts: tuple[SeriesCut, ...] = ()
 
     @classmethod
     def of(cls, files: list[tuple[File, bytes, str]], columns: list[Integers]) -> Self:
@@ -40,10 +42,11 @@ class RangeTable(Record, frozen=True):
         if not (inner := [table.parts for table in tables if table.parts is not None]):
             return whole
         counts = np.concatenate([np.diff(table._edges()) for table in tables])
-        return whole.with_parts(RangeTable.joined(inner), starts_of(counts))
+        cuts = [cut for table in tables for cut in table.cuts]
+        return whole.with_parts(RangeTable.joined(inner), starts_of(counts), cuts)
 
-    def with_parts(self, parts: "RangeTable", edges: Integers) -> Self:
-        return replace(self, parts=parts, part_edges=edges.tobytes())
+    def with_parts(self, parts: "RangeTable", edges: Integers, cuts: Sequence[SeriesCut]) -> Self:
+        return replace(self, parts=parts, part_edges=edges.tobytes(), cuts=tuple(cuts))
 
     def column(self, name: str) -> Integers:
         return self._rows()[:, _COLUMNS.index(name)].copy()
@@ -56,9 +59,10 @@ class RangeTable(Record, frozen=True):
             return found
         starts, stops = self._edges()[:-1][places].tolist(), self._edges()[1:][places].tolist()
         parts = map(self.parts.ranges, map(slice, starts, stops))
+        numbers = np.arange(len(self._rows()))[places].tolist()
         return [
-            replace(row_range, parts=tuple(own))
-            for row_range, own in zip(found, parts, strict=True)
+            replace(row_range, parts=tuple(own), cut=self.cuts[number] if self.cuts else None)
+            for row_range, own, number in zip(found, parts, numbers, strict=True)
         ]
 
     def _edges(self) -> Integers:

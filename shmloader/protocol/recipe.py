@@ -131,6 +131,22 @@ class File(Record, frozen=True):
         return self.is_filtered or self.subset is not None
 
 
+class SeriesCut(Record, frozen=True):
+    """Which rows of its `parts` a range of examples holds. Its arrays are int64.
+
+    Attributes:
+        slices: For each part, the first and the end of the rows that are read.
+        skip: How many of those, once they are in order, come before the first example.
+        lengths: The rows of each series from there on. Each starts with an example, if it has any.
+        is_merged: Whether the parts are sorted in the store. The slices then count sorted rows.
+    """
+
+    slices: bytes
+    skip: int
+    lengths: bytes
+    is_merged: bool
+
+
 class RowRange(Record, frozen=True):
     """Rows `start` to `stop` of a row group, which starts at the file's row `first_row`.
 
@@ -138,7 +154,8 @@ class RowRange(Record, frozen=True):
     indexed footer.
 
     A range with `parts` is those, which may lie in several row groups of one listed file. It
-    starts where the first does, and its `rows` are packed rows. With a `group` of -1, it stands for
+    starts where the first does, and its `rows` are packed rows. With a `cut` they are the examples
+    of a `Series`, and the parts may lie in several files. With a `group` of -1, it stands for
     single rows that are taken from between `start` and `stop` of the whole file.
     """
 
@@ -152,10 +169,13 @@ class RowRange(Record, frozen=True):
     rows: int
     items: int = 0
     parts: tuple["RowRange", ...] = ()
+    cut: SeriesCut | None = None
 
     @property
     def place(self) -> str:
         """Where it lies in its file, for messages. Users never see a derived file's row groups."""
+        if self.cut is not None and self.parts[1:]:
+            return f"{self.parts[0].place} and the ranges that its series go on in"
         if not self.file.entry and len(self.parts) < 2 and self.group >= 0:
             return f"row group {self.group}"
         first, last = self.first_row + self.start, self.first_row + self.stop - 1
@@ -379,6 +399,20 @@ class GroupRule(Record, frozen=True):
     is_balanced: bool = False
 
 
+class SeriesRule(Record, frozen=True):
+    """A `Series`. `time` is empty if it has none. Rows that must be sorted are so in `store`."""
+
+    length: int
+    stride: int
+    by: tuple[FieldPath, ...]
+    time: FieldPath
+    store: StoreSettings | None = None
+
+    def examples(self, rows: Integers) -> Integers:
+        """How many each of some series gives."""
+        return np.maximum((rows - self.length) // self.stride + 1, 0)
+
+
 class Cast(Record, frozen=True):
     """Where a column is `found` with one type, it gets another. Both are schemas of one field."""
 
@@ -415,6 +449,12 @@ class Recipe(Record, frozen=True):
     grouping: GroupRule | None = None
     #: Whether readers enter a row group at a range's first row, and do not read up to there.
     seeks: bool = False
+    series: SeriesRule | None = None
+
+    @property
+    def example_rows(self) -> int:
+        """The rows of the data that one row of a batch holds."""
+        return self.series.length if self.series else 1
 
     @property
     def collations(self) -> list[Collation]:
@@ -435,7 +475,18 @@ class Recipe(Record, frozen=True):
 
     def collated_arrays(self, rows: int, bucket_length: float = 0) -> Outputs:
         """The outputs that collators make of so many rows. A size may be `VARIES`."""
-        return [array for each in self.collations for array in each.outputs(rows, bucket_length)]
+        rows *= self.example_rows
+        return self.by_example([a for c in self.collations for a in c.outputs(rows, bucket_length)])
+
+    def by_example(self, outputs: Outputs) -> Outputs:
+        """Under a `Series`, arrays of all a batch's rows are `[example, row, ...]`."""
+        if self.series is None:
+            return outputs
+        length, roles = self.series.length, self.roles
+        return [
+            (name, dtype, shape if name in roles else (shape[0] // length, length, *shape[1:]))
+            for name, dtype, shape in outputs
+        ]
 
     @property
     def roles(self) -> dict[str, str]:

@@ -9,7 +9,7 @@ from shmloader.names import Number
 from shmloader.spec import Pack
 
 from .messages import Message, Record
-from .recipe import FieldPath, File, Given, GroupRule, Recipe, SubsetRule
+from .recipe import FieldPath, File, Given, GroupRule, Recipe, SeriesRule, SubsetRule
 from .steps import Convert, Likelihood, ShareNotes
 from .storing import Keep, PrepareRows, Recall
 
@@ -203,6 +203,8 @@ class Resolve(Message, frozen=True):
     #: So many of the sources have a weight from the start, and alone decide the recipe.
     first_sources: int | None = None
     has_transform: bool = False
+    #: Its paths are still names too.
+    series: SeriesRule | None = None
 
 
 class Sizing(Record, frozen=True):
@@ -245,6 +247,7 @@ class Resolution(Record, frozen=True):
     subset: SubsetRule | None = None
     #: The sources' columns of lists that a `Pack` leaves out.
     unread_lists: tuple[str, ...] = ()
+    series: SeriesRule | None = None
 
 
 class Count(Message, frozen=True):
@@ -281,6 +284,35 @@ class Counted(Message, frozen=True):
 
 
 CountResponse: TypeAlias = Counted | Corrupt
+
+
+class ReadKeys(Message, frozen=True):
+    """Each item is a `RowRange`; its response is `SeriesKeys` or `Corrupt`.
+
+    That lists the range's series. With a `step`, it lists each so many of its sorted rows instead.
+    """
+
+    recipe: Recipe
+    by: tuple[FieldPath, ...]
+    time: FieldPath
+    step: int
+
+
+class SeriesKeys(Message, frozen=True):
+    """Groups of rows, with their int64 `counts`. See `workers/blocks/series.py` for keys.
+
+    Attributes:
+        keys: Of `key_bytes` each: a series' name; or the key of a step's first row, and its last's.
+        is_in_order: Whether each series is in one piece and in order. They then come as stored.
+        first_time, last_time: Those of the range's first and last row.
+    """
+
+    keys: bytes
+    key_bytes: int
+    counts: bytes
+    is_in_order: bool = False
+    first_time: bytes = b""
+    last_time: bytes = b""
 
 
 class Probe(Message, frozen=True):
@@ -344,6 +376,7 @@ Request: TypeAlias = (
     | Describe
     | Resolve
     | Count
+    | ReadKeys
     | Probe
     | Bounds
     | Screen

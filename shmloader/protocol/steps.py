@@ -16,7 +16,7 @@ SHARD_BYTES = 8 << 20
 
 
 def is_media(name: str) -> bool:
-    return name.rpartition(".")[2].lower() in _MEDIA
+    return name.rpartition(".")[2].lower() in NOUNS_BY_EXTENSION
 
 
 def are_halves(one: Iterable[str], other: Iterable[str]) -> bool:

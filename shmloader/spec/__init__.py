@@ -4,7 +4,7 @@ from shmloader.names import Unbatched
 
 from .columns import Column, Output, Pack
 from .media import Audio, Image, Media, Video
-from .order import GROUP, Balance, Buckets, Mix, Subset
+from .order import GROUP, Balance, Buckets, Mix, Series, Subset
 from .sources import Arrays, Source
 from .spec import (
     Spec,
@@ -35,6 +35,7 @@ __all__ = [
     "Pack",
     "Path",
     "Prepare",
+    "Series",
     "Source",
     "Spec",
     "Subset",

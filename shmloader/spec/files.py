@@ -16,7 +16,7 @@ from shmloader.text import is_url, quoted, shown, suggest
 
 from .columns import Column, Pack
 from .media import OUTPUT_KINDS
-from .order import Balance, Buckets, Mix, Subset
+from .order import Balance, Buckets, Mix, Series, Subset
 from .sources import Arrays, Source
 from .values import Path, Prepare, import_function, is_list
 
@@ -33,6 +33,7 @@ _PARTS: dict[str, type] = {
     "subset": Subset,
     "balance": Balance,
     "buckets": Buckets,
+    "series": Series,
 }
 
 

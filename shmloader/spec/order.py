@@ -1,4 +1,4 @@
-"""Which rows a stream has, and how often: splits, mixes, balance, buckets and schedules."""
+"""Which rows a stream has, and how often: splits, mixes, balance, buckets, series, schedules."""
 
 import itertools
 import math
@@ -359,6 +359,53 @@ class Buckets(Value):
                 )
             sizes.append(rows)
         return sizes
+
+
+@dataclass(frozen=True, repr=False)
+class Series(Value):
+    """Each example is `length` consecutive rows of one series, so outputs are [batch, length, ...].
+
+    Args:
+        length: The rows of an example. A series that has fewer gives none.
+        by: The column, or the columns, whose values name a series. Default: all rows are one.
+        time: The column that orders a series. Default, and among equal times: as stored.
+        stride: The rows from the start of one example to that of the next.
+    """
+
+    length: int
+    _: KW_ONLY
+    by: str | Sequence[str] | None = None
+    time: str | None = None
+    stride: int = 1
+
+    def __post_init__(self) -> None:
+        for name in ("length", "stride"):
+            self._keep(name, checks.integer(f"Series' {name}", getattr(self, name), 1, 2**31 - 1))
+        if isinstance(self.by, str):
+            checks.column_name("Series' by", self.by)
+        elif self.by is not None:
+            self._keep("by", column_names("Series' by", self.by))
+        if self.time is not None:
+            checks.column_name("Series' time", self.time)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Those of `by`."""
+        return (self.by,) if isinstance(self.by, str) else tuple(self.by or ())
+
+    def split_by(self, by: str | None) -> str:
+        """The column for a split that was given `by`, which keeps each series in one part."""
+        if not self.columns:
+            raise SpecError(
+                "A split keeps each series whole, but this Series has no by, so all rows are one; "
+                "give it by=, or hold out a period with filter="
+            )
+        if by not in (None, *self.columns):
+            raise SpecError(
+                f"A split by {quoted(by or '')} could cut a series; leave its by out, or if each "
+                f"series has one value of it, give the Series by={[by, *self.columns]!r}"
+            )
+        return by or self.columns[0]
 
 
 def _positive(name: str, value: object) -> float:

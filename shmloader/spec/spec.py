@@ -13,7 +13,7 @@ from shmloader.names import Number
 from .columns import Column, Output, Pack, check_lists, check_outputs, checked_columns
 from .files import from_fields, load
 from .media import Media
-from .order import Balance, Buckets, Mix, Subset, checked_batch_size, divide
+from .order import Balance, Buckets, Mix, Series, Subset, checked_batch_size, divide
 from .sources import Arrays, Source, checked_source
 from .values import Path, Paths, Prepare, Value, checked_filter, checked_prepare, import_function
 
@@ -44,6 +44,7 @@ class Spec(Value):
         subset: Keeps one part of the rows, by their hash. See `split`.
         balance: Draws a column's values equally often, or in given shares.
         buckets: Makes each batch of rows that have about one length.
+        series: Makes each example of consecutive rows.
     """
 
     source: Paths | Arrays | Source | Mix
@@ -65,6 +66,7 @@ class Spec(Value):
     subset: Subset | None = None
     balance: Balance | None = None
     buckets: Buckets | None = None
+    series: Series | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.source, Mix):
@@ -78,7 +80,8 @@ class Spec(Value):
             isinstance(self.shuffle, str) and self.shuffle == "global"
         ):
             raise SpecError(f'shuffle must be True or False, or "global", not {self.shuffle!r}')
-        for name, kind in (("subset", Subset), ("balance", Balance), ("buckets", Buckets)):
+        parts = {"subset": Subset, "balance": Balance, "buckets": Buckets, "series": Series}
+        for name, kind in parts.items():
             if not isinstance(value := getattr(self, name), kind | None):
                 raise SpecError(f"{name} must be a {kind.__name__}(...), not {value!r}")
         if self.shuffle_window is not None:
@@ -101,6 +104,9 @@ class Spec(Value):
             raise SpecError(f"transform must be a function of a batch, not {self.transform!r}")
         if self.pack is not None and not isinstance(self.pack, Pack):
             raise SpecError(f"pack must be a Pack(column, length), not {self.pack!r}")
+        if self.series is not None and self.subset is not None:
+            by = self.series.split_by(self.subset.by)
+            self._keep("subset", dataclasses.replace(self.subset, by=by))
         self._check_together()
 
     def __eq__(self, other: object) -> bool:
@@ -119,6 +125,7 @@ class Spec(Value):
         self, fractions: Sequence[float], by: str | None = None, seed: int = 0
     ) -> list["Spec"]:
         """`Spec`s that have no row in common, and together hold every row. See `Subset`."""
+        by = self.series.split_by(by) if self.series else by
         parts = divide(self.subset, fractions, by, seed)
         return [dataclasses.replace(self, subset=part) for part in parts]
 
@@ -147,6 +154,15 @@ class Spec(Value):
     def _check_together(self) -> None:
         if self.buckets is not None and self.pack is not None:
             raise SpecError("Packed rows have one length already; leave pack out, or else buckets")
+        if self.series is not None and (self.pack or self.buckets):
+            raise SpecError(
+                "A Series' examples have one length already; leave out pack and buckets"
+            )
+        if self.series is not None and self.balance is not None:
+            raise SpecError(
+                "Balance goes by a row's value, and an example of a Series has many rows; weigh "
+                "the values with a Mix that has a Source(..., filter=...) for each"
+            )
         if self.shuffle == "global" and self.lanes is not None:
             raise SpecError('shuffle="global" has the same rows on any ranks; leave lanes out')
         lanes = given_lanes(self) or 1

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from shmloader import Client, Column, Pack, Spec
+from shmloader import Client, Column, Pack, Series, Spec
 from shmloader.cache.keys import VERSIONS
 from shmloader.workers.storage.entries import Entry
 from support.converting import archive, lines
@@ -48,6 +48,7 @@ def load(tmp_path, monkeypatch):
     (tmp_path / "a.jsonl").write_bytes(lines([*rows, {"n": 40, "o": {"b": "x"}}]))
     (tmp_path / "a.tar").write_bytes(archive((f"{n}.txt", b"x" * n) for n in range(9)))
     (tmp_path / "long.jsonl").write_bytes(lines({"n": n} for n in range(20_000)))
+    (tmp_path / "turns.jsonl").write_bytes(lines({"k": n % 2, "n": n} for n in range(9)))
     json, padded = (
         tmp_path / "a.jsonl",
         {"t": Column("tokens", length=6), "a": Column("o.a", fill=0)},
@@ -62,6 +63,8 @@ def load(tmp_path, monkeypatch):
         Spec(json, 2, pack=Pack("tokens", 16, eos=9), filter=[("n", "<", 40)]),
         Spec(json, 2, pack=Pack("tokens", 16, split=False), filter=[("n", "<", 40)]),
         Spec(tmp_path / "long.jsonl", 1000, shuffle=True),
+        Spec(json, 8, columns=["n", "s"], series=Series(3, time="o.a"), filter=[("n", "<", 40)]),
+        Spec(tmp_path / "turns.jsonl", 8, series=Series(2, by="k")),
     ]
 
     def load():

@@ -7,7 +7,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from order.reference import plain, random_documents, read_ranks, take, write_documents
 
-from shmloader import Client, Pack, Spec, SpecError
+from shmloader import Client, Column, Pack, Series, Spec, SpecError
+from support.errors import raises_code
+from support.reading import write
 
 
 def sharding(*axes, order=(0, 1, 2, 3)):
@@ -104,3 +106,56 @@ def test_a_transformed_batch_that_cannot_be_split_raises_and_can_be_skipped(shar
 def test_a_wrong_device_is_refused(shards, device, message):
     with pytest.raises(SpecError, match=message):
         Client(Spec(shards, 8), device=device)
+
+
+def bags(folder, lengths, ragged, **fields):
+    lists = [[row + 1] * length for row, length in enumerate(lengths)]
+    source = write(folder / "a.parquet", {"id": range(len(lists)), "bag": lists})
+    columns = {"id": "id", "bag": Column("bag", ragged=ragged, pad=-1)}
+    return Spec(source, 8, columns=columns, **fields), lists
+
+
+@pytest.mark.in_process
+@pytest.mark.parametrize("axes", [("data",), (("model", "data"),)], ids=str)
+@pytest.mark.parametrize(
+    ("ragged", "fields"),
+    [(True, {}), (41, {}), (96, {"series": Series(3)}), (41, {"transform": dict})],
+    ids=["varying", "fixed", "series", "transformed"],
+)
+def test_each_device_has_the_ragged_values_and_offsets_of_its_rows(tmp_path, axes, ragged, fields):
+    lengths = [0] * 8 + [row * row % 5 for row in range(24)]
+    spec, lists = bags(tmp_path, lengths, ragged, remainder="drop", **fields)
+    with Client(spec, device=sharding(*axes, order=(3, 0, 2, 1))) as client:
+        described, batches = client.element_spec, list(client)
+    assert len(batches) > 2
+    for batch in batches:
+        assert described["bag"].shape == ((None,) if ragged is True else batch["bag"].shape)
+        assert described["bag_offsets"].shape == batch["bag_offsets"].shape
+        for device in jax.devices("cpu"):
+            ids, values, offsets = (
+                next(s.data for s in batch[name].addressable_shards if s.device == device)
+                for name in ("id", "bag", "bag_offsets")
+            )
+            *found, padding = (part.tolist() for part in np.split(np.asarray(values), offsets[1:]))
+            assert (offsets[0], found) == (0, [lists[row] for row in np.ravel(ids)])
+            assert set(padding) <= {-1}
+
+
+@pytest.mark.in_process
+def test_values_beyond_a_devices_share_raise_unless_their_rows_are_masked(tmp_path):
+    spec, _ = bags(tmp_path, [3, 3, 3, 0, 0, 0, 0, 0, 1, 3], 16, remainder="pad")
+    with Client(spec, device=sharding("data")) as client:
+        with raises_code("too_long", "9 values for one device.*raise it to 18"):
+            next(iter(client))
+        client.reset(0, 1)
+        assert next(iter(client))["bag_offsets"].tolist() == [0, 1, 4, 4, 4] + [0] * 5
+    spec, _ = bags(tmp_path, [0, 0, 0, 0, 3], 12, remainder="pad")
+    with Client(spec, device=sharding("data")) as client:
+        assert next(iter(client))["bag_offsets"].tolist() == [0] * 5 + [0, 3, 3, 3, 3]
+
+
+@pytest.mark.in_process
+@pytest.mark.parametrize("name", ["bag", "bag_offsets"])
+def test_half_of_a_ragged_column_cannot_be_sharded(tmp_path, name):
+    with pytest.raises(SpecError, match="give them one sharding"):
+        Client(bags(tmp_path, [1] * 8, 8)[0], device={name: sharding("data")})

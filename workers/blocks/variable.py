@@ -203,7 +203,10 @@ def block_schema(recipe: Recipe) -> Any:
 
 
 def host_schema(recipe: Recipe) -> Any:
-    return pa.ipc.read_schema(pa.py_buffer(recipe.host_schema)) if recipe.host else pa.schema([])
+    schema = pa.ipc.read_schema(pa.py_buffer(recipe.host_schema)) if recipe.host else pa.schema([])
+    if recipe.series is None:
+        return schema
+    return pa.schema([(field.name, pa.list_(field.type, recipe.series.length)) for field in schema])
 
 
 def stream_bytes(batch: Any) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from shmloader.protocol.blocks import DocumentLayout, FittedLayout, RecordLayout, layout_of
 from shmloader.protocol.recipe import Recipe, RowRange
@@ -14,6 +15,7 @@ from ..storage.handle import Corruption
 from .kind import BlockBuffer, BlockKind
 from .packed import Documents, Fitted
 from .records import Records
+from .series import SeriesWriter
 
 _COPIES_BYTES = 4 << 20
 #: A block for shared memory that is only measured is followed this far.
@@ -41,11 +43,18 @@ class Decoded(NamedTuple):
 class BlockWriter:
     def __init__(self, recipe: Recipe) -> None:
         self._placeholder = recipe.placeholder
-        self._kind = kind = kind_of(recipe)
+        self._kind = kind = kind_of(replace(recipe, series=None))
+        self._series = recipe.series and SeriesWriter(recipe, self._write_rows)
         self.reader = RangeReader(recipe, kind.paths, kind.targets, kind.record_bytes)
 
     def write(self, row_range: RowRange, memory: Bytes, most_bytes: int) -> Decoded:
         """The block is at the start of `memory` if it fits there. See `BlockBuffer`."""
+        if self._series is None:
+            return self._write_rows(row_range, memory, most_bytes)
+        content, is_masked = self._series.write(row_range, memory)
+        return Decoded(len(content), content, is_masked)
+
+    def _write_rows(self, row_range: RowRange, memory: Bytes, most_bytes: int) -> Decoded:
         buffer, is_masked = BlockBuffer(memory, most_bytes), False
         try:
             size = self._kind.write(
@@ -67,6 +76,8 @@ class BlockWriter:
 
     def close(self) -> None:
         self.reader.close()
+        if self._series is not None:
+            self._series.close()
 
     def _copies(self, rows: int) -> Iterator[Chunk]:
         assert self._placeholder is not None
@@ -79,4 +90,6 @@ class BlockWriter:
 
 
 def masking_warning(row_range: RowRange) -> str:
+    if row_range.cut is not None:
+        return f"Masking the examples that have corrupt rows, of those in {where(row_range)}."
     return f"Masking the rows of {where(row_range)}, which is corrupt."

@@ -23,6 +23,7 @@ from shmloader.protocol.recipe import (
     GroupRule,
     Recipe,
     RowRange,
+    SeriesRule,
     SubsetRule,
 )
 from shmloader.protocol.requests import (
@@ -84,6 +85,8 @@ def resolve(request: Resolve, schemas: list[SourceSchemas]) -> Resolution:
 
     delivered = [catalog.path_of(name) for each in outputs.values() for name in each.columns]
     keys = recipe.grouping.sources if recipe.grouping else ()
+    series = request.series and _series_rule(request.series, values, sources)
+    keys += tuple(filter(None, (*series.by, series.time))) if series else ()
     used = list(dict.fromkeys([*delivered, *recipe.filter_sources, *keys]))
     for path in used if sources.later else ():
         sources.type_of(".".join(path))
@@ -114,6 +117,7 @@ def resolve(request: Resolve, schemas: list[SourceSchemas]) -> Resolution:
         ),
         subset=request.subset and _subset_rule(request.subset, catalog),
         unread_lists=_unread_lists(sources, delivered) if request.pack else (),
+        series=series,
     )
 
 
@@ -239,6 +243,21 @@ def _bucket_rule(rule: GroupRule, values: Mapping[str, Output], catalog: Catalog
     if are_lists and not all(isinstance(n, int) and n < 2**31 for n in rule.lengths):
         raise SpecError(f"Lists cannot be padded to lengths={list(rule.lengths)}; give integers")
     return replace(rule, sources=paths, are_lists=are_lists)
+
+
+def _series_rule(rule: SeriesRule, values: Mapping[str, Output], sources: Sources) -> SeriesRule:
+    def checked(name: str, role: str) -> FieldPath:
+        path = _key_path(name, values, sources.first)
+        for catalog in sources.catalogs:
+            catalog.require_type(catalog.path_of(".".join(path)), f"a Series' {role}")
+            kind = catalog.type_of(path)
+            is_ordered = kind.id in NUMPY or unit_of(kind) or is_text(kind)
+            if not (is_ordered or pa.types.is_null(kind) or (role == "by" and has_words(kind))):
+                raise _unsuited(f"A Series' {role}", path, kind, "numbers, text or times")
+        return path
+
+    by = tuple(checked(name, "by") for (name,) in rule.by)
+    return replace(rule, by=by, time=rule.time and checked(rule.time[0], "time"))
 
 
 def _key_path(name: str, values: Mapping[str, Output], catalog: Catalog) -> FieldPath:

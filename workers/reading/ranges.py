@@ -122,7 +122,7 @@ class RangeReader:
 
     def prepare(self, ranges: Sequence[RowRange]) -> None:
         """Start to open remote row groups, so that their waits overlap."""
-        ranges = [part for row_range in ranges for part in row_range.parts or (row_range,)]
+        ranges = [part for each in ranges if not each.cut for part in each.parts or (each,)]
         remote = [e for e in ranges if (self._seeks or not e.start) and e.file.is_remote]
         if len(remote) > 1:
             self._cache.open_ahead(remote, self._open)

@@ -34,6 +34,7 @@ from ..blocks.access import ArenaBlocks, Blocks
 from ..blocks.inplace import InPlaceBlocks
 from ..blocks.kind import Rows
 from ..blocks.sampling import RowRequest, WindowView, WindowViews
+from ..blocks.series import Examples, OverSteps
 from ..blocks.stored import StoredBlocks
 from ..blocks.variable import host_schema, stream_bytes, write_stream
 from ..blocks.writer import kind_of
@@ -128,8 +129,11 @@ class BatchMaker:
 
     def __init__(self, recipe: Recipe, config: JobConfig, blocks: Blocks) -> None:
         self.recipe, self.config, self.blocks = recipe, config, blocks
-        self.kind = kind_of(recipe)
-        self.collators = collators_of(recipe)
+        self.kind = Examples(recipe) if recipe.series else kind_of(recipe)
+        self.collators = {
+            name: OverSteps(collator, recipe) if recipe.series else collator
+            for name, collator in collators_of(recipe).items()
+        }
         self.host_schema = host_schema(recipe)
         self.roles = recipe.roles
         #: The types of the columns of text or bytes that go into a slot as they are.
@@ -211,6 +215,7 @@ class RunBatches:
             width = sum(lane.rows for lane in self.run.lanes) // count
             everyone = replace(self.selection, rows=width, pick=b"")
             rows = self._locate(everyone) if self.selection.pick else self.rows
+            width *= self.maker.recipe.example_rows
             layout = lay_out([(name, "int32", (width,))])
             rows.write(slice(0, count), layout, out := np.empty(count * layout.size, np.uint8))
             self._longest[name] = out.view(np.int32).reshape(count, -1)[:, :width].max(1).tolist()

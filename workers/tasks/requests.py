@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from shmloader.protocol import messages, requests, steps, storing
 from shmloader.protocol.recipe import File, RowRange
 
+from ..blocks.series import KeyReader
 from ..blocks.stored import keep
 from ..blocks.writer import BlockWriter
 from ..collate.resolve import describe, resolve
@@ -72,6 +73,11 @@ def _count(request: requests.Count, ranges: list[RowRange]) -> list[Any]:
         return list(map(counter.count, ranges))
 
 
+def _read_keys(request: requests.ReadKeys, ranges: list[RowRange]) -> list[Any]:
+    with contextlib.closing(KeyReader(request.recipe, request.by, request.time)) as reader:
+        return [reader.describe(row_range, request.step) for row_range in ranges]
+
+
 def _diagnose(request: requests.Diagnose, ranges: list[RowRange]) -> list[Any]:
     with contextlib.closing(Examiner(request)) as examiner:
         return list(map(examiner.diagnose, ranges))
@@ -123,6 +129,7 @@ HANDLERS: dict[type, Handler] = {
     steps.Convert: Handler(steps.InputRange, _convert),
     storing.PrepareRows: Handler(storing.PrepareInput, prepare),
     requests.Count: Handler(RowRange, _count, "decode"),
+    requests.ReadKeys: Handler(RowRange, _read_keys, "decode"),
     requests.Probe: Handler(RowRange, _probe, "decode"),
     requests.Digest: Handler(list[RowRange], _each(lambda _, ranges: digest_rows(ranges))),
     storing.Recall: Handler(storing.Named, _recall),

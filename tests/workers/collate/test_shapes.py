@@ -265,10 +265,8 @@ def test_the_first_value_that_cannot_be_cast_is_named_by_its_row_under_a_filter(
         batches(path, columns=columns, filter=[("id", "not in", [3, 55])])
 
 
-def test_padded_lists_are_sharded_by_row_and_ragged_ones_are_not(histories):
+def test_padded_lists_are_sharded_by_row_beside_replicated_ragged_ones(histories):
     spec = Spec(histories, 4, columns=LISTS, fill=0, remainder="drop")
-    with pytest.raises(SpecError, match='"flat" is ragged'):
-        Client(spec, device=by_rows("data"), workers=1)
     device = {"long": by_rows("data"), "flat": by_rows(), "flat_offsets": by_rows()}
     with Client(spec, device=device, workers=1) as client:
         assert client.element_spec["long"].shape == (4, None)
