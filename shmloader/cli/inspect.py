@@ -130,8 +130,8 @@ def _report(
         if column.unit or (column.keep, column.pad_side) != ("first", "right"):
             columns[name]["made_by"] = repr(column)
     for name, kind in dataset.host_types.items():
-        shape = [batch_sizes(spec)[0], *([spec.series.length] if spec.series else [])]
-        columns[name] = {"dense": False, "dtype": kind, "shape": shape}
+        steps = [spec.series.length] if spec.series else []
+        columns[name] = {"dense": False, "dtype": kind, "shape": [batch_sizes(spec)[0], *steps]}
     sources = [
         _source(s, spec, estimated.recipe, g) | stream
         for s, g, stream in zip(estimated.sources, growths, streams, strict=True)

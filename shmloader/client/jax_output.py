@@ -248,10 +248,11 @@ class JaxOutput(NumpyOutput):
                 real = batch[MASK][own // steps]
                 counts, content = counts * real, content[np.repeat(real, counts)]
             if len(content) > room:
+                least = len(content) * _least_slices(target)
                 raise DataError(
                     f"{quoted(name)} has {len(content):,} values for one device, whose share of "
-                    f"ragged={len(values)} is {room:,}; raise it to "
-                    f"{len(content) * _least_slices(target)} or more, or cut each list with length=...",
+                    f"ragged={len(values)} is {room:,}; raise it to {least} or more, or cut each "
+                    "list with length=...",
                     code="too_long",
                 )
             part = first * parts // rows

@@ -59,7 +59,7 @@ def shuffle(key: bytes, values: NDArray[Any]) -> None:
     np.random.RandomState(seed_sequence(key).generate_state(8)).shuffle(values)
 
 
-def starts_of(lengths: Integers) -> Integers:
+def starts_of(lengths: Integers | NDArray[np.bool_]) -> Integers:
     """Where each of some consecutive things starts, and where the last one ends."""
     starts = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=starts[1:])

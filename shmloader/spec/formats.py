@@ -54,7 +54,7 @@ class Format(NamedTuple):
         has_lines: Whether its rows are lines, so that a stream can convert a file part by part.
         may_be_sidecar: Whether notes and labels are often kept in it, so that its extension alone
             does not show that a file holds rows.
-        index: The extension of a second file of the same name, without which one cannot be read.
+        companion: The extension of a second file of the same name, which is needed to read one.
         has_pieces: Whether a file is one document, which is cut into rows to suit the `Pack`.
             Nothing in its bytes shows such a format.
         is_mappable: Whether its shards are `MappableShard`s.
@@ -71,7 +71,7 @@ class Format(NamedTuple):
     has_json_values: bool = False
     has_lines: bool = False
     may_be_sidecar: bool = False
-    index: str = ""
+    companion: str = ""
     has_pieces: bool = False
     is_mappable: bool = False
 
@@ -97,7 +97,7 @@ FORMATS = {format.name: format for format in (
     Format("npy", "NumPy arrays", Kind.IN_PLACE, "formats.npy:open_npy", "npy", aliases=("numpy",),
            is_mappable=True),
     Format("megatron", "Megatron's pairs", Kind.IN_PLACE, "formats.megatron:open_megatron", "bin",
-           may_be_sidecar=True, index="idx", is_mappable=True),
+           may_be_sidecar=True, companion="idx", is_mappable=True),
     Format("tokens", "flat files of ids", Kind.IN_PLACE, "formats.tokens:open_tokens", "bin|npy",
            options=("dtype",), may_be_sidecar=True, has_pieces=True, is_mappable=True),
     Format("delta", "a Delta Lake table", Kind.TABLE, "listing.delta:snapshot_of"),

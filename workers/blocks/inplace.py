@@ -254,7 +254,8 @@ class _PackedRows(PackedRows):
                 parts.append(self._others.of(row_range, reader.take(row_range, numbers)))
                 order.append(places)
         back = from_numpy(np.argsort(np.concatenate(order)))
-        counts = np.diff(starts_of(real)[starts_of(counts)])
+        edges = starts_of(real)[starts_of(counts)]
+        counts = edges[1:] - edges[:-1]
         return [
             lists_of(pa.concat_arrays(own).take(back), counts) for own in zip(*parts, strict=True)
         ]

@@ -268,7 +268,8 @@ class SeriesWriter:
             size, content, _ = self._decode(row_range, np.empty(size, np.uint8), OFFSET_MASK)
         records = content[: rows * layout.record_bytes].reshape(rows, -1)
         if not layout.variable:
-            return _Table(records, *np.zeros((2, rows), np.int64), content[:0])
+            none = np.zeros(rows, np.int64)
+            return _Table(records, none, none, content[:0])
         starts = records[:, :WORD_BYTES].copy().view(np.int64)[:, 0]
         return _Table(records, starts, np.diff(starts, append=size), content)
 

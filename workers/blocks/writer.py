@@ -44,7 +44,7 @@ class BlockWriter:
     def __init__(self, recipe: Recipe) -> None:
         self._placeholder = recipe.placeholder
         self._kind = kind = kind_of(replace(recipe, series=None))
-        self._series = recipe.series and SeriesWriter(recipe, self._write_rows)
+        self._series = SeriesWriter(recipe, self._write_rows) if recipe.series else None
         self.reader = RangeReader(recipe, kind.paths, kind.targets, kind.record_bytes)
 
     def write(self, row_range: RowRange, memory: Bytes, most_bytes: int) -> Decoded:

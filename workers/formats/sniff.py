@@ -92,7 +92,7 @@ def starts_with_record(head: bytes) -> bool:
     crc = int.from_bytes(head[:8], "little") ^ 0xFFFFFFFF
     for _ in range(64):
         crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
-    return masked_checksum(crc ^ 0xFFFFFFFF) == RECORD_HEADER.unpack_from(head)[1]
+    return masked_checksum(crc ^ 0xFFFFFFFF) == int.from_bytes(head[8:12], "little")
 
 
 def may_be_shard(name: str) -> bool:

@@ -20,7 +20,7 @@ from .walk import is_pattern, named_file, whole_path
 
 
 def _formats(search: Search) -> list[Format]:
-    return [f for f in FORMATS.values() if f.index and search.format in (None, f.name)]
+    return [f for f in FORMATS.values() if f.companion and search.format in (None, f.name)]
 
 
 def _found(path: str, search: Search, root: str = "") -> Found | None:
@@ -37,7 +37,7 @@ def by_prefix(given: str, search: Search, walk: Callable[[], Match]) -> Match:
 
     def pair() -> Match | None:
         for format in () if is_pattern(given) else _formats(search):
-            for extension in (format.extensions, format.index):
+            for extension in (format.extensions, format.companion):
                 if file := _found(f"{prefix}.{extension}", search):
                     return Match(given, [file], is_named=True)
         return None
@@ -64,7 +64,7 @@ def with_indexes(matches: list[Match], search: Search) -> list[Match]:
 
 
 def _paired(matches: list[Match], format: Format, search: Search) -> list[Match]:
-    own, index = f".{format.extensions}", f".{format.index}"
+    own, index = f".{format.extensions}", f".{format.companion}"
     halves = [(m, file) for m in matches for file in m.files if file.path.endswith((own, index))]
     if not halves:
         return matches

@@ -87,7 +87,8 @@ class Bucket:
         def upload(entry: Entry) -> None:
             with contextlib.suppress(LostEntryError, Outage), entry:
                 content = entry.checked_file().data
-                writes = [(self._entry_url(key), content), (f"{self._use}/{key.hex()}", b"")]
+                mark = (f"{self._use}/{key.hex()}", memoryview(b""))
+                writes = [(self._entry_url(key), content), mark]
                 in_parallel(lambda write: self._write(*write), writes)
                 self._note_use()
 
