@@ -252,7 +252,9 @@ class _Builder:
     ) -> _Pipeline | StreamedSource:
         """Read the files' metadata, and apply the steps unless the source is streamed."""
         context, spec = self.context, self.context.spec
-        convert = ConvertStep(context, source, is_scratch=bool(prepare))
+        convert = ConvertStep(
+            context, source, is_scratch=bool(prepare), may_refer=not self.is_released
+        )
         may = self.streams and not self.is_released and may_stream(spec, source, prepare)
         postponed: list[Unconverted] = []
 

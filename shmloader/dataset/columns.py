@@ -345,17 +345,32 @@ def delivered_renames(file: File, recipe: Recipe) -> list[FieldPath]:
 
 
 def keys_read(spec: Spec, source: Source) -> Keys:
-    names = list(filtered_names(source.filter))
-    if spec.subset is not None and spec.subset.by is not None:
-        names.append(spec.subset.by)
     if isinstance(prepare := source.prepare or spec.prepare, Prepare):
-        return Keys(tuple(sorted({*names, *(prepare.columns or ())})), prepare.columns is None)
+        names = {*filtered_names(source.filter), *(prepare.columns or ())}
+        names |= {spec.subset.by} if spec.subset and spec.subset.by else set()
+        return Keys(tuple(sorted(names)), prepare.columns is None)
     wanted = wanted_names(spec)
-    names += [*(wanted or ()), *filtered_names(spec.filter)]
+    return Keys(tuple(sorted({*(wanted or ()), *_deciding_names(spec, source)})), wanted is None)
+
+
+def reads_content(spec: Spec, source: Source) -> bool:
+    """Whether anything but a decoder of media reads the "bytes" of loose files."""
+    outputs = named_outputs(spec)
+    if outputs is None or source.prepare or spec.prepare:
+        return True
+    others = (each for each in outputs.values() if not isinstance(each, Media))
+    names = [*(name for each in others for name in each.names), *_deciding_names(spec, source)]
+    return "bytes" in map(str.lower, names)
+
+
+def _deciding_names(spec: Spec, source: Source) -> list[str]:
+    """The columns that decide which rows come, and in what order."""
+    names = [*filtered_names(source.filter), *filtered_names(spec.filter)]
+    names += [spec.subset.by] if spec.subset and spec.subset.by else []
     names += [spec.balance.column] if spec.balance else []
     names += spec.buckets.columns if spec.buckets else []
     names += filter(None, (*spec.series.columns, spec.series.time)) if spec.series else []
-    return Keys(tuple(sorted(set(names))), wanted is None)
+    return names
 
 
 def filtered_names(filter: Any) -> list[str]:

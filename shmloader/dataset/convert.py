@@ -9,6 +9,7 @@ need, so the shards may be evicted at any time, and are deleted once they are pr
 """
 
 import itertools
+import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -21,20 +22,30 @@ from shmloader.cache.keys import key_of, shard_key, step_keys
 from shmloader.cache.store import with_repair
 from shmloader.errors import DataError, LostEntryError, SpecError, StoreError, TransformError
 from shmloader.protocol import requests
-from shmloader.protocol.recipe import File
-from shmloader.protocol.steps import SHARD_BYTES, Convert, Converted, InputRange, Keys, LooseFile
+from shmloader.protocol.recipe import File, ReadAs
+from shmloader.protocol.steps import (
+    REFERENCES,
+    SHARD_BYTES,
+    Convert,
+    Converted,
+    InputRange,
+    Keys,
+    LooseFile,
+)
 from shmloader.spec import Source
 from shmloader.spec.formats import FORMATS, Kind
-from shmloader.text import shown, size_text
+from shmloader.text import redact, shown, size_text
 
 from .classes import paths_below
-from .columns import keys_read
+from .columns import keys_read, reads_content
 from .row_files import check_samples
 from .source import FileMetadata
 from .step import Context, StoredStep, pyarrow_version
 
 #: What a loose file counts for at least, so that tiny ones too are shared among workers.
 _LEAST_FILE_BYTES = 8 << 10
+#: The loose files of a shard that only refers to them. It is part of the stored order.
+_REFERENCES_A_SHARD = 16_384
 _MOST_THREADS = 4
 #: The part of the store that scratch shards may take while they are held.
 _SCRATCH_SHARE = 0.25
@@ -43,7 +54,10 @@ _T = TypeVar("_T")
 
 
 class ConvertStep(StoredStep[InputRange, Converted]):
-    """With `is_scratch`, `prepare` comes next."""
+    """With `is_scratch`, `prepare` comes next.
+
+    If it `may_refer`, loose files that are only decoded as media are not copied.
+    """
 
     activity, work = "Converting files", "converting"
     most_inputs_a_task = 16
@@ -51,12 +65,19 @@ class ConvertStep(StoredStep[InputRange, Converted]):
     request: Convert
 
     def __init__(
-        self, context: Context, source: Source, *, is_scratch: bool, may_be_empty: bool = False
+        self,
+        context: Context,
+        source: Source,
+        *,
+        is_scratch: bool,
+        may_be_empty: bool = False,
+        may_refer: bool = False,
     ) -> None:
         super().__init__(context)
         self._keys = keys_read(context.spec, source)
         self._reader = context.readers.get(id(source.reader))
         self._is_scratch, self._may_be_empty = is_scratch, may_be_empty
+        self._may_refer = may_refer and source.is_loose and not reads_content(context.spec, source)
         #: By a shard's address, the index in `made` of its input range.
         self._makers: dict[bytes, int] = {}
 
@@ -91,11 +112,14 @@ class ConvertStep(StoredStep[InputRange, Converted]):
         """
         context = self.context
         context.store.open(f"the rows of {FORMATS[format].title}")
+        # The store must not hold the query of a signed URL.
+        paths = (os.fsdecode(file.path) for file in listing.files)
+        by_reference = self._may_refer and all(redact(path) == path for path in paths)
         inputs = [
             InputRange(file, span=span)
             for file, own in zip(listing.files, edges, strict=False)
             for span in itertools.pairwise(own)
-        ] or input_ranges_of(format, listing, responses)
+        ] or input_ranges_of(format, listing, responses, by_reference=by_reference)
         threads = min(_MOST_THREADS, context.workers.count // max(len(inputs), 1))
         self.request = Convert(
             context.store.settings,
@@ -105,6 +129,7 @@ class ConvertStep(StoredStep[InputRange, Converted]):
             threads,
             keys=self._keys if FORMATS[format].has_json_values else Keys(),
             is_scratch=self._is_scratch,
+            by_reference=by_reference,
         )
         if reader := self._reader:
             self.request = replace(
@@ -176,6 +201,10 @@ class ConvertStep(StoredStep[InputRange, Converted]):
                 footer = decode(shard.footer)
                 address = address_of(self.request.store, shard_key(input.shards_key, shard.number))
                 file = File(listed.path, shard.size, shard.digest.hex(), listed.partition, address)
+                if self.request.by_reference:
+                    # Its digest leaves out the files' versions, which its blocks depend on.
+                    options = json.dumps({REFERENCES: input.key.hex()})
+                    file = replace(file, read_as=ReadAs("arrow", options))
                 if input.span == last_spans[listed]:
                     files.append(replace(file, first_row=rows, is_json=footer.json is not None))
                     footers.append(footer)
@@ -242,10 +271,14 @@ class ConvertStep(StoredStep[InputRange, Converted]):
 
 
 def input_ranges_of(
-    format: str, listing: requests.Listing, responses: Sequence[requests.FooterResponse]
+    format: str,
+    listing: requests.Listing,
+    responses: Sequence[requests.FooterResponse],
+    *,
+    by_reference: bool = False,
 ) -> list[InputRange]:
     if FORMATS[format].kind is Kind.LOOSE:
-        return list(_loose_ranges(listing))
+        return list(_loose_ranges(listing, by_reference))
     inputs = []
     for file, response in zip(listing.files, responses, strict=True):
         if isinstance(response, requests.NotData) and response.is_divisible:
@@ -256,20 +289,21 @@ def input_ranges_of(
 
 
 def with_keys(request: Convert, inputs: list[InputRange]) -> list[InputRange]:
-    context = (request.format, request.keys, request.code_key, pyarrow_version())
-    keys = step_keys("convert", context, inputs)
+    context = (request.format, request.keys, request.code_key, request.by_reference)
+    keys = step_keys("convert", (*context, pyarrow_version()), inputs)
     return [
         replace(input, key=key, shards_key=key_of("scratch", key) if request.is_scratch else key)
         for input, key in zip(inputs, keys, strict=True)
     ]
 
 
-def _loose_ranges(listing: requests.Listing) -> Iterator[InputRange]:
+def _loose_ranges(listing: requests.Listing, by_reference: bool) -> Iterator[InputRange]:
     files = zip(listing.files, listing.roots, paths_below(listing), listing.labels, strict=True)
     group, size, last_root = list[LooseFile](), 0, File(b"", 0, "")
     for file, root_path, path, label in files:
         root = File(root_path + b"/", 0, "", file.partition)
-        if group and (size >= SHARD_BYTES or root != last_root):
+        is_full = len(group) >= _REFERENCES_A_SHARD if by_reference else size >= SHARD_BYTES
+        if group and (is_full or root != last_root):
             yield InputRange(last_root, None, tuple(group))
             group, size = [], 0
         group.append(LooseFile(file, path.encode(errors="replace").decode(), label))

@@ -4,7 +4,7 @@
 """
 
 import itertools
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -97,7 +97,7 @@ class SeriesLayout:
         self.columns = {e.name: (self.records.offsets[e.name], e.row_bytes) for e in recipe.dense}
 
     def columns_offset(self, examples: _N) -> _N:
-        return aligned(examples * WORD_BYTES + 2 * WORD_BYTES)
+        return cast(_N, aligned(WORD_BYTES * (2 + examples)))
 
     def block_bytes(self, rows: Integers, items: Integers, variable_bytes: Integers) -> Integers:
         return self.columns_offset(items) + self.records.block_bytes(rows, items, variable_bytes)

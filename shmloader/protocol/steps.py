@@ -13,6 +13,8 @@ from .recipe import File, StoreSettings
 
 #: A shard holds the rows that start in so many bytes of a file. This is part of the stored order.
 SHARD_BYTES = 8 << 20
+#: The option that marks a shard of loose files as one that refers to them; see `formats/loose.py`.
+REFERENCES = "references"
 
 
 def is_media(name: str) -> bool:
@@ -66,6 +68,8 @@ class Convert(Message, frozen=True):
     code_name: str = ""
     code_key: str = ""
     is_traced: bool = False
+    #: Whether loose files stay where they are, and their "bytes" only say where that is.
+    by_reference: bool = False
 
 
 class LooseFile(Record, frozen=True):

@@ -24,10 +24,12 @@ from numpy.typing import NDArray
 from shmloader.errors import DataError, SpecError
 from shmloader.order.indices import Purpose, derive, key_of, starts_of
 from shmloader.protocol.recipe import Array, FieldPath, File, Given, Host, Recipe
+from shmloader.protocol.steps import REFERENCES
 from shmloader.spec import Media, Output
 from shmloader.text import is_remote, is_url, printable, quoted, redact, shown
 
 from .. import monitor
+from ..formats.loose import referred_file
 from ..schema.arrays import conform, is_bytes, is_text, plain_type, storage_type
 from ..schema.catalog import Catalog, Sources
 from ..storage.files import look_up, open_file
@@ -43,8 +45,9 @@ _WHOLE_BYTES = 8 << 20
 _LOCAL_READ_BYTES = 64 << 10
 _REMOTE_READ_BYTES = 1 << 20
 #: Its `origin` names the row in words, since a file is found to be bad long after that was read.
-#: `folder` is that of the file in which the `path` was found.
-FIELDS = [(name, pa.large_binary()) for name in ("bytes", "origin", "path", "folder")]
+#: `folder` is that of the file in which the `path` was found, or the root of a loose file, which
+#: has a `reference`.
+FIELDS = [(name, pa.large_binary()) for name in ("bytes", "origin", "path", "folder", "reference")]
 
 
 class MediaRow(NamedTuple):
@@ -105,11 +108,13 @@ class MediaCollator(Collator):
 
     def for_block(self, rows: SourceRows) -> tuple[Any, Mapping[str, NDArray[Any]]]:
         count, file = len(rows.numbers), rows.row_range.file
-        content = paths = pa.nulls(count, pa.large_binary())
+        content = paths = references = pa.nulls(count, pa.large_binary())
         for source in self.sources:
             column = rows.columns[source]
             if is_text(storage_type(plain_type(column.type))):
                 paths = _first_present(paths, column)
+            elif REFERENCES in file.options:
+                references = _first_present(references, column)
             else:
                 content = _first_present(content, column)
         if "path" in self.inputs:
@@ -122,12 +127,13 @@ class MediaCollator(Collator):
             for place, name in zip(places, names, strict=True)
         ]
         # Blocks may be stored, and the store holds no credentials.
-        folder = os.fsencode(os.path.dirname(redact(os.fsdecode(file.path))))
+        folder = os.fsencode(redact(os.fsdecode(file.path)).rpartition("/")[0])
         fields = [
             content,
             _binary([origin.encode(errors="backslashreplace") for origin in origins]),
             paths,
             _binary([folder if content.null_count else b""] * count),
+            references,
         ]
         return pa.StructArray.from_arrays(fields, fields=[pa.field(*each) for each in FIELDS]), {}
 
@@ -169,9 +175,7 @@ class MediaCollator(Collator):
 
     def _openers(self, column: Any) -> Generator[Callable[[], IO[bytes]], None, None]:
         """For each row, a call that gives its open file, or raises `BadMedia`."""
-        roots = [
-            self.value.root or os.fsdecode(each) for each in column.field("folder").to_pylist()
-        ]
+        roots = [self.value.root or "", *map(os.fsdecode, column.field("folder").to_pylist())]
         if not column.field("bytes").null_count or not any(map(is_remote, roots)):
             yield from (functools.partial(self._open, fields) for fields in column)
             return
@@ -187,6 +191,9 @@ class MediaCollator(Collator):
     def _open(self, fields: Any) -> IO[bytes]:
         if fields["bytes"].is_valid:
             return io.BytesIO(fields["bytes"].as_py())
+        if fields["reference"].is_valid:
+            file = referred_file(fields["folder"].as_py(), fields["reference"].as_py())
+            return _opened(file, self._storage)
         if not fields["path"].is_valid:
             raise BadMedia("is null")
         name = os.fsdecode(fields["path"].as_py())
@@ -231,9 +238,13 @@ def _open_path(path: str, storage: bytes) -> IO[bytes]:
     found = look_up(path, storage)
     if found is None or found.is_folder:
         raise BadMedia(f"{'is a folder' if found else 'does not exist'}: {shown(path)}")
-    if not found.size:
+    return _opened(File(os.fsencode(path), found.size, found.stamp), storage)
+
+
+def _opened(file: File, storage: bytes) -> IO[bytes]:
+    if not file.size:
         raise BadMedia("is empty")  # So are pipes and devices, which might never end.
-    handle = open_file(File(os.fsencode(path), found.size, found.stamp), storage)
+    handle = open_file(file, storage)
     if not handle.is_remote:
         return io.BufferedReader(_HandleFile(handle), _LOCAL_READ_BYTES)
     if handle.size > _WHOLE_BYTES:

@@ -144,7 +144,7 @@ class _Documents(MappableShard):
         offset, low, high = _HEADER.size + before * self._sequences, places.min(), places.max()
         if high - low < len(places) + _NEAR_ENTRIES:
             content = index.read(offset + int(low) * width, int(high - low + 1) * width)
-            return np.frombuffer(content, f"<i{width}").take(places - low).astype(np.int64)
+            return np.asarray(np.frombuffer(content, f"<i{width}")[places - low], np.int64)
         # One read serves each run of neighbours.
         wanted, inverse = np.unique(places, return_inverse=True)
         firsts = np.flatnonzero(np.diff(wanted, prepend=-2) > 1)

@@ -1,11 +1,12 @@
 """What all media share: paths, spec files, and draws that depend on no rank."""
 
 import os
+import shutil
 
 import numpy as np
 import pytest
 
-from shmloader import Audio, Client, DataError, Image, Spec, Video
+from shmloader import Audio, Client, DataError, Image, Source, Spec, Video
 from shmloader.workers.collate.media import below
 from support.images import encoded, picture
 from support.media import decoded, film, sound, table_of
@@ -138,3 +139,49 @@ def test_a_spec_file_tells_the_kinds_by_their_fields(tmp_path):
         "v": Video("v", 4, 8, crop=None, root="s3://b/c"),
         "m": Image("m", 8, mode=None, box=True),
     }
+
+
+def loose_spec(folder, **fields):
+    columns = {"x": Image("bytes", 8), "path": "path"}
+    return Spec(Source(folder, format="files"), 8, columns=columns, **fields)
+
+
+@pytest.mark.real_pool
+def test_loose_files_are_decoded_where_they_lie(folder, expected, tmp_path):
+    for name, photo in zip(NAMES, PHOTOS, strict=True):
+        (folder / name).write_bytes(photo + bytes(100_000))
+    (folder / NAMES[3]).rename(tmp_path / "outside.png")
+    (folder / NAMES[3]).symlink_to(tmp_path / "outside.png")
+    files = {f"/in/{n}.png": (folder / name).read_bytes() for n, name in enumerate(NAMES)}
+    with serving_files(files) as server:
+        for source in (folder, f"{server.url}/in/"):
+            store = tmp_path / "store"
+            with Client(loose_spec(source), output="numpy", store=store) as client:
+                found = np.concatenate([batch["x"] for batch in client])
+                assert client.stats()["store"]["bytes"] < 400_000
+            np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("shuffle", [True, "global"])
+def test_a_state_of_loose_files_loads_on_a_copy_of_the_folder(folder, tmp_path, shuffle):
+    with Client(loose_spec(folder, shuffle=shuffle), output="numpy") as client:
+        batches = iter(client)
+        next(batches)
+        state, rest = client.state_dict(), [batch["path"].to_pylist() for batch in batches]
+    copy = shutil.copytree(folder, tmp_path / "a much longer name")
+    with Client(loose_spec(copy, shuffle=shuffle), output="numpy") as client:
+        client.load_state_dict(state)
+        assert [batch["path"].to_pylist() for batch in client] == rest
+
+
+def test_a_loose_file_that_is_replaced_is_an_error_and_then_read_anew(folder, expected, tmp_path):
+    spec, options = loose_spec(folder), {"store": tmp_path / "store", "cache": "disk"}
+    (folder / NAMES[0]).write_bytes(PHOTOS[0].ljust(100_000, b"\0"))
+    with Client(spec, output="numpy", prefetch=0, **options) as client:
+        next(iter(client))
+        (folder / NAMES[0]).write_bytes(PHOTOS[1].ljust(100_000, b"\0"))
+        with pytest.raises(DataError) as raised:
+            next(iter(client))
+    assert raised.value.code == "file_changed"
+    with Client(spec, output="numpy", **options) as client:
+        np.testing.assert_array_equal(next(iter(client))["x"][0], expected[1])
