@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from shmloader.errors import WorkerError
+from shmloader.names import ARENA_BUDGET_RATIO
 from shmloader.protocol import messages
 from shmloader.protocol.batches import JobConfig
 from shmloader.protocol.recipe import Recipe
@@ -22,6 +23,7 @@ from shmloader.system.sockets import Channel, ProtocolError
 
 from . import monitor
 from .native.kernels import Bytes
+from .reading.cache import limit_readers
 from .steps import prepare, usercode
 from .storage.entries import traffic
 from .storage.service import scrubbed
@@ -54,6 +56,7 @@ class _Job:
 def serve(sock: socket.socket, arena_bytes: int, worker_bytes: int) -> None:
     pa.set_cpu_count(1)
     _, (fd,), _, _ = socket.recv_fds(sock, 1, 1)
+    limit_readers(arena_bytes // ARENA_BUDGET_RATIO)
     worker = _Worker(_map(fd, arena_bytes), PrivateMemory(worker_bytes))
     channel: Channel[messages.Command] = Channel(sock, messages.Command, takes_fds=True)
     poll = select.poll()

@@ -40,6 +40,8 @@ _SUBJECT = re.compile(
     r"index|stats|statistics|summary|schema|dictionary|categories|class|label|mean", re.IGNORECASE
 )
 _DOCUMENT = re.compile(r"(readme|licen[cs]es?)([-_.].*)?|notice|changelog", re.IGNORECASE)
+#: Arrays that describe the others. `labels.npy` is rather a column, and must not vanish.
+_STATISTICS = re.compile(r"mean|std|stats|meta(data)?", re.IGNORECASE)
 _SIDECAR_FOLDERS = ("meta", "metadata")
 
 #: Small files can be equal by chance, as when each holds one day's few counts. That is assumed
@@ -147,6 +149,9 @@ def row_files(
     # Content decides between Parquet and Arrow, so either name serves if there is only the other.
     kept = {format} if format in _in_place() and format in by_format else _in_place()
     others = {place for each in by_format.keys() - kept for place in by_format[each]}
+    arrays = by_format.get("npy", ())
+    statistics = {place for place in arrays if _STATISTICS.fullmatch(files.stem(place))}
+    others |= statistics if len(statistics) < len(arrays) else set()
     skipped = (others | _metadata_tables(files)) - files.named
     return None, [place for place in range(len(responses)) if place not in skipped]
 

@@ -78,7 +78,8 @@ class Format(NamedTuple):
     @property
     def takes_any_bytes(self) -> bool:
         """Whether a file's content cannot show that it is in this format."""
-        return self.kind is Kind.CUSTOM or (self.may_be_sidecar and not self.has_json_values)
+        is_text = self.kind is Kind.CONVERTED and self.may_be_sidecar and not self.has_json_values
+        return is_text or self.kind is Kind.CUSTOM
 
     @property
     def is_converted(self) -> bool:

@@ -17,7 +17,7 @@ from support.converting import lines
 from support.daemon import command
 from support.processes import run_python, write_script
 from support.serving import KEY, SECRET
-from support.stores import FILES, Corpus, digest, entries, flip
+from support.stores import FILES, Corpus, digest, flip
 
 _hosts = itertools.count()
 
@@ -45,6 +45,11 @@ def use_on_commands(corpus, server, monkeypatch):
     corpus.store = f"{server.url}/store"
     for name, value in server.variables.items():
         monkeypatch.setenv(name, value)
+
+
+def entries(store):
+    """Of a bucket, or of a folder."""
+    return sorted(path for path in store.rglob("?" * 32) if path.parent.name != "uses")
 
 
 def large(store):
@@ -193,7 +198,7 @@ def test_hosts_that_race_or_are_killed_in_an_upload_fill_the_store_which_is_list
     def listed(*more):
         return json.loads(command("store", "--store", corpus.store, "--json", *more).stdout)
 
-    (foreign := s3.store / "_shmloader-1" / "entries" / "notes").write_text("mine")
+    (foreign := s3.store / "_shmloader-1" / "notes").write_text("mine")
     s3.kill()
     s3.start()
     (dataset,) = listed()["datasets"]
@@ -203,7 +208,7 @@ def test_hosts_that_race_or_are_killed_in_an_upload_fill_the_store_which_is_list
     )
     assert 0 < listed("--prune", "300kB")["bytes"] <= 300_000
     assert listed("--prune", "0")["datasets"] == []
-    assert [path for path in s3.store.rglob("*") if path.is_file()] == [foreign]
+    assert {path.name for path in s3.store.rglob("*") if path.is_file()} == {foreign.name, "keep"}
 
 
 def test_a_store_for_reading_serves_if_it_has_all_and_other_refusals_are_errors(s3, host, tmp_path):

@@ -145,7 +145,7 @@ def test_a_state_that_had_the_objects_as_structs_is_refused(tmp_path):
     with Client(spec, output="numpy") as client:
         next(iter(client))
         client.load_state_dict(state := client.state_dict())
-        del state["json"]
+        state = {key: value for key, value in state.items() if key != "order"} | {"version": 1}
         with pytest.raises(
             StateError, match=r'"x" in columns, or by shmloader 0\.2.*reset\(0, 1\)'
         ):

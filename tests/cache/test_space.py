@@ -109,14 +109,14 @@ def test_the_size_that_an_error_names_is_enough(tmp_path):
 
 
 def test_windows_pass_through_a_store_that_is_smaller_than_the_data(tmp_path):
-    path = write(tmp_path / "a.parquet", {"id": np.arange(500_000)}, row_group_size=10_000)
-    spec, store = Spec(path, 1000, shuffle=True, shuffle_window="400kB"), tmp_path / "store"
+    path = write(tmp_path / "a.parquet", {"id": np.arange(2_500_000)}, row_group_size=50_000)
+    spec, store = Spec(path, 5000, shuffle=True, shuffle_window="2MB"), tmp_path / "store"
     with Client(spec, output="numpy") as client:
         expected = digest(client)
-    with Client(spec, output="numpy", memory="256KiB", store=store, store_size="2MB") as client:
+    with Client(spec, output="numpy", memory="1MiB", store=store, store_size="10MB") as client:
         assert digest(client) == expected
-        assert client.stats()["store"]["written_bytes"] >= 4_000_000
-    assert listing(store)["bytes"] <= 2_000_000
+        assert client.stats()["store"]["written_bytes"] >= 20_000_000
+    assert listing(store)["bytes"] <= 10_000_000
 
 
 def test_eviction_leaves_files_that_are_not_the_stores_own(tmp_path):
@@ -194,7 +194,7 @@ def test_a_store_that_is_no_folder_is_refused(shards, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(StoreError, match="Not a directory"):
         Client(Spec(shards, 8), output="numpy", store=tmp_path / "file")
-    for wrong in ({"store": "s3://b/store"}, {"store": ""}, {"store": 3}, {"store_size": "big"}):
+    for wrong in ({"store": "ftp://b/store"}, {"store": ""}, {"store": 3}, {"store_size": "big"}):
         with pytest.raises(SpecError, match="store"):
             Client(Spec(shards, 8), output="numpy", **wrong)
 

@@ -113,7 +113,8 @@ def test_by_default_windows_pass_through_a_store_that_holds_three_at_most(
         assert client.stats()["store"]["written_bytes"] < 1.1 * (windows + 1) * window
     assert found == expected
     # More than one window shows that the next is decoded early.
-    assert 1.5 * window < peak < 3 * window
+    # Each of a window's 136 blocks ends with part of a page of content, and one of checksums.
+    assert 1.5 * window < peak < 3 * (window + 136 * 2 * 4096)
     assert entries(store) == []
 
 

@@ -15,6 +15,7 @@ import pytest
 
 from shmloader import Client, Column, Pack, Series, Spec
 from shmloader.cache.keys import VERSIONS
+from shmloader.dataset import streamed
 from shmloader.workers.storage.entries import Entry
 from support.converting import archive, lines
 from support.stores import entries
@@ -40,6 +41,7 @@ GOLDEN = Path(__file__).parents[1] / "golden" / "data"
 def load(tmp_path, monkeypatch):
     """Runs specs that reach every step, and gives the store's entries."""
     monkeypatch.setattr(np, "empty", np.zeros)  # Or the padding in a block would be arbitrary.
+    monkeypatch.setattr(streamed, "_LEAST_CONVERTED_BYTES", 0)
     for name in ("rows", "arrow"):
         shutil.copytree(GOLDEN / name, tmp_path / name)
     rows = [
@@ -65,6 +67,7 @@ def load(tmp_path, monkeypatch):
         Spec(tmp_path / "long.jsonl", 1000, shuffle=True),
         Spec(json, 8, columns=["n", "s"], series=Series(3, time="o.a"), filter=[("n", "<", 40)]),
         Spec(tmp_path / "turns.jsonl", 8, series=Series(2, by="k")),
+        Spec(tmp_path / "turns.jsonl", 2, shuffle=True, steps_per_epoch=1, columns=["n"]),
     ]
 
     def load():

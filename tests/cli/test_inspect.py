@@ -35,7 +35,7 @@ def test_text_gives_files_rows_columns_memory_and_mixing(inspect, shards):
     text = inspect(shards)
     assert "7 files, 20 row groups, 1,000 rows" in text
     assert ["vector", "float32", "[256,", "4]", "dense"] in map(str.split, text.splitlines())
-    for words in ("4 batches of 256 rows", "Memory: needs", "Shuffle: exact", "No problem"):
+    for words in ("4 batches of 256 rows", "Memory: needs", "Shuffle: all rows at", "No problem"):
         assert words in text
 
 
@@ -190,8 +190,8 @@ def test_verify_runs_the_transform_on_every_batch(inspect, tmp_path, monkeypatch
 def test_a_wrong_call_exits_with_2_and_bad_data_with_1(inspect, tmp_path):
     assert "does not exist" in inspect(tmp_path / "nothing", status=2)
     assert 'needs "source"' in inspect(spec_file(tmp_path), status=2)
-    (tmp_path / "a.csv").write_text("a,b\n")
-    assert "CSV" in inspect(tmp_path / "a.csv", status=1)
+    (tmp_path / "a.orc").write_bytes(b"ORC\n" + bytes(99))
+    assert "ORC" in inspect(tmp_path / "a.orc", status=1)
 
 
 def test_names_are_printed_as_text(inspect, tmp_path):

@@ -154,12 +154,13 @@ def test_a_daemon_that_ran_out_of_descriptors_recovers_without_spinning(tmp_path
 def test_the_daemon_refuses_another_user_who_reaches_its_socket(tmp_path):
     script = f"""
         import os, socket
-        from shmloader.protocol import frames, messages
+        from shmloader.protocol import messages
+        from shmloader.system.sockets import Parser
         os.chdir("run")
         os.seteuid({NOBODY})
         sock = socket.socket(socket.AF_UNIX)
         sock.connect("socket")
-        parser = frames.Parser(messages.Reply)
+        parser = Parser(messages.Reply)
         parser.feed(sock.makefile("rb").read())
         print(parser.next().failure.message)
     """

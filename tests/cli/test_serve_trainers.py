@@ -6,6 +6,8 @@ import shutil
 import site
 import venv
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -25,24 +27,24 @@ def running(tmp_path_factory):
 
 
 @functools.cache
-def alone(source, seed, batch_size=16):
+def alone(source, seed, batch_size=16, **fields):
     """The first epoch, without the daemon."""
-    spec = shmloader.Spec(source, batch_size=batch_size, seed=seed, **SHUFFLED)
+    spec = shmloader.Spec(source, batch_size=batch_size, seed=seed, **SHUFFLED | fields)
     with shmloader.Client(spec, output="numpy", workers=1) as client:
         return ids(client)
 
 
 def test_cached_blocks_are_decoded_once_for_all_seeds_and_batch_sizes(daemon, tmp_path):
-    source = write_shards(tmp_path)
-    before = daemon.status().decoded_bytes
-    trainers = {(seed, size): daemon.trainer() for seed, size in [(1, 16), (2, 7), (3, 100)]}
+    source = write_shards(tmp_path, [8192] * 4, row_group_size=8192)
+    before, fields = daemon.status().decoded_bytes, {"shuffle": True, "shuffle_window": "200KiB"}
+    trainers = {(seed, size): daemon.trainer() for seed, size in [(1, 160), (2, 70), (3, 1000)]}
     for (seed, size), trainer in trainers.items():
-        trainer.connect(source, seed=seed, batch_size=size, options={"cache": True}, **SHUFFLED)
+        trainer.connect(source, seed=seed, batch_size=size, options={"cache": True}, **fields)
     for trainer in trainers.values():
         trainer.send("take()")
     for (seed, size), trainer in trainers.items():
-        assert trainer.result() == alone(source, seed, size)
-    dataset_bytes = table(0, 1000).nbytes
+        assert trainer.result() == alone(source, seed, size, **fields)
+    dataset_bytes = table(0, 4 * 8192).nbytes
     assert dataset_bytes <= daemon.status().decoded_bytes - before <= 1.1 * dataset_bytes
 
 
@@ -138,15 +140,18 @@ def test_a_client_beyond_the_budget_is_refused_and_the_others_go_on(daemon, shar
 
 
 def test_hits_match_the_share_of_the_data_that_fits(tmp_path):
-    source = write_shards(tmp_path / "data", [8192] * 50, row_group_size=8192)
-    dataset_bytes = table(0, 8192 * 50).nbytes
+    # A block takes whole pages, so each row is as large as some of those.
+    wide = pa.FixedSizeListArray.from_arrays(np.zeros(300 * 4095), 4095)
+    rows = pa.table({"id": range(300), "x": wide})
+    pq.write_table(rows, source := tmp_path / "a.parquet", row_group_size=6)
+    dataset_bytes = rows.nbytes
     with Daemon(tmp_path, "--memory", dataset_bytes // 2) as daemon:
         trainer = daemon.trainer()
-        fields = {"batch_size": 1024, "shuffle": True, "shuffle_window": "200KiB"}
+        fields = {"batch_size": 1, "shuffle": True, "shuffle_window": "200KiB"}
         trainer.connect(source, options={"cache": True, "prefetch": 2}, **fields)
-        assert trainer("len(take())") == 8192 * 50
+        assert trainer("len(take())") == 300
         before = daemon.status().decoded_bytes
-        assert trainer("len(take(3 * len(client)))") == 3 * 8192 * 50
+        assert trainer("len(take(3 * len(client)))") == 3 * 300
         pool = daemon.status()
     # Half fits, less the ring and the windows in use.
     assert 1 - (pool.decoded_bytes - before) / (3 * dataset_bytes) > 0.35

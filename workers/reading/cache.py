@@ -33,6 +33,7 @@ _CHUNK_ROWS = 1 << 16
 _SHARDS_BYTES = 32 << 20
 _INDEXES_BYTES = 32 << 20
 _IDLE_BYTES = 256 << 20
+_LEAST_IDLE_BYTES = 32 << 20
 _MOST_IDLE = 1024
 _MOST_OPENING = 16
 
@@ -215,6 +216,13 @@ _idle: dict[RowGroupReader, _Idle] = {}
 _idle_bytes = 0
 _openings: dict[Future[RowGroupReader], tuple["ReaderCache", RowRange]] = {}
 _random = random.Random(0)
+_seeking_bytes = _IDLE_BYTES
+
+
+def limit_readers(memory_bytes: int) -> None:
+    """Readers that can enter a row group again keep no more than the pool's `memory` allows."""
+    global _seeking_bytes
+    _seeking_bytes = min(max(memory_bytes, _LEAST_IDLE_BYTES), _IDLE_BYTES)
 
 
 class ReaderCache:
@@ -273,9 +281,10 @@ class ReaderCache:
                 del self._evicted[next(iter(self._evicted))]
             self._remove(oldest).close()
         most = min(_MOST_IDLE, allowed_descriptors() // 4)
+        most_bytes = _seeking_bytes if self._seeks else _IDLE_BYTES
         # Lanes take turns, so the oldest reader is the next one needed. Closing any other by
         # chance leaves most of them their place.
-        while len(_idle) > 1 and (_idle_bytes > _IDLE_BYTES or len(_idle) > most):
+        while len(_idle) > 1 and (_idle_bytes > most_bytes or len(_idle) > most):
             other = _random.choice(list(_idle)[:-1])
             _idle[other].cache._remove(other).close()
 

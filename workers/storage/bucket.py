@@ -1,8 +1,12 @@
 """A store in object storage, through which hosts share the entries that are costly to make.
 
-    URL/_shmloader-1/entries/ab/ab12...     an entry, with the same bytes as in a folder
-                     uses/cd34.../label     a dataset's label, written again whenever it is used
-                     uses/cd34.../ab12...   empty: that entry was uploaded for this dataset
+    URL/_shmloader-1/ab12...               an entry, with the same bytes as in a folder
+                     use.cd34....label     a dataset's label, written again whenever it is used
+                     use.cd34....ab12...   empty: that entry was uploaded for this dataset
+                     keep                  empty, and never removed
+
+All lie in one folder, which is never left empty. When pyarrow removes a folder's last object, it
+writes a marker for the folder, which some servers take for a file that is in the way.
 
 Nothing is locked. Hosts that race upload the same bytes, and an upload that was cut short fails the
 entry's checks. The bucket only saves work, so during an outage it counts as empty, and what is made
@@ -51,8 +55,8 @@ _MOST_UPLOADS = 4
 #: How long requests are retried before the bucket counts as down, and when it is next tried.
 _OUTAGE_SECONDS, _DOWN_SECONDS = 20.0, 30.0
 _NOTE_USE_SECONDS = 600.0
-_ENTRY = re.compile(r"entries/[0-9a-f]{2}/([0-9a-f]{32})")
-_USE = re.compile(r"uses/([0-9a-f]{32})/([0-9a-f]{32}|label)")
+_ENTRY = re.compile(r"[0-9a-f]{32}")
+_USE = re.compile(r"use\.([0-9a-f]{32})\.([0-9a-f]{32}|label)")
 
 _T = TypeVar("_T")
 
@@ -61,7 +65,7 @@ class Bucket:
     def __init__(self, settings: BucketSettings) -> None:
         self.root = f"{settings.url}/{ROOT}"
         self._settings = settings
-        self._use = f"{self.root}/uses/{key_of(settings.label).hex()}"
+        self._use = f"{self.root}/use.{key_of(settings.label).hex()}"
         # A retrier of its own, so that giving up early does not cut short the source's requests.
         self._retrier = Retrier(settings.url, lambda refusal: self._service.renew(refusal))
         self._down_until: float | None = None
@@ -87,7 +91,7 @@ class Bucket:
         def upload(entry: Entry) -> None:
             with contextlib.suppress(LostEntryError, Outage), entry:
                 content = entry.checked_file().data
-                mark = (f"{self._use}/{key.hex()}", memoryview(b""))
+                mark = (f"{self._use}.{key.hex()}", memoryview(b""))
                 writes = [(self._entry_url(key), content), mark]
                 in_parallel(lambda write: self._write(*write), writes)
                 self._note_use()
@@ -103,9 +107,14 @@ class Bucket:
         for upload in uploads:
             result_of(upload)
 
-    def remove(self, url: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self.request(url, lambda service: service.remove(url), verb="removed")
+    def remove(self, urls: list[str]) -> None:
+        def remove(url: str) -> None:
+            with contextlib.suppress(FileNotFoundError):
+                self.request(url, lambda service: service.remove(url), verb="removed")
+
+        if urls:
+            self._write(f"{self.root}/keep", b"")
+            in_parallel(remove, urls)
 
     def walk(self) -> Contents:
         """An entry was last used when its dataset was. No object of a foreign name counts."""
@@ -113,8 +122,8 @@ class Bucket:
         with contextlib.suppress(FileNotFoundError):
             listed = self.request(self.root, lambda s: s.objects(self.root), verb="listed")
             for file in map(StoredFile._make, listed):
-                if found := _ENTRY.fullmatch(name := file.path[len(self.root) + 1 :]):
-                    entries[found[1]] = file
+                if _ENTRY.fullmatch(name := file.path[len(self.root) + 1 :]):
+                    entries[name] = file
                 elif found := _USE.fullmatch(name):
                     by_use.setdefault(found[1], {})[found[2]] = file
         uses = in_parallel(self._read_use, list(by_use.values()))
@@ -135,8 +144,8 @@ class Bucket:
         for use in contents.uses:
             gone = [name for name in use.names if name not in entries]
             gone += ["label"] if len(gone) == len(use.names) else []
-            doomed += [f"{use.path}/{name}" for name in gone]
-        in_parallel(self.remove, doomed)
+            doomed += [f"{use.path}.{name}" for name in gone]
+        self.remove(doomed)
 
     def request(self, url: str, action: Callable[[ArrowService], _T], verb: str = "read") -> _T:
         """The action's result, or `FileNotFoundError`, `Outage`, or a `StoreError`."""
@@ -174,7 +183,7 @@ class Bucket:
         return service
 
     def _entry_url(self, key: bytes) -> str:
-        return f"{self.root}/entries/{key[:1].hex()}/{key.hex()}"
+        return f"{self.root}/{key.hex()}"
 
     def _write(self, url: str, content: bytes | memoryview) -> None:
         def write(service: ArrowService) -> None:
@@ -198,10 +207,10 @@ class Bucket:
         if self._settings.label and time.monotonic() - self._noted_at > _NOTE_USE_SECONDS:
             self._noted_at = time.monotonic()
             with contextlib.suppress(StoreError, Outage):  # A store may be for reading only.
-                self._write(f"{self._use}/label", self._settings.label.encode(errors="replace"))
+                self._write(f"{self._use}.label", self._settings.label.encode(errors="replace"))
 
     def _read_use(self, files: dict[str, StoredFile]) -> Use:
-        label, folder = b"", next(iter(files.values())).path.rpartition("/")[0]
+        label, prefix = b"", next(iter(files.values())).path.rpartition(".")[0]
         if (file := files.get("label")) is not None and file.size:
             url, size = file.path, min(file.size, _SMALL_BYTES)
             with contextlib.suppress(FileNotFoundError):
@@ -209,7 +218,7 @@ class Bucket:
         names = [name for name in files if name != "label"]
         used_at = max(file.used_at for file in files.values())
         text = bytes(label).decode(errors="replace")
-        return Use(folder, 0, text, names, used_at, is_living=False, pinned=True)
+        return Use(prefix, 0, text, names, used_at, is_living=False, pinned=True)
 
 
 def _size(service: ArrowService, url: str) -> int | None:
@@ -290,7 +299,7 @@ class BucketEntry(Entry):
         """One with no sound trailer may still be being written, and is replaced in any case."""
         if self._is_finished:
             try:
-                self._bucket.remove(self.path)
+                self._bucket.remove([self.path])
             except Outage:
                 pass
             except StoreError as error:

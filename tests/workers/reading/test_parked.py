@@ -45,5 +45,9 @@ def test_every_row_before_the_damage_arrives_once_with_its_own_values(tmp_path, 
     assert found["pair"] == [[n, n] for n in found["id"]]
     assert found["text"] == [str(n) * 4 if n % 7 else None for n in found["id"]]
     real = np.sort(np.array(found["id"])[found["_mask"]])
-    assert real.tolist() == ids[~is_odd][: len(real)].tolist()
-    assert 0.6 * ROWS < len(real) < 0.8 * ROWS
+    kept = ids[~is_odd]
+    masked = np.flatnonzero(~np.isin(kept, real))
+    assert real.tolist() == [*kept[: masked[0]], *kept[masked[-1] + 1 :]]
+    assert 0.6 * ROWS < masked[0] < 0.8 * ROWS
+    # A shuffle enters the row group at each range, and so reads on after the damaged page.
+    assert len(masked) < 0.1 * ROWS if seed % 2 else masked[-1] == len(kept) - 1

@@ -10,6 +10,7 @@ import sys
 
 import pyarrow as pa
 import pytest
+from msgspec.structs import replace
 
 from shmloader import DataError
 from shmloader.dataset import convert
@@ -127,7 +128,8 @@ def test_cuts_lose_no_line_and_do_not_depend_on_compression(path, small_shards, 
     assert [row for table in plain for row in table.to_pylist()] == kept
     packed, (answer,) = converted(path, gzip.compress(content), masks=True, threads=3)
     assert packed == plain
-    assert answer.shards == [shard for each in answers for shard in each.shards]
+    apart = [shard for each in answers for shard in each.shards]
+    assert answer.shards == [replace(shard, number=n) for n, shard in enumerate(apart)]
     too_long = [number for number, text in enumerate(texts, 1) if len(text) > 1000]
     assert answer.faults == sum(each.faults for each in answers) == len(too_long)
     assert answer.lines == sum(each.lines for each in answers)
