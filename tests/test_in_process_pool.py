@@ -32,8 +32,8 @@ def test_users_code_gets_processes_all_the_same(shards):
 def test_workers_caches_end_with_it(shards):
     with in_process_pools():
         epoch(Spec(shards, 500))
-        assert cache._shards
-    assert not cache._shards
+        assert cache._metadata._shards
+    assert not cache._metadata._shards
 
 
 def test_a_client_that_stays_connected_is_a_failure(shards):

@@ -1,7 +1,6 @@
 """The fixture that guards every other test really fails for each kind of leak."""
 
 import os
-import shutil
 
 from support.processes import ROOT, run_python, write_script
 
@@ -45,7 +44,8 @@ LEAKY = """
 
 
 def test_the_fixture_fails_each_kind_of_leak_and_nothing_else(tmp_path):
-    shutil.copy(ROOT / "tests" / "conftest.py", tmp_path)
+    conftest = (ROOT / "tests" / "conftest.py").read_text()
+    (tmp_path / "conftest.py").write_text(conftest + "\nIN_PROCESS = ()\n")
     write_script(tmp_path, LEAKY, "test_leaky.py")
     environment = {
         **os.environ,

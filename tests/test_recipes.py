@@ -3,13 +3,15 @@
 import gzip
 import json
 import re
-import wave
 from pathlib import Path
 
+import av
 import numpy as np
+import PIL.Image
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import soundfile
 
 from support.processes import ROOT
 
@@ -91,9 +93,8 @@ def test_annealing_mixes_in_the_new_source_and_repeats_no_row_of_the_old():
 
 
 def test_each_image_comes_with_its_folders_label():
-    pillow = pytest.importorskip("PIL.Image")
     for n in range(8):
-        image = pillow.new("RGB", (64, 48), (n, n, n))
+        image = PIL.Image.new("RGB", (64, 48), (n, n, n))
         image.save(new_file(f"photos/{'cats' if n < 3 else 'dogs'}/{n}.png"))
     batches, _ = run("Images")
     pixels, labels = joined(batches, "x"), joined(batches, "y")
@@ -102,20 +103,113 @@ def test_each_image_comes_with_its_folders_label():
     assert sorted(found) == [(n, n >= 3) for n in range(8)]
 
 
-def test_each_clip_comes_with_its_samples_in_the_least_bucket_that_fits():
-    lengths = [100, 16_000, 16_001, 9000, 60_000, 30_000]
-    for n, length in enumerate(lengths):
-        with wave.open(str(new_file(f"clips/{n % 2}/{n}.wav")), "wb") as clip:
-            clip.setparams((1, 2, 16_000, 0, "NONE", ""))
-            clip.writeframes(np.full(length, -1 - n, np.int16).tobytes())
+def test_imagenet_is_evaluated_on_centre_crops_with_the_training_labels():
+    photo = PIL.Image.effect_mandelbrot((400, 320), (-2, -1, 1, 1), 20).convert("RGB")
+    for folder in ("train/a", "train/b", "train/c", "val/a", "val/c"):
+        photo.save(new_file(f"imagenet/{folder}/1.png"))
+    (batch,), _ = run("ImageNet evaluation")
+    assert batch["y"][batch["_mask"]].tolist() == [0, 2]
+    expected = photo.resize((320, 256), PIL.Image.BILINEAR).crop((48, 16, 272, 240))
+    assert np.abs(batch["x"][0] - np.asarray(expected, int)).max() <= 2
+
+
+def test_a_mask_stays_on_its_image():
+    lines = ["image,mask"]
+    for n in range(8):
+        ids = np.random.default_rng(n).choice([0, 50, 250], (4, 5)).astype(np.uint8)
+        mask = PIL.Image.fromarray(ids.repeat(80, 0).repeat(80, 1))
+        mask.save(new_file(f"scenes/masks/{n}.png"))
+        mask.convert("RGB").save(new_file(f"scenes/images/{n}.png"))
+        lines.append(f"images/{n}.png,masks/{n}.png")
+    new_file("scenes/train.csv").write_text("\n".join(lines))
+    batches, _ = run("Segmentation")
+    pixels, ids = joined(batches, "x"), joined(batches, "ids")
+    assert set(np.unique(ids)) == {0, 50, 250}
+    assert (pixels[..., 0] == ids).mean(axis=(1, 2)).min() > 0.9
+
+
+def test_boxes_stay_on_their_objects():
+    picture = PIL.Image.new("RGB", (300, 200))
+    picture.paste("white", box := (90, 70, 150, 130))
+    picture.save(new_file("street/a.png"))
+    new_file("street/train.jsonl").write_bytes(json_lines([{"path": "a.png", "boxes": [box]}] * 16))
+    batches, _ = run("Detection boxes")
+    assert joined(batches, "is_seen").tolist() == [[True] + [False] * 19] * 16
+    for pixels, boxes in zip(joined(batches, "x"), joined(batches, "boxes"), strict=True):
+        found = PIL.Image.fromarray(pixels[..., 0] > 127).getbbox()
+        np.testing.assert_allclose(boxes[0] * 128, found, atol=1)
+
+
+def test_each_clip_comes_with_its_text_in_the_least_bucket_that_fits():
+    seconds, lines = [0.25, 1, 1.5, 0.5, 4, 3], ["path,seconds,text"]
+    for n, length in enumerate(seconds):
+        samples = np.full(int(length * 8000), (n + 1) / 8)
+        soundfile.write(new_file(f"speech/{n}.flac"), samples, 8000)
+        lines.append(f"{n}.flac,{length},clip {n}")
+    new_file("speech/train.csv").write_text("\n".join(lines))
     found = []
-    for batch in run("Audio")[0]:
-        for audio, kept, y in zip(batch["audio"], batch["audio_length"], batch["y"], strict=True):
-            found.append(n := -1 - int(audio[0]))
-            assert (len(audio), y) == (16_000 if lengths[n] <= 16_000 else 48_000, n % 2)
-            assert kept == min(lengths[n], 48_000)
-            assert audio.tolist() == [-1 - n] * kept + [0] * (len(audio) - kept)
+    for batch in run("Speech")[0]:
+        rows = zip(batch["audio"], batch["audio_length"], batch["text"], strict=True)
+        for audio, kept, text in rows:
+            found.append(n := int(bytes(text[5:6])))
+            assert len(audio) == 16_000 * min(b for b in (1, 3, 10) if b >= seconds[n])
+            assert kept == 16_000 * seconds[n] and not audio[kept:].any()
+            assert audio[kept // 2] == pytest.approx((n + 1) / 8, abs=1e-3)
     assert sorted(found) == list(range(6))
+
+
+def test_each_video_gives_frames_a_fifth_of_a_second_apart():
+    for label in (0, 1):
+        with av.open(new_file(f"videos/{label}/a.mp4"), "w") as film:
+            stream = film.add_stream("mpeg4", 25)
+            for shade in range(120 * label + 10, 120 * label + 110):
+                frame = av.VideoFrame.from_ndarray(np.full((48, 64, 3), shade, np.uint8))
+                film.mux(stream.encode(frame))
+            film.mux(stream.encode())
+    (batch,), _ = run("Video classification")
+    shades = batch["x"].mean(axis=(2, 3, 4))
+    assert sorted(batch["y"]) == [0, 1] and (shades[:, 0] // 120 == batch["y"]).all()
+    np.testing.assert_allclose(np.diff(shades), 5, atol=2.5)
+
+
+def test_a_forecast_has_each_run_of_days_before_the_held_out_ones():
+    rows = (f"{day},s{store},{1000 * store + day}\n" for day in range(60) for store in range(3))
+    new_file("sales.csv").write_text("day,store,sold\n" + "".join(rows))
+    batches, _ = run("Forecasting")
+    found = np.hstack([joined(batches, "past"), joined(batches, "future")]).tolist()
+    starts = [1000 * store + day for store in range(3) for day in range(50 - 34)]
+    assert sorted(found) == [list(range(start, start + 35)) for start in starts]
+
+
+def test_action_chunks_stay_within_the_episodes_of_one_part():
+    for episode in range(20):
+        steps = np.arange(20)
+        table = {"episode_index": [episode] * 20, "frame_index": steps}
+        table |= dict.fromkeys(("state", "action"), [[episode, step] for step in steps])
+        pq.write_table(pa.table(table), new_file(f"episodes/episode_{episode:03}.parquet"))
+    batches, _ = run("Robot action chunks")
+    states = joined(batches, "state").tolist()
+    episodes = sorted({episode for episode, _ in states})
+    assert 10 < len(episodes) < 20
+    assert sorted(states) == [[episode, step] for episode in episodes for step in range(5)]
+    expected = [[[episode, step + n] for n in range(16)] for episode, step in states]
+    assert joined(batches, "actions").tolist() == expected
+
+
+def test_ids_and_standardised_numbers_come_from_the_training_part():
+    rows = (f"{['Oslo', 'Bern', ''][n % 3]},{30.5 + n}\n" for n in range(300))
+    new_file("homes.csv").write_text("city,area\n" + "".join(rows))
+    batches, names = run("Vocabularies and standardised numbers")
+    area = joined(batches, "area")
+    assert (area.mean(), area.std()) == pytest.approx((0, 1), abs=1e-4)
+    numbers = np.rint(area * names["deviation"] + names["mean"] - 30.5).astype(int)
+    assert joined(batches, "city").tolist() == [[2, 1, 0][n % 3] for n in numbers]
+
+
+def test_a_reader_gives_the_rows_of_its_format():
+    assert run("A format that is not built in")[1]["client"].files == [
+        [str(Path("proteins.fasta").resolve())]
+    ]
 
 
 def test_a_recommender_gets_filled_numbers_and_each_users_last_clicks(clicks):

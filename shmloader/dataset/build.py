@@ -20,7 +20,15 @@ from shmloader.protocol.blocks import layout_of
 from shmloader.protocol.digests import short_digest
 from shmloader.protocol.recipe import File, Recipe
 from shmloader.protocol.requests import Workers
-from shmloader.spec import Arrays, Source, Spec, mix_of, named_media, read_sources
+from shmloader.spec import (
+    Arrays,
+    Source,
+    Spec,
+    mix_of,
+    named_media,
+    read_sources,
+    without_functions,
+)
 from shmloader.system.credentials import pickled_storage
 
 from .arrays import list_arrays
@@ -67,7 +75,8 @@ def build_dataset(
     storage = pickled_storage(storage_options, paths)
     store.log_in(storage_options, paths)
     prepares = capture_prepares([source.prepare or spec.prepare for source in sources])
-    readers = [source.reader for source in sources]
+    readers = capture_prepares([source.reader for source in sources])
+    spec = without_functions(spec)
     if any(prepares):
         store.open("prepared rows")
     skips_bad_files = spec.on_error == "mask" or tolerant
@@ -77,7 +86,7 @@ def build_dataset(
         store,
         storage,
         skips_bad_files,
-        dict(zip(map(id, readers), capture_prepares(readers), strict=True)),
+        {id(each.reader): reader for each, reader in zip(read_sources(spec), readers, strict=True)},
         background,
     )
     return _Builder(context, prepares, tolerant, streams).build()

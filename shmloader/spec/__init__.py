@@ -18,6 +18,7 @@ from .spec import (
     read_sources,
     sizes_that_split,
     to_spec,
+    without_functions,
 )
 from .values import Path, Prepare
 
@@ -51,4 +52,5 @@ __all__ = [
     "read_sources",
     "sizes_that_split",
     "to_spec",
+    "without_functions",
 ]

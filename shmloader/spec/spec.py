@@ -264,6 +264,35 @@ def read_sources(spec: Spec) -> list[Source]:
     return [sources[place] for place in mix_of(spec).beginnings]
 
 
+def without_functions(spec: Spec) -> Spec:
+    """The same, with a stand-in for each of the user's functions.
+
+    A function may lead back to the client. Whatever closes an abandoned client must not hold it.
+    """
+
+    def bare(value: Any) -> Any:
+        if isinstance(value, Prepare):
+            return dataclasses.replace(value, f=_stand_in)
+        if isinstance(value, Source):
+            return dataclasses.replace(
+                value, prepare=bare(value.prepare), reader=bare(value.reader)
+            )
+        if isinstance(value, Mix):
+            sources = list(map(bare, value.listed))
+            named = dict(zip(value.names, sources, strict=False))
+            return dataclasses.replace(value, sources=named or sources)
+        return value
+
+    transform = None if spec.transform is None else _stand_in
+    return dataclasses.replace(
+        spec, source=bare(spec.source), prepare=bare(spec.prepare), transform=transform
+    )
+
+
+def _stand_in(value: Any) -> Any:
+    raise AssertionError("workers run the captured function")
+
+
 def sizes_that_split(batch_size: int, parts: int) -> str:
     """The batch sizes next to `batch_size` that are multiples of `parts`, for a message."""
     below = batch_size // parts * parts

@@ -54,8 +54,9 @@ def test_the_default_fits_a_ulimit_and_so_does_the_remedy_for_too_much(
 def test_a_job_too_large_for_what_a_ulimit_leaves_names_the_ulimit(tmp_path):
     write(tmp_path / "a.parquet", {"x": np.arange(MIB)})
     said = run_script(tmp_path, READ, tmp_path / "a.parquet", "100", **under("-f", 4 * MIB)).stdout
-    assert said.startswith("MemoryBudgetError")
-    assert "ulimit -f (4.0 MiB), which leaves room for about 1.0 MiB of memory" in said
+    # Its window does not fit the memory that the limit leaves, and so turns to the store.
+    assert said.startswith("StoreError")
+    assert "raise ulimit -f" in said
 
 
 @pytest.fixture

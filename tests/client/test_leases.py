@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shmloader import Client, Column, Spec
+from shmloader import Client, Column, Mix, Source, Spec
 from shmloader.client.session import RECENT_CLIENTS
 from support.data import assert_whole, ids, table
 from support.processes import is_alive, wait_until
@@ -304,3 +304,22 @@ def test_torch_batches_on_a_gpu_or_the_cpu_are_whole(shards):
     assert ids(batches) == list(range(1000))
     for batch in batches:
         assert_whole(batch)
+
+
+@pytest.mark.parametrize("role", ["prepare", "source's prepare", "transform"])
+def test_a_client_that_its_own_function_leads_to_is_collected(shards, tmp_path, role):
+    class Trainer:
+        def change(self, rows):
+            return {"id": rows["id"]}
+
+    trainer = Trainer()
+    if role == "source's prepare":
+        spec = Spec(Mix({"a": Source(shards, prepare=trainer.change)}, [1]), 10)
+    else:
+        spec = Spec(shards, 10, **{role: trainer.change})
+    trainer.client = Client(spec, output="numpy", workers=1, store=tmp_path)
+    next(iter(trainer.client))
+    alive = weakref.ref(trainer)
+    del trainer, spec
+    gc.collect()
+    assert alive() is None

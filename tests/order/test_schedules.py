@@ -347,7 +347,7 @@ def test_a_later_source_is_cast_to_the_first_stage(
     with Client(spec, output="numpy") as client:
         batches = iter(client)
         assert as_lists(next(batches)) == alone
-        with pytest.raises(DataError, match=r'later\.parquet.*"x".*first stage'):
+        with pytest.raises(DataError, match=r'later\.parquet.*"x".*first rows'):
             next(batches)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from shmloader import Buckets, Mix, Source, Spec, SpecError
+from shmloader import Mix, Source, Spec, SpecError
 
 NAMED = {"web": "a", "code": "b"}
 
@@ -25,7 +25,6 @@ NAMED = {"web": "a", "code": "b"}
         (lambda: Spec("a", {0: 8, 3: 0}, steps_per_epoch=9), "From batch 3 on: batch_size"),
         (lambda: Spec("a", {0: 8, 3: 16}), "give steps_per_epoch"),
         (lambda: Spec("a", {0: 8, 3: 6}, steps_per_epoch=9, lanes=4), "lanes=4.*=6.*4 or 8"),
-        (lambda: Spec("a", {0: 8, 3: 16}, buckets=Buckets("x", [8])), "give one batch_size"),
         (lambda: Mix(["a", "b"], {0: [1, 1], 7: [1]}), "From batch 7 on.*one weight for each"),
         (lambda: Mix(["a", "b"], {0: [1, 1], 7: 1}), "From batch 7 on.*one weight for each"),
         (lambda: Mix(["a", "b"], {0: [1, 1], 7: [0, 0]}), "From batch 7 on.*one positive"),

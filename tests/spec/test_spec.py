@@ -69,7 +69,7 @@ def test_the_repr_shows_what_was_given_but_no_password():
         ("columns", [[], {}, ["a", "a"], [1], {1: "a"}, {"x": 1}, {"x": []}, {"a"}, 5]),
         ("shuffle", ["yes", 1, None]),
         ("seed", [-1, 0.5, None, 2**64]),
-        ("shuffle_window", [0, "lots", "-1MB", "1XB", 1.5, None]),
+        ("shuffle_window", [0, "lots", "-1MB", "1XB", 1.5]),
         ("remainder", ["Drop", True, None]),
         ("fill", ["0", [0], 2**70, 1j]),
         ("filter", ["x > 1", [], [("x", "~", 1)], [("x", ">")], [("x", "in", 1)], len, [[]]]),
@@ -108,7 +108,7 @@ def test_a_bad_argument_is_refused_by_name(name, values):
         (lambda: Mix(["a"], [-1]), "weight"),
         (lambda: Mix(["a"], [float("nan")]), "weight"),
         (lambda: Mix(["a"], [0]), "zero"),
-        (lambda: Spec(Mix(["a"], [1]), 4), "steps_per_epoch"),
+        (lambda: Spec(Mix(["a"], {0: [1], 5: [2]}), 4), "steps_per_epoch"),
         (lambda: Spec("a", 4, pack=Pack("t", 4), columns={"u": "t"}), "old name"),
     ],
 )

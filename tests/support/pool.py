@@ -95,6 +95,8 @@ def forget_worker_caches():
                 setattr(module, name, 0)
             elif hasattr(type(value), "cache_clear") and value.__module__ == module_name:
                 value.cache_clear()
+            elif type(value).__module__ == module_name and name == "_metadata":
+                setattr(module, name, type(value)())
 
 
 class _UnmeasuredMemory:

@@ -302,7 +302,7 @@ def _faults_of_storage(file: IO[bytes]) -> Iterator[None]:
 
 def needs_extra(kind: type[Media], libraries: str, extra: str) -> SpecError:
     return SpecError(
-        f"{kind.__name__} needs {libraries} where the workers run; install that with "
+        f"{kind.__name__} needs {libraries} where the workers run; install the extra with "
         f'pip install "shmloader[{extra}]"'
     )
 

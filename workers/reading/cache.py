@@ -216,13 +216,13 @@ _idle: dict[RowGroupReader, _Idle] = {}
 _idle_bytes = 0
 _openings: dict[Future[RowGroupReader], tuple["ReaderCache", RowRange]] = {}
 _random = random.Random(0)
-_seeking_bytes = _IDLE_BYTES
+_memory_bytes = 0
 
 
 def limit_readers(memory_bytes: int) -> None:
     """Readers that can enter a row group again keep no more than the pool's `memory` allows."""
-    global _seeking_bytes
-    _seeking_bytes = min(max(memory_bytes, _LEAST_IDLE_BYTES), _IDLE_BYTES)
+    global _memory_bytes
+    _memory_bytes = memory_bytes
 
 
 class ReaderCache:
@@ -281,7 +281,9 @@ class ReaderCache:
                 del self._evicted[next(iter(self._evicted))]
             self._remove(oldest).close()
         most = min(_MOST_IDLE, allowed_descriptors() // 4)
-        most_bytes = _seeking_bytes if self._seeks else _IDLE_BYTES
+        most_bytes = _IDLE_BYTES
+        if self._seeks:
+            most_bytes = min(max(_memory_bytes, _LEAST_IDLE_BYTES), most_bytes)
         # Lanes take turns, so the oldest reader is the next one needed. Closing any other by
         # chance leaves most of them their place.
         while len(_idle) > 1 and (_idle_bytes > most_bytes or len(_idle) > most):

@@ -1,5 +1,6 @@
 """The Python blocks of the page on trainers."""
 
+import dataclasses
 import functools
 import re
 from pathlib import Path
@@ -24,7 +25,9 @@ def section(title):
 
 @pytest.mark.parametrize("framework", ["Lightning", "Fabric", "Accelerate"])
 def test_a_recipe_learns_and_reports_what_torch_does_with_the_real_rows(framework, monkeypatch):
-    if not RANK:  # The last batches leave the second of two ranks no row, and one row.
+    if (
+        not RANK
+    ):  # The last batches are uneven; that of the evaluation leaves the second rank one row.
         write_people(Path("data/train"), 1, 611)
         write_people(Path("data/val"), 1, 601)
     of_all_ranks([])
@@ -47,10 +50,12 @@ def test_a_recipe_learns_and_reports_what_torch_does_with_the_real_rows(framewor
     torch.manual_seed(0)
     model, entropy = torch.nn.Linear(2, 2), torch.nn.functional.cross_entropy
     optimizer = torch.optim.SGD(model.parameters(), 1e-4)
-    with Client(page["train"], output="torch", rank=0, world_size=1) as client:
+    same_order = dataclasses.replace(page["train"], lanes=SIZE)
+    with Client(same_order, output="torch", rank=0, world_size=1) as client:
         for batch, rows in zip(client, (600, 11), strict=True):
             optimizer.zero_grad()
-            entropy(model(batch["x"][:rows]), batch["labels"][:rows].clone()).backward()
+            assert (real := batch["_mask"]).sum() == rows
+            entropy(model(batch["x"][real]), batch["labels"][real]).backward()
             optimizer.step()
     table = pq.read_table("data/val").to_pydict()
     x, labels = torch.tensor([table["age"], table["height"]]).T, torch.tensor(table["label"])

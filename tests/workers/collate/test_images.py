@@ -196,7 +196,7 @@ def test_without_pillow_the_error_gives_the_install_line(spec, tmp_path):
     (tmp_path / "PIL.py").write_text("raise ModuleNotFoundError('No module named PIL')")
     program = f"from shmloader import *; Client({spec!r}, output='numpy')"
     result = run_python("-c", program, check=False, env=os.environ | {"PYTHONPATH": str(tmp_path)})
-    assert result.stderr.endswith('install it with pip install "shmloader[image]"\n')
+    assert result.stderr.endswith('install the extra with pip install "shmloader[image]"\n')
 
 
 def test_inspect_explains_an_image_of_a_spec_file_and_verifies_it(damaged, tmp_path):
@@ -217,9 +217,9 @@ def test_inspect_explains_an_image_of_a_spec_file_and_verifies_it(damaged, tmp_p
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"size": 0}, "size must be an integer of at least 1"),
+        ({"size": 0}, "size of Image must be an integer of at least 1"),
         ({"size": (1, 2, 3)}, r"size must be \(height, width\)"),
-        ({"size": 10**6}, "size must be at most"),
+        ({"size": 10**6}, "size of Image must be at most"),
         ({"crop": "centre"}, 'crop must be "center"'),
         ({"crop": "random", "scale": (0.5, 0.2)}, "least <= greatest"),
         ({"crop": "random", "scale": (0.5, float("nan"))}, "least <= greatest"),
