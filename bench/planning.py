@@ -1,4 +1,7 @@
-"""Measures one rank's planning of an epoch, for 1,024 ranks and a million row groups."""
+"""Measures one rank's planning among 1,024: an epoch of a million row groups, and a stream's pass.
+
+The stream is simulated on the sizes of 100,000 files.
+"""
 
 import time
 import tracemalloc
@@ -9,6 +12,7 @@ import numpy as np
 from bench.footprint import MIB
 from bench.report import Target, publish
 from bench.rounds import make_parser
+from shmloader.order import streamed
 from shmloader.order.batches import Epochs
 from shmloader.order.manifest import cut_groups
 from shmloader.order.sampler import Settings
@@ -19,6 +23,7 @@ GROUPS = 1_000_000
 ROW_BYTES = 164
 RANK_ROWS = 8192
 RUN_BATCHES = 4
+FILES = 100_000
 
 
 def plan_epoch(rows: np.ndarray, epoch: int, rank: int) -> int:
@@ -40,6 +45,17 @@ def plan_epoch(rows: np.ndarray, epoch: int, rank: int) -> int:
     return planned
 
 
+def plan_stream(sizes: np.ndarray, rank: int) -> float:
+    """From files' sizes to every segment of the rank's pass. Returns its bytes, to its share."""
+    settings, planned = Settings(RANKS * RANK_ROWS, lanes=RANKS, shuffle=True), 0
+    files = streamed.sections_of(sizes, settings, 0, 0, rank, 1)
+    for section, own in enumerate(files.lists):
+        ranges = cut_groups(sizes[own], sizes[own], MIB).size
+        inputs = streamed.segments_of(ranges, settings, 0, streamed.Cursor(section=section), files)
+        planned += sum(int(ranges[each].sum()) for each in inputs.lists) / inputs.lanes
+    return planned * RANKS / int(sizes.sum())
+
+
 def main() -> None:
     arguments = make_parser(__doc__, repeats=5).parse_args()
     rows = np.random.default_rng(0).integers(1_000, 100_000, int(GROUPS * arguments.scale))
@@ -55,6 +71,14 @@ def main() -> None:
     targets = [
         Target(f"{name}: seconds an epoch", median(seconds), "at most", 1),
         Target(f"{name}: peak MiB allocated", peak_mib, "at most", 200),
+    ]
+    sizes = np.random.default_rng(0).lognormal(np.log(100 * MIB), 0.5, FILES).astype(np.int64)
+    started, ranks = time.perf_counter(), range(0, RANKS, 16)
+    most = max(plan_stream(sizes, rank) for rank in ranks)
+    name, each = f"{RANKS:,} ranks, {FILES:,} files", (time.perf_counter() - started) / len(ranks)
+    targets += [
+        Target(f"{name}: seconds a pass", each, "at most", 3),
+        Target(f"{name}: most bytes of {len(ranks)} ranks, to a share", most, "at most", 1.25),
     ]
     publish("planning", [], targets, {"seconds": seconds})
 

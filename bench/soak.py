@@ -36,7 +36,7 @@ def soak(checksums: reference.Checksums, arguments: argparse.Namespace) -> dict[
     samples = []
     for index in range(arguments.clients):
         seed = rng.randrange(reference.SEEDS)
-        client = reference.open_client(seed)
+        client = (reference.open_stream if arguments.stream else reference.open_client)(seed)
         counts["clients"] += 1
         while counts["resets"] < arguments.resets * (index + 1) // arguments.clients:
             batches = reference.from_random_position(client, seed, checksums, rng)
@@ -85,12 +85,14 @@ def main() -> int:
     parser.add_argument("--clients", type=positive(int), default=1000)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--stream", action="store_true", help="of raw text, with prepare and Pack")
     arguments = parser.parse_args()
     if arguments.clients > arguments.resets or not 0 <= arguments.kills <= arguments.resets:
         parser.error("--clients and --kills must lie between 0 and --resets")
 
     prepare(reference.WORKLOAD)
-    with Child(soak, call(reference.record_checksums), arguments) as child:
+    checksums = call(reference.record_stream if arguments.stream else reference.record_checksums)
+    with Child(soak, checksums, arguments) as child:
         figures = child.result(TIMEOUT_SECONDS)
 
     samples, counts = figures["samples"], figures["counts"]
@@ -100,9 +102,10 @@ def main() -> int:
     ]
     rows = [(name, f"{count:,}") for name, count in sorted(counts.items())]
     rows += [(f"growth in {name}", _growth(samples, name)) for name in ("descriptors", "processes")]
-    publish("soak", [table(("what", "count"), rows)], targets, figures)
+    name = "soak-stream" if arguments.stream else "soak"
+    publish(name, [table(("what", "count"), rows)], targets, figures)
     resets, memory = ([sample[name] for sample in samples] for name in ("resets", "memory_mib"))
-    draw_memory("soak", resets, memory, int(arguments.resets * WARM_UP_SHARE))
+    draw_memory(name, resets, memory, int(arguments.resets * WARM_UP_SHARE))
     return 1 if counts["wrong batches"] else 0
 
 

@@ -161,7 +161,7 @@ def test_each_clip_comes_with_its_text_in_the_least_bucket_that_fits():
 def test_each_video_gives_frames_a_fifth_of_a_second_apart():
     for label in (0, 1):
         with av.open(new_file(f"videos/{label}/a.mp4"), "w") as film:
-            stream = film.add_stream("mpeg4", 25)
+            stream = film.add_stream("libx264", 25, {"crf": "0"})
             for shade in range(120 * label + 10, 120 * label + 110):
                 frame = av.VideoFrame.from_ndarray(np.full((48, 64, 3), shade, np.uint8))
                 film.mux(stream.encode(frame))
@@ -185,7 +185,7 @@ def test_action_chunks_stay_within_the_episodes_of_one_part():
     for episode in range(20):
         steps = np.arange(20)
         table = {"episode_index": [episode] * 20, "frame_index": steps}
-        table |= dict.fromkeys(("state", "action"), [[episode, step] for step in steps])
+        table["state"] = table["action"] = [[episode, step] for step in steps]
         pq.write_table(pa.table(table), new_file(f"episodes/episode_{episode:03}.parquet"))
     batches, _ = run("Robot action chunks")
     states = joined(batches, "state").tolist()

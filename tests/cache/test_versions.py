@@ -24,14 +24,16 @@ pytestmark = pytest.mark.in_process
 
 #: Each step's version, and the digest of what it makes of the files below.
 RECORDED = {
-    "footers": (2, "3c824469c2fa7523"),
-    "describe": (1, "586ffcbaad1b5d91"),
-    "resolve": (2, "4621d6f518117bd5"),
-    "count": (1, "1c709acb1e812dd7"),
+    "footers": (3, "407c2588cdc89b93"),
+    "describe": (1, "57015813bf48bdd7"),
+    "resolve": (3, "f6bdf8de466b9f52"),
+    "count": (1, "284b456bc12dcbce"),
+    "keys": (1, "bcf629b32067dc07"),
     "probe": (1, "26c0aeea969c38b2"),
-    "convert": (2, "74e73c72e0b78c04"),
-    "block": (1, "19a16c5f0fdb2543"),
-    "permutation": (1, "53933a7e089ae873"),
+    "convert": (3, "614c6a0f833827c4"),
+    "starts": (1, "5d0e60467b8bacc7"),
+    "block": (2, "584fa68cb5f5a1a9"),
+    "permutation": (1, "c854541aecdc0159"),
 }
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "data"

@@ -25,9 +25,7 @@ def section(title):
 
 @pytest.mark.parametrize("framework", ["Lightning", "Fabric", "Accelerate"])
 def test_a_recipe_learns_and_reports_what_torch_does_with_the_real_rows(framework, monkeypatch):
-    if (
-        not RANK
-    ):  # The last batches are uneven; that of the evaluation leaves the second rank one row.
+    if not RANK:  # The last batches are short, and leave the ranks unequal rows.
         write_people(Path("data/train"), 1, 611)
         write_people(Path("data/val"), 1, 601)
     of_all_ranks([])
@@ -54,7 +52,8 @@ def test_a_recipe_learns_and_reports_what_torch_does_with_the_real_rows(framewor
     with Client(same_order, output="torch", rank=0, world_size=1) as client:
         for batch, rows in zip(client, (600, 11), strict=True):
             optimizer.zero_grad()
-            assert (real := batch["_mask"]).sum() == rows
+            real = batch["_mask"]
+            assert real.sum() == rows
             entropy(model(batch["x"][real]), batch["labels"][real]).backward()
             optimizer.step()
     table = pq.read_table("data/val").to_pydict()

@@ -112,7 +112,7 @@ def test_a_remote_pair_is_found_by_its_prefix_and_counted_by_its_index():
         spec = Spec(f"{server.url}/a", 2, pack=Pack("tokens", 1000))
         with Client(spec, output="numpy", workers=1, prefetch=0, memory="2MiB") as client:
             assert len(client) == 1000
-            assert server.sent_bytes < len(files["/a.bin"]) // 2
+            assert sum(server.sent) < len(files["/a.bin"]) // 2
             assert next(iter(client))["tokens"][1].tolist() == list(range(1, 1001))
 
 
@@ -155,7 +155,8 @@ def test_in_any_order_and_on_any_rank_a_row_is_one_run_of_a_file(tmp_path, shuff
     for number, size in enumerate(sizes):
         flat(tmp_path / f"{number}.bin", starts[number] + np.arange(size), "int32")
     source = Source(tmp_path, format="tokens", options={"dtype": "int32"})
-    spec = Spec(source, 6, pack=Pack("tokens", length), shuffle=shuffle, steps_per_epoch=steps)
+    order = {"shuffle": shuffle, "steps_per_epoch": steps, "remainder": "drop"}
+    spec = Spec(source, 6, pack=Pack("tokens", length), **order)
     found = []
     for rank in range(3):
         with Client(spec, output="numpy", rank=rank, world_size=3) as client:
