@@ -9,6 +9,7 @@ import argparse
 import collections
 import contextlib
 import functools
+import importlib
 import itertools
 import os
 import re
@@ -42,7 +43,9 @@ from bench.workloads import DATA_FOLDER
 
 RANKS, FILES, TIMES = 8, 64, 10
 ROWS_A_RANK, LENGTH = 64, 2048
-FORMATS = ("jsonl.zst", "parquet")
+#: So many of the `FILES` are one file. Every rank reads the last 64 KiB of every Parquet file.
+JOINED = {"jsonl.zst": 1, "parquet": 4}
+FORMATS = tuple(JOINED)
 PACKS = {
     "split": shmloader.Pack("tokens", LENGTH, eos=0),
     "whole": shmloader.Pack("tokens", LENGTH, eos=0, split=False, overlong="split"),
@@ -81,7 +84,7 @@ class Corpus(NamedTuple):
         paths = [
             self.folder / "data" / format / str(number // FILES) / f"{number:04}.{format}"
             for format in FORMATS
-            for number in range(times * FILES)
+            for number in range(0, times * FILES, JOINED[format])
         ]
         if missing := [path for path in paths if not path.exists()]:
             progress(f"writing {len(missing)} files")
@@ -92,8 +95,9 @@ class Corpus(NamedTuple):
 
     def _write_file(self, text: bytes, path: Path) -> None:
         rng = np.random.default_rng(number := int(path.name[:4]))
-        lengths = rng.lognormal(7, 0.8, self.file_bytes // 1000).astype(int) + 1
-        lengths = lengths[lengths.cumsum() <= self.file_bytes]
+        size = self.file_bytes * JOINED[path.name[5:]]
+        lengths = rng.lognormal(7, 0.8, size // 1000).astype(int) + 1
+        lengths = lengths[lengths.cumsum() <= size]
         starts = rng.integers(len(text) - lengths.max(), size=len(lengths))
         texts = [text[at : at + size] for at, size in zip(starts, lengths, strict=True)]
         ids = range(number << 20, (number << 20) + len(texts))
@@ -333,20 +337,20 @@ def first(corpus: Corpus, arguments: argparse.Namespace) -> Result:
         for _, times in itertools.product(range(arguments.rounds), seconds):
             spec = corpus.spec(format, times, pack, prepare)
             seconds[times].append(call(first_batch, spec, corpus.port, new_store(), RANKS, None)[0])
-            progress(f"first: {format}, {times * FILES} files, {seconds[times][-1]:.2f} s")
+            progress(f"first: {format}, {times} times the corpus, {seconds[times][-1]:.2f} s")
         ratio, name = median_ratio(seconds[TIMES], seconds[1]), f"{format}, {pack}"
         rows.append((name, *map(statistics.median, seconds.values()), ratio))
         targets.append(
             Target(f"first batch of {TIMES} times the files, {name}", ratio, "at most", 1.5)
         )
-    header = ("seconds to a first batch", f"{FILES} files", f"{TIMES * FILES} files", "ratio")
+    header = ("seconds to a first batch", "the corpus", f"{TIMES} times", "ratio")
     return table(header, rows), targets, rows
 
 
 def resume(corpus: Corpus, arguments: argparse.Namespace) -> Result:
     """Ranks 0 and 1 fill a store. Then rank 0 of half as many, which has their lanes, resumes."""
     log, port, rows, targets = corpus.folder / "resume.log", corpus.port, [], []
-    step, more = corpus.steps_a_pass * TIMES // 2, corpus.steps_a_pass * 2
+    step, more = corpus.steps_a_pass * 3, corpus.steps_a_pass * 3 // 2
     for format, pack in PAIRS:
         spec = corpus.spec(format, TIMES, pack, functools.partial(byte_tokens, str(log)))
         store, name = new_store(), f"{format}, {pack}"
@@ -375,14 +379,12 @@ def resume(corpus: Corpus, arguments: argparse.Namespace) -> Result:
 
 
 def bounded(corpus: Corpus, arguments: argparse.Namespace) -> Result:
-    """Rank 0, with no bucket for a store, reads ten times the store's size."""
-    store_bytes, rows, targets = FILES * corpus.file_bytes, [], []
+    """Rank 0, with no bucket for a store, reads as much as the corpus has: ten stores full."""
+    store_bytes, rows, targets = FILES * corpus.file_bytes // TIMES, [], []
     for format, pack in PAIRS:
         progress(f"bounded: {format}, {pack}")
-        spec = corpus.spec(format, TIMES, pack, functools.partial(byte_tokens, os.devnull))
-        found = call(
-            footprints, spec, corpus.port, store_bytes, corpus.steps_a_pass * RANKS * TIMES
-        )
+        spec = corpus.spec(format, 1, pack, functools.partial(byte_tokens, os.devnull))
+        found = call(footprints, spec, corpus.port, store_bytes, corpus.steps_a_pass * RANKS)
         disk, memory = np.array(found).T
         _, early, _, late = (each.max() / MIB for each in np.array_split(memory, 4))
         most, name = disk.max() / store_bytes, f"{format}, {pack}"
@@ -411,7 +413,7 @@ def main() -> None:
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     signal.alarm(60 * arguments.minutes)
     corpus = Corpus(DATA_FOLDER / f"streams-{arguments.file_mib}", arguments.file_mib * MIB)
-    corpus.write(1 if arguments.only == ["shares"] else TIMES)
+    corpus.write(TIMES if {"first", "resume"} & {*arguments.only} else 1)
     sections, targets, figures = [], [], {}
     with serve_s3(corpus.folder) as port:
         for name in arguments.only:
@@ -422,4 +424,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    # The ranks' processes must be able to import the functions in a spec.
+    importlib.import_module("bench.streams").main()

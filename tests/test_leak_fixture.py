@@ -9,7 +9,7 @@ LEAKY = """
     import pytest
     import conftest
     from shmloader import Client, Spec
-    from shmloader.system import segments
+    from shmloader.system import memory
 
     conftest.SETTLE_SECONDS = 0.2
     kept = []
@@ -30,8 +30,8 @@ LEAKY = """
         kept.append(open(__file__))
 
     def test_segment():
-        fd = segments.create("ring", 4096)
-        kept.append(segments.Mapping(fd, 4096))
+        fd = memory.create_segment("ring", 4096)
+        kept.append(memory.Mapping(fd, 4096))
         os.close(fd)
 
     def test_client(shards):

@@ -54,7 +54,7 @@ _LEASE_SECONDS = 900.0
 _KEPT_SHARE, _MOST_SHARE = 0.5, 0.95
 _DISK_BLOCK_BYTES = 4096
 #: A walk of more entries is slow, so it frees a share of the store more than it must.
-_QUICK_WALK_ENTRIES = 4096
+_QUICK_WALK_ENTRIES = 128
 _SPARE_SHARE = 0.05
 _LOCK_SECONDS = 20.0
 _TOTAL_BYTES = 54

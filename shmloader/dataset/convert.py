@@ -80,6 +80,8 @@ class ConvertStep(StoredStep[InputRange, Converted]):
         self._may_refer = may_refer and source.is_loose and not reads_content(context.spec, source)
         #: By a shard's address, the index in `made` of its input range.
         self._makers: dict[bytes, int] = {}
+        #: Of the scratch shards that `hold_scratch` keeps.
+        self.held_bytes = 0
 
     def label(self, input: InputRange) -> str:
         return shown(os.fsdecode(input.file.path))
@@ -252,11 +254,12 @@ class ConvertStep(StoredStep[InputRange, Converted]):
         for (input, before), now in zip(made, again, strict=True):
             self.check_same(input, before, now)
 
-    def hold_scratch(self) -> None:
-        """Keep all the scratch shards until `discard`, if they leave room for other rows."""
-        store = self.context.store
-        if self._is_scratch and store.fits(2 * sum(each.size for _, each in self.made)):
+    def hold_scratch(self, other_bytes: int) -> None:
+        """Keep all the scratch shards until `discard`, if they and others' leave enough room."""
+        store, size = self.context.store, sum(each.size for _, each in self.made)
+        if self._is_scratch and store.fits(2 * (size + other_bytes)):
             store.hold(f"scratch {id(self)}", [i.shards_key for i, _ in self.made], pinned=True)
+            self.held_bytes = size
 
     def let_go(self) -> None:
         """End the hold of `remake`."""

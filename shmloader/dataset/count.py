@@ -10,6 +10,7 @@ groups.
 
 import dataclasses
 import itertools
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -22,6 +23,7 @@ from shmloader.order.binpacking import cut_bundles
 from shmloader.order.groups import Groups
 from shmloader.order.indices import Integers, ramps, starts_of
 from shmloader.order.manifest import (
+    GROUP_BYTES,
     Manifest,
     cut_groups,
     group_bytes,
@@ -44,6 +46,7 @@ from .step import Context
 
 _RANGES_A_TASK = 64
 _BYTES_A_TASK = 128 << 20
+_LEAST_WHOLE_GROUPS = 8
 
 
 def window_bytes(spec: Spec, *, is_released: bool) -> int | None:
@@ -95,6 +98,8 @@ def cut_ranges(
     if recipe.seeks:
         size = group_bytes(rows, 0, metadata.group_sizes[:, 0])
         limit = short_range_bytes(rows, size, metadata.group_sizes[:, 1:], window)
+        if recipe.tokens and not recipe.fitting:
+            limit = np.where(_is_counted_whole(metadata, size, window), size, limit)
     else:
         # Asking where rows came from, or masking bad ones, must not change their order.
         unsized = ((), ((ROW,),), ((FILE,),))
@@ -105,6 +110,16 @@ def cut_ranges(
         parts, owners = cut_bundles(metadata.group_first_row, rows, size, limit)
         return _merged(SourceRanges(metadata, parts, loose), owners)
     return SourceRanges(metadata, cut_groups(rows, size, limit), loose)
+
+
+def _is_counted_whole(metadata: FileMetadata, size: Integers, window: int | None) -> Any:
+    """A Parquet footer counts a whole row group's tokens, but a part of one must be read.
+
+    So under `Pack`, a small row group is not cut. This is part of the stored order.
+    """
+    is_parquet = np.array([footer.format == "parquet" for footer in metadata.footers], bool)
+    most = GROUP_BYTES if window is None else min(GROUP_BYTES, window // _LEAST_WHOLE_GROUPS)
+    return is_parquet[metadata.group_file] & (size <= most)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -72,6 +72,9 @@ _LEAST_FILES_IN_PLACE = 256
 _SMALL_WINDOW_BYTES = 16 << 20
 #: Each input range's documents are fitted into rows by themselves, so it must fill many.
 _RANGE_BYTES_A_ROW_TOKEN = 128
+#: Rows that are prepared early take this part of the store, if they are at least so large to their
+#: input. They are at most so many times the segments that have been made.
+_EARLY_SHARE, _LEAST_GROWTH, _EARLY_GROWTH = 0.4, 0.25, 3
 #: Of text, for estimates alone.
 _USUAL_COMPRESSION = 3
 #: A stored start is found by its segment's number, one hexadecimal digit after another.
@@ -127,6 +130,8 @@ class _Section:
     planned: Sequence[Planned] = ()
     ranges: SourceRanges | None = None
     other_tables: OtherTables | None = None
+    #: By team: the last segment whose rows were prepared early, and what holds those.
+    early: dict[int, tuple[int, PrepareStep]] = dataclasses.field(default_factory=dict)
 
     @property
     def is_head(self) -> Integers | None:
@@ -177,6 +182,7 @@ class StreamedSource:
             self._rounds = Rounds.of(self._weights, SHARD_BYTES, whole_shards=not is_free)
         self._sections = weakref.WeakValueDictionary[Any, _Section]()
         self._segments = weakref.WeakValueDictionary[Any, SegmentRanges]()
+        self._lanes, self._segments_made = set[int](), 0
         self.stored_step: StoredStep[Any, Any] | None = None
         self.is_split = False
         self.files = self._first_files()
@@ -277,7 +283,7 @@ class StreamedSource:
         files, convert = self._converted(context, indexes, number)
         if isinstance(self._input, FileMetadata) or not files.files:
             return files, convert, self.other_tables
-        convert.hold_scratch()
+        convert.hold_scratch(sum(each.convert.held_bytes for each in self._sections.values()))
         selected, other_tables = convert.reading_schemas(
             files, lambda: self._select(context, files, columns)
         )
@@ -454,7 +460,10 @@ class StreamedSource:
             self._sections[name] = section
         inputs = self._inputs(settings, section, cursor, files)
         if (rows := self._segments.get(own := (*name, inputs.team, cursor.segment))) is None:
+            self._lanes.add(lane)
+            self._prepare_early(section, inputs, cursor.segment)
             rows = self._segments[own] = self._make(section, inputs.lists[cursor.segment])
+            self._segments_made += 1
             if files.lanes == 1 and cursor.segment + 1 == len(inputs.lists):
                 section.convert.discard()
         seed = order.segment_seed(settings, self._number, cursor, files.team, inputs.team)
@@ -465,6 +474,35 @@ class StreamedSource:
         items = int(np.diff(sampler.lane_edges(0))[inner_lane])
         following = cursor.after(items, rounds * len(files.lists), len(inputs.lists))
         return Segment(cursor, following, sampler, inner_lane, rows)
+
+    def _prepare_early(self, section: _Section, inputs: Dealt, number: int) -> None:
+        """If the store cannot keep a section's converted files, each segment would convert them.
+
+        So the following segments are prepared with this one: as many as fit, but few at first.
+        """
+        if section.prepare is None or section.convert.held_bytes or not section.convert.made:
+            return
+        if section.early.get(inputs.team, (-1,))[0] >= number:
+            return
+        section.early.pop(inputs.team, None)
+        growth = max(self.estimate.size / max(self.estimate.input_bytes, 1), _LEAST_GROWTH)
+        room = _EARLY_SHARE * self._context.store.room_bytes() / len(self._lanes)
+        lists = inputs.lists[number:][: 1 + _EARLY_GROWTH * self._segments_made // len(self._lanes)]
+        sizes = np.cumsum([growth * section.sizes[each].sum() for each in lists])
+        if (count := int(sizes.searchsorted(room))) > 1:
+            indexes = np.sort(np.concatenate(lists[:count]))
+            step, _ = self._prepared(self._context.with_own_holds(), section, indexes)
+            section.early[inputs.team] = number + count - 1, step
+
+    def _prepared(
+        self, context: Context, section: _Section, indexes: Integers
+    ) -> tuple[PrepareStep, FileMetadata]:
+        assert section.prepare is not None
+        step = copy.copy(section.prepare)
+        step.context = context
+        # Rows are numbered from 0 in each entry, since those before it are not counted.
+        planned = [section.planned[n]._replace(file_number=n) for n in indexes.tolist()]
+        return step, step.make(section.files, planned)
 
     def _dealt(self, settings: Settings, pass_number: int, lane: int) -> Dealt:
         least = _LEAST_FILES_IN_PLACE if isinstance(self._input, FileMetadata) else 1
@@ -511,11 +549,7 @@ class StreamedSource:
         else:
             files, other_tables = section.files.only([]), None
             if section.prepare is not None and len(indexes):
-                step = copy.copy(section.prepare)
-                step.context = context
-                # Rows are numbered from 0 in each entry, since those before it are not counted.
-                planned = [section.planned[n]._replace(file_number=n) for n in indexes.tolist()]
-                files = step.make(section.files, planned)
+                step, files = self._prepared(context, section, indexes)
                 self._living.add_step(step)
                 self._check_prepare_is_unchanged()
             if files.group_rows.any():
