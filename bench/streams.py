@@ -74,7 +74,8 @@ class Corpus(NamedTuple):
         return sum(path.stat().st_size for path in self.folder.glob(f"data/{format}/0/*"))
 
     def spec(self, format: str, times: int, pack: str, prepare: Callable[..., Any]) -> Any:
-        source = f"s3://data/{format}/{'0' if times == 1 else '*'}/*.{format}"
+        folders = {1: f"{format}/0", TIMES: f"{format}/*", TIMES**2: f"links/{format}/*/*"}
+        source = f"s3://data/{folders[times]}/*.{format}"
         options = {"pack": PACKS[pack], "shuffle": True, "steps_per_epoch": 10**6}
         spec = shmloader.Spec(source, RANKS * ROWS_A_RANK, prepare=prepare, **options)
         return spec.split([0.99, 0.01])[0]
@@ -92,6 +93,10 @@ class Corpus(NamedTuple):
             text = " ".join(np.random.default_rng(0).choice(words, 4 << 20)).encode()
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 list(pool.map(functools.partial(self._write_file, text), missing))
+        for format, number in itertools.product(FORMATS, range(TIMES)):
+            if not (link := self.folder / "data" / "links" / format / str(number)).is_symlink():
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(self.folder / "data" / format)
 
     def _write_file(self, text: bytes, path: Path) -> None:
         rng = np.random.default_rng(number := int(path.name[:4]))
@@ -156,12 +161,12 @@ def serve_s3(folder: Path) -> Iterator[int]:
         with socket.create_server(("127.0.0.1", 0)) as placeholder:
             port = placeholder.getsockname()[1]
         command = ["rclone", "serve", "s3", top, "--addr", f"127.0.0.1:{port}", "--copy-links"]
-        command += ["--auth-key", f"{KEY},{SECRET}", "--dir-cache-time", "1h"]
+        command += ["--auth-key", f"{KEY},{SECRET}", "--dir-cache-time", "1h", "--etag-hash", ""]
         with subprocess.Popen([*command, "--config", os.devnull, "--log-level", "CRITICAL"]) as s3:
             try:
                 with socket.socket() as probe:
                     wait_until(lambda: probe.connect_ex(("127.0.0.1", port)) == 0, 30)
-                # The server hashes each file when it first lists it.
+                # The server reads each folder when it first lists it.
                 system = fs.S3FileSystem(**options_for(port), request_timeout=120)
                 system.get_file_info(fs.FileSelector("data", recursive=True))
                 yield port
@@ -326,31 +331,31 @@ def shares(corpus: Corpus, arguments: argparse.Namespace) -> Result:
 
 
 def first(corpus: Corpus, arguments: argparse.Namespace) -> Result:
-    """Rank 0, with an empty disk and an empty store in the bucket."""
+    """Rank 0, with an empty disk and an empty store in the bucket. The largest corpus is links."""
     if not (path := arguments.tokenizer):
         from examples.pretrain import make_tokenizer
 
         make_tokenizer([manual()], 30_000).save(path := str(corpus.folder / "tokenizer.json"))
     prepare, rows, targets = functools.partial(real_tokens, os.path.abspath(path)), [], []
     for format, pack in PAIRS:
-        seconds: dict[int, list[float]] = {1: [], TIMES: []}
+        seconds: dict[int, list[float]] = {1: [], TIMES: [], TIMES**2: []}
         for _, times in itertools.product(range(arguments.rounds), seconds):
             spec = corpus.spec(format, times, pack, prepare)
             seconds[times].append(call(first_batch, spec, corpus.port, new_store(), RANKS, None)[0])
             progress(f"first: {format}, {times} times the corpus, {seconds[times][-1]:.2f} s")
-        ratio, name = median_ratio(seconds[TIMES], seconds[1]), f"{format}, {pack}"
-        rows.append((name, *map(statistics.median, seconds.values()), ratio))
-        targets.append(
-            Target(f"first batch of {TIMES} times the files, {name}", ratio, "at most", 1.5)
-        )
-    header = ("seconds to a first batch", "the corpus", f"{TIMES} times", "ratio")
+        name = f"{format}, {pack}"
+        rows.append((name, *map(statistics.median, seconds.values())))
+        for less, more in itertools.pairwise(seconds):
+            ratio = median_ratio(seconds[more], seconds[less])
+            targets.append(Target(f"first batch, {more} to {less}: {name}", ratio, "at most", 1.5))
+    header = ("seconds to a first batch", *(f"{times} times" for times in seconds))
     return table(header, rows), targets, rows
 
 
 def resume(corpus: Corpus, arguments: argparse.Namespace) -> Result:
     """Ranks 0 and 1 fill a store. Then rank 0 of half as many, which has their lanes, resumes."""
     log, port, rows, targets = corpus.folder / "resume.log", corpus.port, [], []
-    step, more = corpus.steps_a_pass * 3, corpus.steps_a_pass * 3 // 2
+    step, more = corpus.steps_a_pass * 3 // 2, corpus.steps_a_pass // 2
     for format, pack in PAIRS:
         spec = corpus.spec(format, TIMES, pack, functools.partial(byte_tokens, str(log)))
         store, name = new_store(), f"{format}, {pack}"

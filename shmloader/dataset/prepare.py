@@ -66,6 +66,7 @@ class PrepareStep(StoredStep[PrepareInput, Prepared]):
 
     Attributes:
         reads_json: Whether the function gets nested JSON that release 0.2.0 would have changed.
+        version: The hash of what the function has last read, once it has run.
     """
 
     activity, work = "Preparing rows", "preparing"
@@ -84,6 +85,7 @@ class PrepareStep(StoredStep[PrepareInput, Prepared]):
         super().__init__(context)
         self._captured, self._convert, self._is_partial = captured, convert, is_partial
         self.reads_json = False
+        self.version: bytes | None = None
 
     def label(self, input: PrepareInput) -> str:
         return input.place
@@ -211,7 +213,8 @@ class PrepareStep(StoredStep[PrepareInput, Prepared]):
         def hold(responses: list[Prepared | requests.Corrupt]) -> set[bytes]:
             """Gives the versions of what was read. The other inputs likely read the last one."""
             versions = [each.inputs if isinstance(each, Prepared) else b"" for each in responses]
-            likely = next(filter(None, reversed(versions)), b"")
+            likely = next(filter(None, reversed(versions)), self.version or b"")
+            self.version = likely if responses else self.version
             keys[:] = map(rows_key, input_keys, versions + [likely] * (len(keys) - len(versions)))
             held = dict.fromkeys([*keys, *map(digest_key, keys), *input_keys])
             store.hold(key_of(input_keys).hex(), list(held))
@@ -219,7 +222,8 @@ class PrepareStep(StoredStep[PrepareInput, Prepared]):
 
         hold([])
         with estimating_disk_need(store, label, keys, [each.size for each in planned]):
-            first = self.run(inputs[: self.context.workers.count]) if self.request.is_traced else []
+            is_unknown = self.request.is_traced and self.version is None
+            first = self.run(inputs[: self.context.workers.count]) if is_unknown else []
             hold(first)
             responses = first + self.run(inputs[len(first) :])
             for _ in range(_MOST_ATTEMPTS):

@@ -12,6 +12,7 @@ import bisect
 import copy
 import dataclasses
 import functools
+import gc
 import itertools
 import os
 import re
@@ -25,7 +26,7 @@ from msgspec.structs import replace
 
 from shmloader.cache.keys import VERSIONS, key_of, step_keys
 from shmloader.cache.store import with_repair
-from shmloader.errors import DataError, SpecError, TransformError
+from shmloader.errors import DataError, SpecError, StoreError, TransformError
 from shmloader.log import progress
 from shmloader.names import FILE, ROW, SOURCE
 from shmloader.order import streamed as order
@@ -74,7 +75,7 @@ _SMALL_WINDOW_BYTES = 16 << 20
 _RANGE_BYTES_A_ROW_TOKEN = 128
 #: Rows that are prepared early take this part of the store, if they are at least so large to their
 #: input. They are at most so many times the segments that have been made.
-_EARLY_SHARE, _LEAST_GROWTH, _EARLY_GROWTH = 0.4, 0.25, 3
+_EARLY_SHARE, _LEAST_GROWTH, _EARLY_GROWTH = 0.3, 0.25, 3
 #: Of text, for estimates alone.
 _USUAL_COMPRESSION = 3
 #: A stored start is found by its segment's number, one hexadecimal digit after another.
@@ -182,7 +183,7 @@ class StreamedSource:
             self._rounds = Rounds.of(self._weights, SHARD_BYTES, whole_shards=not is_free)
         self._sections = weakref.WeakValueDictionary[Any, _Section]()
         self._segments = weakref.WeakValueDictionary[Any, SegmentRanges]()
-        self._lanes, self._segments_made = set[int](), 0
+        self._lanes, self._segments_made, self._early_share = set[int](), 0, _EARLY_SHARE
         self.stored_step: StoredStep[Any, Any] | None = None
         self.is_split = False
         self.files = self._first_files()
@@ -461,8 +462,7 @@ class StreamedSource:
         inputs = self._inputs(settings, section, cursor, files)
         if (rows := self._segments.get(own := (*name, inputs.team, cursor.segment))) is None:
             self._lanes.add(lane)
-            self._prepare_early(section, inputs, cursor.segment)
-            rows = self._segments[own] = self._make(section, inputs.lists[cursor.segment])
+            rows = self._segments[own] = self._make_with_early(section, inputs, cursor.segment)
             self._segments_made += 1
             if files.lanes == 1 and cursor.segment + 1 == len(inputs.lists):
                 section.convert.discard()
@@ -475,6 +475,19 @@ class StreamedSource:
         following = cursor.after(items, rounds * len(files.lists), len(inputs.lists))
         return Segment(cursor, following, sampler, inner_lane, rows)
 
+    def _make_with_early(self, section: _Section, inputs: Dealt, number: int) -> SegmentRanges:
+        try:
+            self._prepare_early(section, inputs, number)
+            return self._make(section, inputs.lists[number])
+        except StoreError as error:
+            if error.code != "store_full":
+                raise
+        self._early_share /= 2
+        for each in list(self._sections.values()):
+            each.early.clear()
+        gc.collect()  # Holds end when they are collected, and the error's frames had some.
+        return self._make(section, inputs.lists[number])
+
     def _prepare_early(self, section: _Section, inputs: Dealt, number: int) -> None:
         """If the store cannot keep a section's converted files, each segment would convert them.
 
@@ -486,7 +499,7 @@ class StreamedSource:
             return
         section.early.pop(inputs.team, None)
         growth = max(self.estimate.size / max(self.estimate.input_bytes, 1), _LEAST_GROWTH)
-        room = _EARLY_SHARE * self._context.store.room_bytes() / len(self._lanes)
+        room = self._early_share * self._context.store.room_bytes() / len(self._lanes)
         lists = inputs.lists[number:][: 1 + _EARLY_GROWTH * self._segments_made // len(self._lanes)]
         sizes = np.cumsum([growth * section.sizes[each].sum() for each in lists])
         if (count := int(sizes.searchsorted(room))) > 1:
@@ -528,6 +541,7 @@ class StreamedSource:
             if any(file.subset for file in files.files) != self.is_split:
                 raise self._unlike(files.files[0], "do not all have the column of the split")
             step = PrepareStep(context, self._prepare, convert, is_partial=True)
+            step.version = self._first_step.version
             files = with_subset(files, None) if is_sample else files
             planned = step.plan(
                 files, is_checked=True, cutting=self._cutting, sampled=self._sampled_path

@@ -89,7 +89,8 @@ def sections_of(
     """A lane's files, of these `sizes`. Each team gets at least `least_files` in a section."""
     key = derive(pass_key(settings, source, pass_number), np.array([2]))
     team_lanes, team, own = _deal(sizes, settings.lanes, lane, key, least_files)
-    places = max(lane_places(settings.lanes // team_lanes), least_files)
+    # Each file gives a place or more, so the margin for unequal ranges is not needed.
+    places = max(lane_places(settings.lanes // team_lanes) * 4 // 5, least_files)
     count = min(len(own) // places, int(sizes[own].sum()) // _LEAST_SECTION_BYTES)
     lists = _spread_out(own, count, derive(key, np.array([1 + team])))
     return Dealt(team, team_lanes, lane % team_lanes, lists)
@@ -207,11 +208,13 @@ def segments_of(
     ]
     parts = int(sizes[lists[0]].sum()) // _FIRST_SEGMENT_BYTES
     if is_head is not None and not (cursor.pass_number or cursor.section) and parts:
+        if parts > 2:
+            whole = lists[0][np.isin(lists[0], firsts)]
+            growing = _growing(_spread_out(whole, parts, key))
+            lists[:1] = (np.union1d(each, each[heads[each]] + 1) for each in growing)
         if len(own_heads := firsts[own][heads[firsts[own]]]) >= (2 if parts > 2 else places // 2):
-            first = _spread_out(own_heads, len(own_heads) // places, key)[0]
+            first = own_heads[np.unique(np.arange(places) * len(own_heads) // places)]
             lists = [first, *(np.setdiff1d(each, first) for each in lists)]
-        elif parts > 2:
-            lists[:1] = _growing(_spread_out(lists[0], parts, key))
     return Dealt(team, team_lanes, files.member % team_lanes, lists)
 
 
