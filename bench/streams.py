@@ -74,8 +74,8 @@ class Corpus(NamedTuple):
         return sum(path.stat().st_size for path in self.folder.glob(f"data/{format}/0/*"))
 
     def spec(self, format: str, times: int, pack: str, prepare: Callable[..., Any]) -> Any:
-        folders = {1: f"{format}/0", TIMES: f"{format}/*", TIMES**2: f"links/{format}/*/*"}
-        source = f"s3://data/{folders[times]}/*.{format}"
+        folders = f"{format}/[0-{times - 1}]" if times <= TIMES else f"links/{format}/*/*"
+        source = f"s3://data/{folders}/*.{format}"
         options = {"pack": PACKS[pack], "shuffle": True, "steps_per_epoch": 10**6}
         spec = shmloader.Spec(source, RANKS * ROWS_A_RANK, prepare=prepare, **options)
         return spec.split([0.99, 0.01])[0]
@@ -93,7 +93,7 @@ class Corpus(NamedTuple):
             text = " ".join(np.random.default_rng(0).choice(words, 4 << 20)).encode()
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 list(pool.map(functools.partial(self._write_file, text), missing))
-        for format, number in itertools.product(FORMATS, range(TIMES)):
+        for format, number in itertools.product(FORMATS[:1], range(TIMES)):
             if not (link := self.folder / "data" / "links" / format / str(number)).is_symlink():
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(self.folder / "data" / format)
@@ -224,7 +224,7 @@ def counting(port: int) -> Iterator[tuple[int, collections.Counter[bytes]]]:
 @contextlib.contextmanager
 def on_empty_disk(spec: Any, port: int, **options: Any) -> Iterator[shmloader.Client]:
     options = {"rank": 0, "world_size": RANKS, "storage_options": options_for(port), **options}
-    with tempfile.TemporaryDirectory(dir=DATA_FOLDER) as disk:
+    with tempfile.TemporaryDirectory(dir=DATA_FOLDER, ignore_cleanup_errors=True) as disk:
         os.environ["XDG_CACHE_HOME"] = disk
         with shmloader.Client(spec, output="numpy", **options) as client:
             yield client
@@ -338,17 +338,20 @@ def first(corpus: Corpus, arguments: argparse.Namespace) -> Result:
         make_tokenizer([manual()], 30_000).save(path := str(corpus.folder / "tokenizer.json"))
     prepare, rows, targets = functools.partial(real_tokens, os.path.abspath(path)), [], []
     for format, pack in PAIRS:
-        seconds: dict[int, list[float]] = {1: [], TIMES: [], TIMES**2: []}
+        seconds: dict[int, list[float]] = {1: [], TIMES: []}
+        if format != "parquet":  # Whose equal files would be refused.
+            seconds[TIMES**2] = []
         for _, times in itertools.product(range(arguments.rounds), seconds):
             spec = corpus.spec(format, times, pack, prepare)
             seconds[times].append(call(first_batch, spec, corpus.port, new_store(), RANKS, None)[0])
             progress(f"first: {format}, {times} times the corpus, {seconds[times][-1]:.2f} s")
         name = f"{format}, {pack}"
-        rows.append((name, *map(statistics.median, seconds.values())))
+        medians = [statistics.median(each) for each in seconds.values()]
+        rows.append((name, *medians, *[""] * (3 - len(medians))))
         for less, more in itertools.pairwise(seconds):
             ratio = median_ratio(seconds[more], seconds[less])
             targets.append(Target(f"first batch, {more} to {less}: {name}", ratio, "at most", 1.5))
-    header = ("seconds to a first batch", *(f"{times} times" for times in seconds))
+    header = ("seconds to a first batch", *(f"{times} times" for times in (1, TIMES, TIMES**2)))
     return table(header, rows), targets, rows
 
 
@@ -385,20 +388,25 @@ def resume(corpus: Corpus, arguments: argparse.Namespace) -> Result:
 
 def bounded(corpus: Corpus, arguments: argparse.Namespace) -> Result:
     """Rank 0, with no bucket for a store, reads as much as the corpus has: ten stores full."""
-    store_bytes, rows, targets = FILES * corpus.file_bytes // TIMES, [], []
+    rows, targets = [], []
     for format, pack in PAIRS:
+        # The store must hold two segments, which in Parquet have 40 pages or more.
+        times = JOINED[format]
+        store_bytes = times * FILES * corpus.file_bytes // TIMES
         progress(f"bounded: {format}, {pack}")
-        spec = corpus.spec(format, 1, pack, functools.partial(byte_tokens, os.devnull))
-        found = call(footprints, spec, corpus.port, store_bytes, corpus.steps_a_pass * RANKS)
+        spec = corpus.spec(format, times, pack, functools.partial(byte_tokens, os.devnull))
+        found = call(
+            footprints, spec, corpus.port, store_bytes, corpus.steps_a_pass * RANKS * times
+        )
         disk, memory = np.array(found).T
         _, early, _, late = (each.max() / MIB for each in np.array_split(memory, 4))
         most, name = disk.max() / store_bytes, f"{format}, {pack}"
-        rows.append((name, most, early, late))
+        rows.append((name, store_bytes / MIB, most, early, late))
         targets.append(Target(f"disk to store_size, {name}", most, "at most", 1))
         targets.append(
             Target(f"last quarter's memory to second's, {name}", late / early, "at most", 1.1)
         )
-    header = (f"a store of {store_bytes // MIB} MiB", "most on disk, to that")
+    header = ("ten stores full", "store, MiB", "most on disk, to that")
     return table((*header, "MiB, second quarter", "MiB, last quarter"), rows), targets, rows
 
 
@@ -418,7 +426,7 @@ def main() -> None:
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     signal.alarm(60 * arguments.minutes)
     corpus = Corpus(DATA_FOLDER / f"streams-{arguments.file_mib}", arguments.file_mib * MIB)
-    corpus.write(TIMES if {"first", "resume"} & {*arguments.only} else 1)
+    corpus.write(1 if arguments.only == ["shares"] else TIMES)
     sections, targets, figures = [], [], {}
     with serve_s3(corpus.folder) as port:
         for name in arguments.only:

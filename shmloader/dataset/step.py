@@ -74,7 +74,7 @@ class Context:
         """What is held through it may be evicted again once it has been collected."""
         assert isinstance(self.workers, CachingWorkers)
         store = self.store.scoped()
-        return dataclasses.replace(self, workers=self.workers.with_store(store), store=store)
+        return dataclasses.replace(self, workers=self.workers.for_segment(store), store=store)
 
 
 class Step(Protocol[_Rows]):
@@ -189,13 +189,16 @@ _CACHED = {
 
 
 class CachingWorkers:
-    """`Workers` that keep metadata and counts in the store, from when that is open."""
+    """`Workers` that keep metadata and counts in the store, from when that is open.
 
-    def __init__(self, workers: Workers, store: Store) -> None:
-        self._workers, self._store = workers, store
+    Those of rows that this host is about to read anyway `are_local`, and stay out of a bucket.
+    """
 
-    def with_store(self, store: Store) -> "CachingWorkers":
-        return CachingWorkers(self._workers, store)
+    def __init__(self, workers: Workers, store: Store, *, are_local: bool = False) -> None:
+        self._workers, self._store, self._are_local = workers, store, are_local
+
+    def for_segment(self, store: Store) -> "CachingWorkers":
+        return CachingWorkers(self._workers, store, are_local=True)
 
     @property
     def count(self) -> int:
@@ -238,8 +241,10 @@ class CachingWorkers:
             return storing.Recalled(messages.encode(if_aborted(by_key[item.name])))
 
         settings = self._store.settings
-        if isinstance(request, requests.ReadFooters) and not any(file.entry for file in items):
-            settings = replace(settings, bucket=None)  # A bucket is no quicker than the file.
+        # A bucket gives a footer no more quickly than its file does.
+        are_footers = isinstance(request, requests.ReadFooters) and not any(f.entry for f in items)
+        if self._are_local or are_footers:
+            settings = replace(settings, bucket=None)
         responses = ask_cached(
             self._workers,
             storing.Recall(settings, messages.encode(request)),
