@@ -86,11 +86,10 @@ def classes_a_batch(spec: Spec) -> tuple[float, float]:
         for stop in range(STOPS):
             client.reset(0, stop * len(client) // STOPS)
             for batch in itertools.islice(client, min(BATCHES_A_STOP, len(client) // STOPS)):
-                labels = (
-                    batch["_file"] // 4
-                    if "_file" in batch
-                    else batch["label" if "label" in batch else "cls"]
-                )
+                if "_file" in batch:
+                    labels = [int(Path(path).stem) // 4 for path in batch["_file"].to_pylist()]
+                else:
+                    labels = batch["label" if "label" in batch else "cls"]
                 counts.append(len(np.unique(labels)))
         return float(np.mean(counts)), plan_of(client)[1]
 

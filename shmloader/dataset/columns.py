@@ -88,7 +88,7 @@ def resolve(
         buckets=_bucket_rule(spec.buckets, is_ordered=not spec.shuffle) if spec.buckets else None,
         series=_series_rule(spec.series) if spec.series else None,
     )
-    drifts = sum(len(found.variants) for found in all_metadata) > 1
+    drifts = sum(len(found.schema_groups) for found in all_metadata) > 1
     lists_files = drifts or bool(spec.pack and spec.pack.shared_constants)
     schemas = [
         _schemas(found, filters=bool(filter), lists_files=lists_files) for found in all_metadata
@@ -104,7 +104,7 @@ def resolve(
 def describe(workers: Workers, found: FileMetadata, storage: bytes) -> list[requests.Description]:
     """The columns of each of the source's schemas."""
     label = f"the reading of the columns of {found.label}"
-    tasks = [(label, [variant]) for variant, _, _ in found.variants]
+    tasks = [(label, [schema_group]) for schema_group, _, _ in found.schema_groups]
     return workers.ask(requests.Describe(storage), tasks, requests.Description)
 
 
@@ -129,12 +129,12 @@ def _schemas(found: FileMetadata, *, filters: bool, lists_files: bool) -> reques
             requests.IndexedFile(found.files[i], found.footers[i].digest, found.footers[i].etag)
             for i in np.unique(found.group_file[groups[found.group_rows[groups] > 0]]).tolist()
         ]
-        for _, groups, _ in found.variants
+        for _, groups, _ in found.schema_groups
         if lists_files
     )
     return requests.SourceSchemas(
         found.label,
-        [variant for variant, _, _ in found.variants],
+        [schema_group for schema_group, _, _ in found.schema_groups],
         found.partitions,
         tuple((name, tuple(values)) for name, values in texts.items()),
         files,
@@ -228,21 +228,25 @@ class Columns:
     def matched(
         self, found: FileMetadata, listing: requests.Listing
     ) -> tuple[FileMetadata, OtherTables]:
-        if found.loose or (self.is_alone and len(found.variants) < 2):
+        if found.loose or (self.is_alone and len(found.schema_groups) < 2):
             return found, OtherTables(found.label, [], [])
-        variants = sorted((each for each, _, _ in found.variants), key=lambda v: v.group is None)
+        schema_groups = sorted(
+            (each for each, _, _ in found.schema_groups), key=lambda v: v.group is None
+        )
         label = f"the reading of the columns of {found.label}"
         descriptions: list[requests.Description] = self._workers.ask(
-            requests.Describe(self._storage), [(label, [v]) for v in variants], requests.Description
+            requests.Describe(self._storage),
+            [(label, [v]) for v in schema_groups],
+            requests.Description,
         )
         schemas = found.schemas
         spellings = self._spellings_for([each.paths for each in descriptions])
         renames, columns = {}, {}
-        for variant, each in zip(variants, descriptions, strict=True):
+        for schema_group, each in zip(schema_groups, descriptions, strict=True):
             # The keys within a JSON value are data, and stay as they are written.
-            paths = [path for path in each.paths if not (variant.file.is_json and path[1:])]
+            paths = [path for path in each.paths if not (schema_group.file.is_json and path[1:])]
             new = {path: spellings.get(_folded(path), path[-1]) for path in paths}
-            schema = schemas[variant.file]
+            schema = schemas[schema_group.file]
             renames[schema] = tuple((path, name) for path, name in new.items() if name != path[-1])
             columns[schema] = [
                 name for path, name in new.items() if not path[1:]

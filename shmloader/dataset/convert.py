@@ -221,7 +221,7 @@ class ConvertStep(StoredStep[InputRange, Converted]):
         """Run an action that opens the first shard of each schema, and seldom any other."""
         if not (self._is_scratch and self.made):
             return action()
-        needed = {variant.file.entry for variant, _, _ in metadata.variants}
+        needed = {schema_group.file.entry for schema_group, _, _ in metadata.schema_groups}
 
         def attempt() -> _T:
             try:

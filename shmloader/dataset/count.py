@@ -59,7 +59,7 @@ def loose_bytes_of(metadata: FileMetadata, sizings: list[requests.Sizing]) -> In
     """For each row group, an estimate of its host columns or documents."""
     rows = metadata.group_rows
     loose = np.zeros_like(rows)
-    for (_, groups, measures), sizing in zip(metadata.variants, sizings, strict=True):
+    for (_, groups, measures), sizing in zip(metadata.schema_groups, sizings, strict=True):
         if len(groups):
             loose[groups] = loose_bytes(rows[groups], measures, sizing.row_bytes, sizing.weights)
     return loose

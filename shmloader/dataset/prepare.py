@@ -302,7 +302,9 @@ def _plan(
     sampled: bytes,
 ) -> Iterator[Planned]:
     all_sizes = np.zeros_like(metadata.group_rows)
-    for (_, groups, measures), description in zip(metadata.variants, descriptions, strict=True):
+    for (_, groups, measures), description in zip(
+        metadata.schema_groups, descriptions, strict=True
+    ):
         if len(groups):
             rows, sizing = metadata.group_rows[groups], description.sizing
             all_sizes[groups] = manifest.loose_bytes(
@@ -326,7 +328,7 @@ def _plan(
             split, share, file = [], 1.0, replace(file, subset=None)
         json_sizes = footer.json.group_bytes if footer.json else []
         if cutting is None:
-            cuts = [(cut, False) for cut in manifest.cut_portions(footer.rows, json_sizes or sizes)]
+            cuts = [(cut, False) for cut in manifest.cut_inputs(footer.rows, json_sizes or sizes)]
         else:
             cheap_rows = None if file.entry else metadata.group_sizes[own_groups, 1].tolist()
             is_sampled = file.path == sampled and not file.first_row

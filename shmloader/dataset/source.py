@@ -107,7 +107,7 @@ class FileMetadata:
         return first + np.array([file.first_row for file in self.files], np.int64)[self.group_file]
 
     @cached_property
-    def variants(self) -> list[tuple[requests.Variant, Integers, Integers]]:
+    def schema_groups(self) -> list[tuple[requests.SchemaGroup, Integers, Integers]]:
         """For each schema: its description, its row groups, and their measures."""
         by_schema: dict[bytes, list[int]] = {}
         for index, footer in enumerate(self.footers):
@@ -129,10 +129,10 @@ class FileMetadata:
             footer = self.footers[file]
             held = (self.footers[index].json for index in indexes)
             changed = tuple(sorted({path for json in held if json for path in json.changed}))
-            variant = requests.Variant(
+            schema_group = requests.SchemaGroup(
                 self.files[file], footer.digest, footer.etag, group, lengths, changed
             )
-            found.append((variant, groups, measures))
+            found.append((schema_group, groups, measures))
         return found
 
 

@@ -134,7 +134,7 @@ class StoredStep(ABC, Generic[_Input, _Response]):
 
 def ask_cached(
     workers: Workers,
-    request: storing.Recall | storing.Keep | storing.PrepareRows | Convert,
+    request: storing.Cached | storing.Keep | storing.PrepareRows | Convert,
     tasks: Tasks,
     response_type: Any,
     **options: Any,
@@ -236,9 +236,9 @@ class CachingWorkers:
         by_key = dict(zip(keys, items, strict=True))
         named = iter(map(storing.Named, keys, map(messages.encode, items)))
 
-        def aborted(item: storing.Named) -> storing.Recalled:
+        def aborted(item: storing.Named) -> storing.CachedResponse:
             assert if_aborted is not None
-            return storing.Recalled(messages.encode(if_aborted(by_key[item.name])))
+            return storing.CachedResponse(messages.encode(if_aborted(by_key[item.name])))
 
         settings = self._store.settings
         # A bucket gives a footer no more quickly than its file does.
@@ -247,11 +247,11 @@ class CachingWorkers:
             settings = replace(settings, bucket=None)
         responses = ask_cached(
             self._workers,
-            storing.Recall(settings, messages.encode(request)),
+            storing.Cached(settings, messages.encode(request)),
             [(label, [next(named) for _ in task]) for label, task in tasks],
-            storing.Recalled,
+            storing.CachedResponse,
             activity=activity,
             if_aborted=if_aborted and aborted,
         )
         decode = msgspec.msgpack.Decoder(response_type).decode
-        return [decode(recalled.response) for recalled in responses]
+        return [decode(cached.response) for cached in responses]

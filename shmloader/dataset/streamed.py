@@ -310,10 +310,10 @@ class StreamedSource:
         """Gives the counted sample. The recipe was resolved from `all_files`, with `sizings`."""
         self._number, self._all_files, self._recipe = number, all_files, recipe
         self._living, spec = living, self._context.spec
-        variants = (variant for variant, _, _ in all_files[number].variants)
+        schema_groups = (schema_group for schema_group, _, _ in all_files[number].schema_groups)
         self._schemas = {
-            _schema_of(all_files[number], variant): (sizing, tuple[Cast, ...]())
-            for variant, sizing in zip(variants, sizings, strict=True)
+            _schema_of(all_files[number], schema_group): (sizing, tuple[Cast, ...]())
+            for schema_group, sizing in zip(schema_groups, sizings, strict=True)
         }
         if isinstance(self._input, FileMetadata) and not self._prepare:
             self._input = self._split(self._context, self._input)
@@ -606,7 +606,7 @@ class StreamedSource:
                 files=[replace(file, partition=(*file.partition, name)) for file in files.files],
                 partitions=first.partitions,
             )
-        schemas = [_schema_of(files, variant) for variant, _, _ in files.variants]
+        schemas = [_schema_of(files, schema_group) for schema_group, _, _ in files.schema_groups]
         if not self._schemas.keys() >= set(schemas):
             self._resolve(context, files, schemas)
         sizings = [self._schemas[schema][0] for schema in schemas]
@@ -621,11 +621,13 @@ class StreamedSource:
         if named_outputs(spec) is None:
             first = describe(workers, self._all_files[self._number], storage)
             known = {path[0] for each in first for path in each.paths} | {*self._recipe.names}
-            for (variant, _, _), each in zip(
-                files.variants, describe(workers, files, storage), strict=True
+            for (schema_group, _, _), each in zip(
+                files.schema_groups, describe(workers, files, storage), strict=True
             ):
                 if new := [path[0] for path in each.paths if path[0] not in known]:
-                    raise self._unlike(variant.file, f"have a further column, {quoted(new[0])}")
+                    raise self._unlike(
+                        schema_group.file, f"have a further column, {quoted(new[0])}"
+                    )
         found = resolve(workers, spec, [*self._all_files, files], self._recipe.filter, storage)
         casts = tuple(cast for cast in found.recipe.casts if cast not in self._recipe.casts)
         for schema, sizing in zip(schemas, found.sizings[-1], strict=True):
@@ -640,8 +642,8 @@ class StreamedSource:
         )
 
 
-def _schema_of(files: FileMetadata, variant: requests.Variant) -> tuple[Any, ...]:
-    return files.schemas[variant.file], variant.changed, variant.file.renames
+def _schema_of(files: FileMetadata, schema_group: requests.SchemaGroup) -> tuple[Any, ...]:
+    return files.schemas[schema_group.file], schema_group.changed, schema_group.file.renames
 
 
 def _doubling(indexes: Integers) -> Iterator[Integers]:

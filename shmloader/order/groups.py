@@ -277,7 +277,7 @@ class GlobalShuffle(GroupSampler):
 class GroupWindows(GroupSampler):
     """Groups under `shuffle=True`, and in file order.
 
-    Workers compute each row from its position alone. So a window here is only a stretch of
+    Workers compute each row from its position alone. So a window here is only a range of
     positions with the row ranges that it needs, and its length cannot change the stream.
     `batch_sizes` are the first of each bucket.
     """

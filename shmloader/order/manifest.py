@@ -194,23 +194,23 @@ def range_limit(window_bytes: int, lane_bytes: int, *, shuffles: bool | str, mas
 _LEAST_BYTES = 1 << 20
 _MOST_BYTES = 32 << 20
 #: A small file is cut finer, so that it keeps several workers busy.
-_PORTIONS_A_FILE = 16
+_INPUTS_A_FILE = 16
 #: Each part of a row group decodes the pages around it too, so files of so many keep them whole.
 _GROUPS_A_FILE = 4
 _LEAST_ROW_BYTES = 32
 
 
-def cut_portions(
+def cut_inputs(
     rows: list[int], sizes: list[int], limits: list[int] | None = None
 ) -> Iterator[list[tuple[int, int, int]]]:
-    """From each row group's rows and estimated bytes: portions, as (row group, start, stop).
+    """From each row group's rows and estimated bytes: input ranges, as (row group, start, stop).
 
-    A stream gives `limits`, the bytes that a portion should have in each row group.
+    A stream gives `limits`, the bytes that a range should have in each row group.
     """
     sizes = [max(size, count * _LEAST_ROW_BYTES) for count, size in zip(rows, sizes, strict=True)]
-    limit = min(max(sum(sizes) // _PORTIONS_A_FILE, _LEAST_BYTES), _MOST_BYTES)
+    limit = min(max(sum(sizes) // _INPUTS_A_FILE, _LEAST_BYTES), _MOST_BYTES)
     whole = min(sum(sizes) // _GROUPS_A_FILE, _MOST_BYTES)
-    portion, used = list[tuple[int, int, int]](), 0
+    parts_so_far, used = list[tuple[int, int, int]](), 0
     for group, (count, size) in enumerate(zip(rows, sizes, strict=True)):
         if limits is not None:
             limit = min(limits[group], _MOST_BYTES)
@@ -220,10 +220,10 @@ def cut_portions(
         for start in range(0, count, step):
             stop = min(start + step, count)
             part = size * (stop - start) // count
-            if portion and used + part > limit:
-                yield portion
-                portion, used = [], 0
-            portion.append((group, start, stop))
+            if parts_so_far and used + part > limit:
+                yield parts_so_far
+                parts_so_far, used = [], 0
+            parts_so_far.append((group, start, stop))
             used += part
-    if portion:
-        yield portion
+    if parts_so_far:
+        yield parts_so_far

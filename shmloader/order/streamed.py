@@ -26,7 +26,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from .indices import Integers, Words, derive, starts_of
-from .manifest import Manifest, cut_portions
+from .manifest import Manifest, cut_inputs
 from .sampler import Demand, Sampler, Settings, Slice, Window, WindowId
 from .windows import WindowSampler, lane_places, pass_key, spread
 
@@ -151,7 +151,7 @@ class Cutting(NamedTuple):
         *,
         is_sampled: bool,
     ) -> list[tuple[list[tuple[int, int, int]], bool]]:
-        """A file's ranges, as `cut_portions` gives them, each with whether it is a head.
+        """A file's ranges, as `cut_inputs` gives them, each with whether it is a head.
 
         Only a file that is read in place has `cheap_rows`, one for each row group. The first head
         of the file that `is_sampled` is the source's sample.
@@ -162,7 +162,7 @@ class Cutting(NamedTuple):
             for size, part, count in cheap
         ]
         found = []
-        for number, spans in enumerate(cut_portions(rows, sizes, limits)):
+        for number, spans in enumerate(cut_inputs(rows, sizes, limits)):
             group, start, stop = spans[0]
             apart = min(self.source_bytes // (limits[group] * _HEADS_A_SOURCE), _HEADS_APART)
             apart = max(apart, 1 if cheap_rows is None else _PAGED_HEADS_APART)

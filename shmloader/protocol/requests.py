@@ -1,4 +1,9 @@
-"""The requests by which a client has workers build its dataset, and their responses."""
+"""The requests by which a client has workers build its dataset, and their responses.
+
+In order: `ListFiles` for each source, `ReadFooters` for each file, one `Resolve`, `Count` for each
+range if there is a filter or packing, and `Probe` for a stand-in row if errors are masked.
+`LookUp` comes first for a list of URLs. `Screen` and `Diagnose` serve `shmloader inspect`.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
@@ -11,25 +16,17 @@ from shmloader.spec import Pack
 from .messages import Message, Record
 from .recipe import FieldPath, File, Given, GroupRule, Recipe, SeriesRule, SubsetRule
 from .steps import Convert, Likelihood, ShareNotes
-from .storing import Keep, PrepareRows, Recall
-
-# MERGED:
-# The requests that a client asks workers in order to index its data, and their answers.
-#
-# In order: `ListFiles` for each source, `ReadFooters` for each file, one `Resolve`,
-# `Count` for each
-# range if there is a filter or packing, and `Probe` for a stand-in row if errors are masked.
-# `LookUp` comes first for a list of URLs. `Screen` and `Diagnose` serve `shmloader inspect`.
+from .storing import Cached, Keep, PrepareRows
 
 
 class LookUp(Message, frozen=True):
-    """Each item is a URL; its answer is a `File`, or None if it names no single file."""
+    """Each item is a URL; its response is a `File`, or None if it names no single file."""
 
     storage: bytes
 
 
 class ListFiles(Message, frozen=True):
-    """Each item is a list of paths, encoded as the OS's; its answer is a `Listing`.
+    """Each item is a list of paths, encoded as the OS's; its response is a `Listing`.
 
     Files whose partition cannot pass `filter` are left out. `known` have been looked up already.
     """
@@ -83,7 +80,7 @@ class Listing(Record, frozen=True):
 
 
 class ReadFooters(Message, frozen=True):
-    """Each item is a `File`; its answer is a `Footer`, a `NotData` or a `Corrupt`."""
+    """Each item is a `File`; its response is a `Footer`, a `NotData` or a `Corrupt`."""
 
     storage: bytes
 
@@ -120,7 +117,7 @@ class Footer(Message, frozen=True):
 
 
 class Sample(Message, frozen=True):
-    """Each item is a `File`; its answer is a hash of ranges from all over it, or of its end."""
+    """Each item is a `File`; its response is a hash of ranges from all over it, or of its end."""
 
     storage: bytes
     end_bytes: int = 0
@@ -148,7 +145,7 @@ class Corrupt(Message, frozen=True):
 FooterResponse: TypeAlias = Footer | NotData | Corrupt
 
 
-class Variant(Record, frozen=True):
+class SchemaGroup(Record, frozen=True):
     """The files of a source that have one schema, and the first of them that has rows.
 
     `lengths` holds, for each leaf of no fixed size, its values a row if all row groups agree on
@@ -174,11 +171,11 @@ class IndexedFile(Record, frozen=True):
 
 class SourceSchemas(Record, frozen=True):
     """`partitions` gives each Hive column's Arrow type, by name, and with a filter `texts` gives
-    its values. If schemas differ, `files` lists the files of each variant that have rows.
+    its values. If schemas differ, `files` lists the files of each schema_group that have rows.
     """
 
     label: str
-    variants: list[Variant]
+    schema_groups: list[SchemaGroup]
     partitions: dict[str, str]
     texts: tuple[tuple[str, tuple[str, ...]], ...] = ()
     files: tuple[list[IndexedFile], ...] = ()
@@ -187,7 +184,7 @@ class SourceSchemas(Record, frozen=True):
 
 
 class Resolve(Message, frozen=True):
-    """The one item is a list of `SourceSchemas`; its answer is a `Resolution`."""
+    """The one item is a list of `SourceSchemas`; its response is a `Resolution`."""
 
     columns: list[Given] | None
     fill: Number | None
@@ -208,21 +205,21 @@ class Resolve(Message, frozen=True):
 
 
 class Sizing(Record, frozen=True):
-    """Estimated bytes of a variant's host columns or documents: so many a row, and a weight for
-    each of a row group's `Footer.measures`."""
+    """Estimated bytes of a schema group's host columns or documents: so many a row, and a weight
+    for each of a row group's `Footer.measures`."""
 
     row_bytes: int
     weights: list[int]
 
 
 class Describe(Message, frozen=True):
-    """Each item is a `Variant`; its answer is a `Description`."""
+    """Each item is a `SchemaGroup`; its response is a `Description`."""
 
     storage: bytes
 
 
 class Description(Record, frozen=True):
-    """A variant's columns, and the `sizing` of them all.
+    """A schema group's columns, and the `sizing` of them all.
 
     `paths` has the fields inside lists too, and `pandas_ranges` an index kept in the metadata.
     """
@@ -234,7 +231,7 @@ class Description(Record, frozen=True):
 
 
 class Resolution(Record, frozen=True):
-    """`sizings` is by source, then variant. `host_types` describes the host outputs.
+    """`sizings` is by source, then schema group. `host_types` describes the host outputs.
 
     The recipe lacks the request's `filter` and `storage`, which must not get into a store.
     """
@@ -251,7 +248,7 @@ class Resolution(Record, frozen=True):
 
 
 class Count(Message, frozen=True):
-    """Each item is a `RowRange`; its answer is a `Counted` or a `Corrupt`.
+    """Each item is a `RowRange`; its response is a `Counted` or a `Corrupt`.
 
     Counts that are taken from footers say nothing of damage, which masking must know of.
     """
@@ -316,7 +313,7 @@ class SeriesKeys(Message, frozen=True):
 
 
 class Probe(Message, frozen=True):
-    """Each item is a `RowRange`, which is decoded and thrown away; its answer says how it is
+    """Each item is a `RowRange`, which is decoded and thrown away; its response says how it is
     corrupt, and is empty if it is not.
     """
 
@@ -332,13 +329,13 @@ class Bounds(Message, frozen=True):
 
 
 class Screen(Message, frozen=True):
-    """Each item is a `RowRange`; its answer labels each fault that its metadata makes likely."""
+    """Each item is a `RowRange`; its response labels each fault that its metadata makes likely."""
 
     recipe: Recipe
 
 
 class Diagnose(Message, frozen=True):
-    """Each item is a `RowRange`, which is decoded; its answer is a `Diagnosis`.
+    """Each item is a `RowRange`, which is decoded; its response is a `Diagnosis`.
 
     `measured` names the host outputs whose longest list is wanted.
     """
@@ -382,16 +379,12 @@ Request: TypeAlias = (
     | Screen
     | Diagnose
     | Digest
-    | Recall
+    | Cached
     | Keep
     | PrepareRows
     | Convert
     | ShareNotes
 )
-
-
-# MERGED:
-# What indexing needs of a pool: workers that answer requests.
 
 
 #: Tasks: each has a label, for messages, and the items that the request is about.
@@ -417,12 +410,12 @@ class Workers(Protocol):
         remember: bool = True,
         if_aborted: Callable[[Any], Any] | None = None,
     ) -> list[Any]:
-        """The answer for each item, in order.
+        """The response for each item, in order.
 
         Args:
             activity: What a progress bar calls the work. Without it, none is shown.
-            remember: Whether the pool may give answers that it has given before.
-            if_aborted: Gives the answer for an item over which native code aborts every worker.
+            remember: Whether the pool may give responses that it has given before.
+            if_aborted: Gives the response for an item over which native code aborts every worker.
         """
 
     def warn(self, text: str) -> None:

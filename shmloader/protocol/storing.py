@@ -1,6 +1,6 @@
 """The requests whose work is kept in a store, and shared with other processes that use it.
 
-Each item names its entry. Unless a request `waits`, the answer for an entry that another process
+Each item names its entry. Unless a request `waits`, the response for an entry that another process
 is making is `Busy`, so that the client can get on with the others first.
 """
 
@@ -17,8 +17,8 @@ class Busy(Message, frozen=True):
     pass
 
 
-class Recall(Message, frozen=True):
-    """Each item is a `Named` item of `request`; its answer is a `Recalled`."""
+class Cached(Message, frozen=True):
+    """Each item is a `Named` item of `request`; its response is a `CachedResponse`."""
 
     store: StoreSettings
     request: bytes
@@ -30,7 +30,7 @@ class Named(Record, frozen=True):
     item: bytes
 
 
-class Recalled(Message, frozen=True):
+class CachedResponse(Message, frozen=True):
     response: bytes
 
 

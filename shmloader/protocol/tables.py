@@ -1,6 +1,6 @@
 """What a table's log, or a `Source`, says of a file's rows beyond what the file itself does.
 
-An overlay is encoded in every message about a range. So it names where deleted rows are listed
+This is encoded in every message about a range. So it names where deleted rows are listed
 and does not hold them, and its schema and filter are compressed.
 """
 

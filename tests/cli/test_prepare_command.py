@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 
 from shmloader import Client
+from support.buckets import Rclone, running
+from support.converting import lines
 from support.daemon import command
 from support.processes import run_python, write_script
 from support.reading import write
@@ -51,6 +53,16 @@ RAY_HEAD = """
 PREPARE_ONCE = """
     cluster.add_node(num_cpus=1, **small)
     subprocess.run(line, check=True)
+"""
+INTO_A_BUCKET = """
+    from support.buckets import Rclone, running
+
+    with running(Rclone, home / "server") as s3:
+        os.environ["XDG_CACHE_HOME"] = str(home / "node")
+        cluster.add_node(num_cpus=1, **small)
+        os.environ.update(s3.variables, XDG_CACHE_HOME=str(home / "head"))
+        line[line.index("--store") + 1] = f"{s3.url}/store"
+        subprocess.run(line, check=True)
 """
 KILL_A_NODE = """
     doomed = cluster.add_node(num_cpus=1, **small)
@@ -213,6 +225,36 @@ def test_ray_gives_the_same_batches_though_a_node_is_killed_in_the_middle_of_an_
     found = corpus.epoch(**SMALL)
     assert (snapshot(corpus.store), corpus.calls()) == (before, 0)
     assert found == corpus.expected()
+
+
+@pytest.mark.timeout(400)
+def test_ray_fills_a_bucket_with_a_stream_from_a_node_that_shares_no_store(tmp_path, monkeypatch):
+    if not shutil.which("rclone"):
+        pytest.skip("rclone is not installed")
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "data").mkdir()
+    for file in range(4):
+        rows = ({"id": 100 * file + n, "text": "x" * 12_000} for n in range(100))
+        (tmp_path / f"data/{file}.jsonl").write_bytes(lines(rows))
+    steps = f"""
+        def keep_ids(table):
+            with open({str(calls := tmp_path / "calls")!r}, "a") as file:
+                file.write("x")
+            return {{"id": table["id"]}}
+    """
+    write_script(tmp_path, steps, "ids_on_ray.py")
+    spec = {"source": "data", "batch_size": 10, "shuffle": True, "steps_per_epoch": 40}
+    spec["prepare"] = {"f": "ids_on_ray:keep_ids", "key": "v1"}
+    (tmp_path / "spec.json").write_text(json.dumps(spec))
+    run_beside_ray(tmp_path, INTO_A_BUCKET)
+    assert entries(tmp_path / "node/shmloader") and not entries(tmp_path / "head/shmloader")
+    calls.unlink()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "trainer"))
+    with running(Rclone, tmp_path / "server") as s3:
+        options = {"store": f"{s3.url}/store", "storage_options": s3.options, "workers": 1}
+        with Client(tmp_path / "spec.json", output="numpy", **options) as client:
+            assert sorted(n for batch in client for n in batch["id"]) == list(range(400))
+    assert not calls.exists()
 
 
 @pytest.mark.timeout(400)

@@ -222,3 +222,14 @@ def test_a_filter_that_leaves_nothing_is_an_error_and_another_filter_another_str
             made.load_state_dict(state)
         with pytest.raises(SpecError, match="empty after the filter"):
             take(made, 1)
+
+
+def test_a_store_too_small_for_a_section_gives_the_same_stream(tmp_path, monkeypatch):
+    monkeypatch.setattr(streamed.order, "_LEAST_SECTION_BYTES", 1 << 40)
+    source = corpus(tmp_path / "data", "jsonl", lambda row: row | {"text": "x" * 20_000})
+    spec, found = endless(source, prepare=lambda table: table.select(["id"])), []
+    for size in (None, "3MB"):
+        with client(spec, tmp_path / f"store {size}", store_size=size) as made:
+            found.append(ids(take(made, len(ALL) // 4)))
+    assert found[0] == found[1]
+    assert sorted(found[0]) == [1000 + n for n in ALL]

@@ -11,7 +11,7 @@ import pytest
 from order.reference import from_the_start, read_ranks
 
 from shmloader import Pack, Spec
-from shmloader.order.manifest import cut_portions
+from shmloader.order.manifest import cut_inputs
 
 HERE = Path(__file__).parent
 MIB = 1 << 20
@@ -63,7 +63,7 @@ SPECS = {
     ],
 )
 def test_portions_are_cut_as_recorded(rows, sizes, portions):
-    assert list(cut_portions(rows, sizes)) == portions
+    assert list(cut_inputs(rows, sizes)) == portions
 
 
 @pytest.mark.parametrize("name", SPECS)

@@ -56,7 +56,7 @@ class Rclone(_Server):
         if not shutil.which("rclone"):
             pytest.skip("rclone is not installed")
         super().__init__(folder)
-        (folder / "bucket").mkdir(parents=True)
+        (folder / "bucket").mkdir(parents=True, exist_ok=True)
         endpoint, region = f"http://{self.address}", "us-east-1"
         self.options = {"endpoint_url": endpoint, "key": KEY, "secret": SECRET, "region": region}
         #: The same, for commands.
@@ -117,7 +117,7 @@ class Azurite(_Server):
 
 @contextlib.contextmanager
 def running(kind, folder):
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     server = kind(folder)
     try:
         server.start()

@@ -15,7 +15,7 @@ from shmloader.dataset.convert import input_ranges_of, with_keys
 from shmloader.dataset.row_files import row_files
 from shmloader.names import ROW
 from shmloader.protocol.recipe import File, Recipe, RowRange, StoreSettings
-from shmloader.protocol.requests import Listing, Variant
+from shmloader.protocol.requests import Listing, SchemaGroup
 from shmloader.protocol.steps import Convert, Keys
 from shmloader.workers.collate.resolve import schema_files
 from shmloader.workers.formats.identify import read_footers
@@ -99,7 +99,7 @@ def shards(path, content, *, masks=False, threads=1, names=None):
 def table_of(file, names=None):
     """A shard's columns, as `prepare` gets them."""
     (footer,) = read_footers([file], b"")
-    member = schema_files(Variant(file, footer.digest, "", None, []), b"")
+    member = schema_files(SchemaGroup(file, footer.digest, "", None, []), b"")
     paths = {".".join(p): p for p in member.types if (".".join(p) in names if names else not p[1:])}
     paths = {name: (*p, AS_JSON) if p in member.changed else p for name, p in paths.items()}
     paths[ROW] = (ROW,)  # Or a table with no columns would have no rows.

@@ -31,9 +31,9 @@ from shmloader.protocol.requests import (
     IndexedFile,
     Resolution,
     Resolve,
+    SchemaGroup,
     Sizing,
     SourceSchemas,
-    Variant,
 )
 from shmloader.spec import Column, Output
 from shmloader.text import printable, quoted
@@ -121,8 +121,8 @@ def resolve(request: Resolve, schemas: list[SourceSchemas]) -> Resolution:
     )
 
 
-def describe(variant: Variant, storage: bytes) -> Description:
-    files = schema_files(variant, storage)
+def describe(schema_group: SchemaGroup, storage: bytes) -> Description:
+    files = schema_files(schema_group, storage)
     columns: list[FieldPath] = [(name,) for name in files.flat_schema.names]
     index = range_index(files.flat_schema.schema)
     return Description(
@@ -133,9 +133,9 @@ def describe(variant: Variant, storage: bytes) -> Description:
     )
 
 
-def schema_files(variant: Variant, storage: bytes) -> SchemaFiles:
+def schema_files(schema_group: SchemaGroup, storage: bytes) -> SchemaFiles:
     """The columns of one file."""
-    return SchemaFiles(0, variant, [], _FileReader(storage), masks=False)
+    return SchemaFiles(0, schema_group, [], _FileReader(storage), masks=False)
 
 
 class _FileReader:

@@ -295,7 +295,7 @@ def true_size(handle: Handle, offset: int, size: int) -> int:
 
 class BatchChecker:
     def __init__(self, flat_schema: FlatSchema) -> None:
-        self._outline = flat_schema
+        self._flat_schema = flat_schema
         self._last: MessageHeader | None = None
         self._bits = [_bits_a_value(node) for node in flat_schema.nodes]
         # Before Arrow 1.0 a union had one more buffer, so then buffers cannot be told apart.
@@ -304,11 +304,11 @@ class BatchChecker:
     def check(self, header: MessageHeader) -> None:
         if header == self._last:
             return
-        if len(header.nodes) != len(self._outline.nodes):
+        if len(header.nodes) != len(self._flat_schema.nodes):
             raise Corruption("a record batch does not have the schema's fields")
         column, ratio = None, _MOST_RATIO if header.compressed else 1
         for (node, values, buffers), bits in zip(
-            fields_of(self._outline, header), self._bits, strict=True
+            fields_of(self._flat_schema, header), self._bits, strict=True
         ):
             is_top, column = node.path[0] != column, node.path[0]
             is_short = values < header.rows * node.repeats

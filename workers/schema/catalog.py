@@ -17,7 +17,7 @@ from shmloader.errors import DataError, SpecError
 from shmloader.jsontype import JSON
 from shmloader.names import FILE, ROW
 from shmloader.protocol.recipe import FieldPath
-from shmloader.protocol.requests import IndexedFile, SourceSchemas, Variant
+from shmloader.protocol.requests import IndexedFile, SchemaGroup, SourceSchemas
 from shmloader.spec.formats import has_extension
 from shmloader.text import printable, quoted, suggest
 
@@ -69,23 +69,23 @@ class SchemaFiles:
     def __init__(
         self,
         source: int,
-        variant: Variant,
+        schema_group: SchemaGroup,
         files: list[IndexedFile],
         reader: FileReader,
         *,
         masks: bool,
     ) -> None:
-        self.source, self.variant, self.masks = source, variant, masks
-        self.name = name_of(variant.file)
-        self.has_rows = variant.group is not None
-        self._first = IndexedFile(variant.file, variant.digest, variant.etag)
+        self.source, self.schema_group, self.masks = source, schema_group, masks
+        self.name = name_of(schema_group.file)
+        self.has_rows = schema_group.group is not None
+        self._first = IndexedFile(schema_group.file, schema_group.digest, schema_group.etag)
         self._files, self._reader = files, reader
         self._shard = reader.open(self._first)
         self.flat_schema = flat_schema = self._shard.flat_schema
-        self.is_json = variant.file.is_json
+        self.is_json = schema_group.file.is_json
         #: The nested columns and fields that some of the files hold as JSON, and why.
-        changed = [*variant.changed, *(self._shard.json.changed if self._shard.json else ())]
-        names = dict(variant.file.renames)
+        changed = [*schema_group.changed, *(self._shard.json.changed if self._shard.json else ())]
+        names = dict(schema_group.file.renames)
         self.changed = {(names.get(path[:1], path[0]), *path[1:]) for path in changed}
         self.reasons = self._shard.reasons
         #: The plain type of each column, and of each field that structs alone lead to.
@@ -102,7 +102,7 @@ class SchemaFiles:
         return {leaf: place for place, leaf in enumerate(self.flat_schema.measured)}
 
     def first_group(self, paths: list[FieldPath]) -> Iterator[Mapping[FieldPath, Any]]:
-        group = self.variant.group
+        group = self.schema_group.group
         assert group is not None
         return self._reader.columns(self._first, group, self._shard.rows[group], paths)
 
@@ -158,7 +158,7 @@ class Catalog:
                 SchemaFiles(
                     index, each, source.files[n] if source.files else [], reader, masks=masks
                 )
-                for n, each in enumerate(source.variants)
+                for n, each in enumerate(source.schema_groups)
             ]
             for index, source in enumerate(sources)
         ]
@@ -169,7 +169,7 @@ class Catalog:
             for schemas in self.by_source
         ]
         self._types: dict[FieldPath, Any] = {}
-        renames = (rename for files in self.schemas for rename in files.variant.file.renames)
+        renames = (rename for files in self.schemas for rename in files.schema_group.file.renames)
         self._respelled = tuple({".".join(path).casefold() + "." for path, _ in renames})
 
     def all_names(self, *, has_fill: bool) -> list[str]:
@@ -551,5 +551,5 @@ def _values_a_row(files: SchemaFiles, path: FieldPath) -> int:
     if len(leaves) != 1:
         return 0
     if leaves[0] in files.measures:
-        return files.variant.lengths[files.measures[leaves[0]]]
+        return files.schema_group.lengths[files.measures[leaves[0]]]
     return int(files.flat_schema.leaves[leaves[0]].repeats)

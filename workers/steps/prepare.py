@@ -143,8 +143,8 @@ class _Preparer:
         Also gives those types, since a column of JSON does not come in its own if that changes it.
         """
         file, storage = ranges[0].file, self.request.storage
-        variant = requests.Variant(file, ranges[0].digest, ranges[0].etag, None, [])
-        member = schema_files(variant, storage)
+        schema_group = requests.SchemaGroup(file, ranges[0].digest, ranges[0].etag, None, [])
+        member = schema_files(schema_group, storage)
         own = {".".join(path): path for path in member.types} | {
             n: (n,) for n in member.flat_schema.names
         }

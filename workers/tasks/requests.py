@@ -95,7 +95,7 @@ def _probe(request: requests.Probe, ranges: list[RowRange]) -> list[Any]:
         return list(map(problem, ranges))
 
 
-def _recall(request: storing.Recall, items: list[storing.Named]) -> list[Any]:
+def _cached(request: storing.Cached, items: list[storing.Named]) -> list[Any]:
     """Respond from the cache, which first makes the responses that it lacks."""
 
     def make(indexes: list[int]) -> list[Made]:
@@ -109,7 +109,7 @@ def _recall(request: storing.Recall, items: list[storing.Named]) -> list[Any]:
         at_once=_ENTRIES_AT_ONCE,
         waits=request.waits,
     )
-    return [storing.Busy() if each is None else storing.Recalled(each) for each in responses]
+    return [storing.Busy() if each is None else storing.CachedResponse(each) for each in responses]
 
 
 def _share_note(request: steps.ShareNotes, note: steps.Note) -> bytes | None:
@@ -124,7 +124,9 @@ HANDLERS: dict[type, Handler] = {
     requests.ListFiles: Handler(list[bytes], _each(listing_of), "read"),
     requests.ReadFooters: Handler(File, lambda r, files: read_footers(files, r.storage), "read"),
     requests.Sample: Handler(File, _each(sample_digest), "read"),
-    requests.Describe: Handler(requests.Variant, _each(lambda r, one: describe(one, r.storage))),
+    requests.Describe: Handler(
+        requests.SchemaGroup, _each(lambda r, one: describe(one, r.storage))
+    ),
     requests.Resolve: Handler(list[requests.SourceSchemas], _each(_resolve)),
     steps.Convert: Handler(steps.InputRange, _convert),
     storing.PrepareRows: Handler(storing.PrepareInput, prepare),
@@ -132,7 +134,7 @@ HANDLERS: dict[type, Handler] = {
     requests.ReadKeys: Handler(RowRange, _read_keys, "decode"),
     requests.Probe: Handler(RowRange, _probe, "decode"),
     requests.Digest: Handler(list[RowRange], _each(lambda _, ranges: digest_rows(ranges))),
-    storing.Recall: Handler(storing.Named, _recall),
+    storing.Cached: Handler(storing.Named, _cached),
     steps.ShareNotes: Handler(steps.Note, _each(_share_note)),
     storing.Keep: Handler(RowRange, keep),
     requests.Bounds: Handler(RowRange, _each(bounds_of), "read"),

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 
 import numpy as np
 import pytest
@@ -185,3 +186,18 @@ def test_a_loose_file_that_is_replaced_is_an_error_and_then_read_anew(folder, ex
     assert raised.value.code == "file_changed"
     with Client(spec, output="numpy", **options) as client:
         np.testing.assert_array_equal(next(iter(client))["x"][0], expected[1])
+
+
+@pytest.mark.real_pool
+def test_a_crash_while_clips_are_decoded_changes_no_batch(tmp_path):
+    source = table_of(tmp_path, a=[sound(3, 22_050)] * 120)
+    spec, found = Spec(source, 4, columns={"x": Audio("a", 16_000, 8000, crop="random")}), []
+    for crashes in (False, True):
+        with Client(spec, output="numpy", workers=1, prefetch=2) as client:
+            batches = iter(client)
+            first = next(batches)["x"].copy()
+            if crashes:
+                os.kill(client.stats()["worker_pids"][0], signal.SIGSEGV)
+            found.append(np.concatenate([first, *(batch["x"] for batch in batches)]))
+            assert client.stats()["worker_restarts"] == crashes
+    np.testing.assert_array_equal(*found)
