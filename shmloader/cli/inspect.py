@@ -319,7 +319,8 @@ def _source_text(source: dict[str, Any], spec: Spec) -> str:
     if spec.subset is not None:
         lines.append(f"  Part: {printable(repr(spec.subset))}")
     if spec.pack is not None:
-        lines.append(_packing_text(source["packing"], spec.pack))
+        sampled = " (in the sample)" if source["stream"] else ""
+        lines.append(_packing_text(source["packing"], spec.pack) + sampled)
     if spec.series is not None:
         how = "sorted into the store" if source["sorted_in_store"] else "read in place"
         examples = counted(source["examples"], "example")

@@ -48,7 +48,9 @@ _JSON = "json"
 #: place of the digests of all sources together.
 _EACH_SOURCE, _GONE = "sources", "-"
 _SOURCES_CHARACTERS = 160
-_UNCOMPARED = (PINS, _JSON, _EACH_SOURCE)
+#: The same for the functions of streamed sources. Users may take it out of a state.
+_FUNCTIONS = "functions"
+_UNCOMPARED = (PINS, _JSON, _EACH_SOURCE, _FUNCTIONS)
 _LAST_EPOCH = 2**62
 _EXPLANATIONS = {
     "weights": "the weights of the mix differ",
@@ -89,6 +91,10 @@ def identity(spec: Spec, dataset: Dataset, order: BatchSampler) -> dict[str, Any
         width = max(2, min(8, _SOURCES_CHARACTERS // len(samplers)))
         pairs = zip(dataset.sources, samplers, strict=True)
         later[_EACH_SOURCE] = "".join(_source_digest(*pair)[:width] for pair in pairs)
+    if any(keys := [source.stream and source.stream.functions for source in dataset.sources]):
+        width = max(1, min(8, _SOURCES_CHARACTERS // 2 // len(keys)))
+        digests = (short_digest([messages.encode(own)]) if own else _GONE * 8 for own in keys)
+        later[_FUNCTIONS] = "".join(digest[:width] for digest in digests)
     return {
         "batch_size": settings.batch_size,
         "shuffle": spec.shuffle,
@@ -192,6 +198,13 @@ def check(
         raise StateError(
             f"The state belongs to another stream: {'; '.join(found)}. Use the data and settings "
             f"that it was saved with, or start afresh without it.{advice}"
+        )
+    has_functions = _FUNCTIONS in state and _FUNCTIONS in own
+    if has_functions and not _have_same_sources(str(state[_FUNCTIONS]), own[_FUNCTIONS]):
+        raise StateError(
+            "The state was saved with another prepare or reader: its key, its code, a value that "
+            "it holds or a library that it names differs. If it gives the same rows as before, "
+            f'remove "{_FUNCTIONS}" from the state; otherwise restore it, or start afresh'
         )
     if _JSON in own and _JSON not in state:
         raise StateError(

@@ -30,6 +30,7 @@ from shmloader.protocol.recipe import (
 from shmloader.protocol.requests import Workers
 from shmloader.protocol.steps import Keys
 from shmloader.spec import (
+    Arrays,
     Buckets,
     Media,
     Output,
@@ -40,6 +41,7 @@ from shmloader.spec import (
     mix_of,
     named_media,
     named_outputs,
+    read_sources,
 )
 from shmloader.text import counted, is_url, quoted, shown
 
@@ -75,7 +77,7 @@ def resolve(
             _check_members(media, found, spec)
     outputs = named_outputs(spec)
     request = requests.Resolve(
-        columns=None if outputs is None else [_given(*pair) for pair in outputs.items()],
+        columns=None if outputs is None else [_given(*pair, spec) for pair in outputs.items()],
         fill=spec.fill,
         filter=filter,
         pack=spec.pack,
@@ -142,11 +144,14 @@ def _schemas(found: FileMetadata, *, filters: bool, lists_files: bool) -> reques
     )
 
 
-def _given(name: str, value: Output) -> Given:
-    """Workers may have another working folder."""
-    if isinstance(value, Media) and value.root and not is_url(value.root):
-        root = os.path.abspath(os.path.expanduser(value.root))
-        value = dataclasses.replace(value, root=root)  # type: ignore[type-var]
+def _given(name: str, value: Output, spec: Spec) -> Given:
+    """Workers may have another working folder. That is the root for a table in memory."""
+    if isinstance(value, Media):
+        is_in_memory = all(isinstance(each.path, Arrays) for each in read_sources(spec))
+        root = value.root or ("." if is_in_memory else "")
+        if root and not is_url(root):
+            root = os.path.abspath(os.path.expanduser(root))
+            value = dataclasses.replace(value, root=root)  # type: ignore[type-var]
     return Given.of(name, value)
 
 

@@ -18,6 +18,7 @@ from shmloader.protocol import requests
 from shmloader.protocol.recipe import File, SubsetRule, packed_filter
 from shmloader.protocol.tables import TableMetadata
 from shmloader.spec import GROUP, Source, Spec, Subset, named_columns, read_sources
+from shmloader.spec.formats import FORMATS
 from shmloader.text import quoted, redact
 
 from .columns import Columns, OtherTables, describe, pickled_filter, resolve
@@ -89,12 +90,15 @@ class SplitStep:
     def _by_position(self, metadata: FileMetadata, rule: SubsetRule) -> list[SubsetRule]:
         folders = {} if self.subset.legacy else self.folders
         rule = replace(rule, by_group=self.subset.by == GROUP and not metadata.loose)
-        rules = [
-            replace(rule, file=_file_word(f, folders.get(f.path, b""))) for f in metadata.files
-        ]
+        rules = [replace(rule, file=file_word(f, folders.get(f.path, b""))) for f in metadata.files]
         if self.subset.by == FILE:
             return [_ALL_ROWS if own.keeps_row(0) else NO_ROWS for own in rules]
-        return rules
+        return [
+            replace(own, by_group=False, pieces=sum(footer.rows))
+            if FORMATS[footer.format].has_pieces
+            else own
+            for own, footer in zip(rules, metadata.footers, strict=True)
+        ]
 
     def _stored_columns(self, metadata: FileMetadata) -> set[str]:
         descriptions = describe(self.context.workers, metadata, self.context.storage)
@@ -174,7 +178,7 @@ def _resolve(
     return resolve(context.workers, bare, [metadata], filter, context.storage, subset=subset)
 
 
-def _file_word(file: File, folders: bytes) -> int:
+def file_word(file: File, folders: bytes) -> int:
     # Latin-1 keeps the bytes as they are. The query of a signed URL is no part of the name.
     name = os.path.basename(redact(file.path.decode("latin-1")).encode("latin-1"))
     # The files of one write to a table may have one name in all its partitions.

@@ -59,7 +59,7 @@ from .count import CountStep, cut_ranges, loose_bytes_of, only_ranges, window_by
 from .dataset import FirstReads, Living, SegmentRanges, SourceRanges
 from .prepare import Planned, PrepareStep, with_subset
 from .row_files import refuse_copies, refuse_equal_files
-from .select import NO_ROWS, SplitStep, select_rows
+from .select import NO_ROWS, POSITIONAL, SplitStep, file_word, select_rows
 from .source import FileMetadata
 from .step import CapturedPrepare, Context, StoredStep
 
@@ -76,6 +76,8 @@ _RANGE_BYTES_A_ROW_TOKEN = 128
 #: Rows that are prepared early take this part of the store, if they are at least so large to their
 #: input. They are at most so many times the segments that have been made.
 _EARLY_SHARE, _LEAST_GROWTH, _EARLY_GROWTH = 0.3, 0.25, 3
+#: So much of a source of JSON Lines shows whether all its lines have the same keys.
+_PROBED_PART, _MOST_PROBED_BYTES = 128, 2 << 20
 #: Of text, for estimates alone.
 _USUAL_COMPRESSION = 3
 #: A stored start is found by its segment's number, one hexadecimal digit after another.
@@ -181,6 +183,8 @@ class StreamedSource:
         self._rounds = Rounds()
         if isinstance(input, Unconverted) and FORMATS[input.format].has_lines:
             self._rounds = Rounds.of(self._weights, SHARD_BYTES, whole_shards=not is_free)
+            if is_free and self._rounds.shifts and self._has_gaps(input):
+                self._rounds = Rounds.of(self._weights, SHARD_BYTES, whole_shards=True)
         self._sections = weakref.WeakValueDictionary[Any, _Section]()
         self._segments = weakref.WeakValueDictionary[Any, SegmentRanges]()
         self._lanes, self._segments_made, self._early_share = set[int](), 0, _EARLY_SHARE
@@ -192,12 +196,26 @@ class StreamedSource:
     def paths(self) -> list[str]:
         return [os.fsdecode(file.path) for file in self._listed]
 
+    @property
+    def functions(self) -> list[str]:
+        """The keys of its `reader` and `prepare`, which stand for rows that are not yet made."""
+        both = (self._context.readers.get(id(self._source.reader)), self._prepare)
+        return [each.key for each in both if each]
+
     def content(self) -> list[Any]:
         """What states compare of the files that are not yet read. A stored format."""
+        subset, folders = self._context.spec.subset, self._listing.folders
+
+        def described(file: File) -> tuple[Any, ...]:
+            """Unless it is by a column, a split goes by the file's name."""
+            is_named = subset is not None and subset.by in POSITIONAL
+            word = file_word(file, folders.get(file.path, b"")) if is_named else None
+            return file.size, file.partition, word
+
         if isinstance(self._input, Unconverted):
-            return [(file.size, file.partition) for file in self._listed]
+            return list(map(described, self._listed))
         return [
-            (file.size, footer.digest, file.partition)
+            (*described(file), footer.digest)
             + (file.table_metadata.content if file.table_metadata else ())
             for file, footer in zip(self._input.files, self._input.footers, strict=True)
             if any(footer.rows)
@@ -216,8 +234,10 @@ class StreamedSource:
         for indexes, number in self._first_sections(np.arange(len(self._listed))):
             self._first_section = indexes, number
             self._sampled_path = self._listed[indexes[0]].path
-            if number is not None and not self._has_named_keys(indexes, number):
-                continue
+            if number is not None:
+                converted = self._converted(self._context, indexes, number)
+                if not self._has_named_keys(*converted):
+                    continue
             files, convert, _ = self._read(self._context, indexes, number, self._input_columns)
             if not files.group_rows.any():
                 continue
@@ -249,10 +269,20 @@ class StreamedSource:
             yield in_turn[:1], 0 if names_columns else max(bisect.bisect(ends, SHARD_BYTES) - 1, 0)
         yield from ((np.sort(each), None) for each in _doubling(in_turn))
 
-    def _has_named_keys(self, indexes: Integers, number: int) -> bool:
+    def _has_gaps(self, input: Unconverted) -> bool:
+        """Whether the first lines lack values. A few lines would then not show all the columns."""
+        if not FORMATS[input.format].has_json_values:
+            return False
+        first = np.flatnonzero(2 * self._weights >= np.median(self._weights))[:1]
+        size = min(int(self._weights.sum()) // _PROBED_PART, _MOST_PROBED_BYTES)
+        convert = ConvertStep(self._context, self._source, is_scratch=True, may_be_empty=True)
+        files = convert.apply(*input.only(first), [[0, size]])
+        has_gaps = any(shard.has_gaps for _, each in convert.made for shard in each.shards)
+        return has_gaps or not self._has_named_keys(files, convert)
+
+    def _has_named_keys(self, files: FileMetadata, convert: ConvertStep) -> bool:
         """A key that is rare may be missing from a round."""
         context = self._context
-        files, convert = self._converted(context, indexes, number)
         found = convert.reading_schemas(
             files, lambda: describe(context.workers, files, context.storage) if files.files else []
         )

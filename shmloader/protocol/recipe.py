@@ -36,6 +36,9 @@ class SubsetRule(Record, frozen=True):
     together with `file`, which stands for the file's name. A row group hashes as its first row.
 
     `by` `is_named` if the user chose it, and `is_range` if pandas may have kept it as a range.
+
+    A file that is one document in so many `pieces` is divided where it reaches `start` and `stop`.
+    Hashes would cut its documents, and would differ with the pieces' length.
     """
 
     start: float
@@ -46,6 +49,7 @@ class SubsetRule(Record, frozen=True):
     file: int = 0
     is_named: bool = False
     is_range: bool = False
+    pieces: int = 0
 
     def keeps_words(self, words: Words) -> NDArray[np.bool_]:
         return splits.within(splits.value_hashes(self.seed, words), self.start, self.stop)
@@ -54,6 +58,8 @@ class SubsetRule(Record, frozen=True):
         return bool(self.keeps_words(np.array([splits.value_word(value)], np.uint64))[0])
 
     def keeps_rows(self, numbers: Integers) -> NDArray[np.bool_]:
+        if self.pieces:
+            return (numbers >= self.start * self.pieces) & (numbers < self.stop * self.pieces)
         hashes = splits.place_hashes(self.seed, self.file, numbers)
         return splits.within(hashes, self.start, self.stop)
 

@@ -128,6 +128,8 @@ class ConvertedShard(Record, frozen=True):
     digest: bytes
     footer: bytes
     number: int
+    #: Whether some row of JSON lacks a value that others have.
+    has_gaps: bool = False
 
 
 class Converted(Message, frozen=True):

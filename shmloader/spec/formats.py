@@ -1,4 +1,4 @@
-"""The table of formats. Nothing else knows a format by its name.
+"""The table of formats.
 
 To add one, write its file in `workers/formats/` and give it a line here; docs/new-format.md shows
 how. The table imports nothing of the workers', so that a `Source` is checked without pyarrow.

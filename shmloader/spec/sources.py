@@ -195,12 +195,16 @@ def _checked_table(value: Any) -> Any:
 
     try:
         is_plain = isinstance(value, pa.Table)
-        return value if is_plain else pa.RecordBatchReader.from_stream(value).read_all()
+        table = value if is_plain else pa.RecordBatchReader.from_stream(value).read_all()
     except (pa.ArrowException, ValueError, TypeError) as error:
         raise SpecError(
-            f"The {type(value).__name__} is no table that Arrow can hold ({error}); give each "
-            "column values of one type"
+            f"The {type(value).__name__} is no table that Arrow can hold "
+            f"({'; '.join(map(str, error.args))}); give each column values of one type, or select "
+            "only the columns that you need"
         ) from None
+    # pandas adds its index as a column once rows have been picked or shuffled.
+    indexes = [name for name in table.column_names if name.startswith("__index_level_")]
+    return table if is_plain else table.drop_columns(indexes)
 
 
 def _checked_array(name: str, value: Any) -> Any:

@@ -233,3 +233,42 @@ def test_a_store_too_small_for_a_section_gives_the_same_stream(tmp_path, monkeyp
             found.append(ids(take(made, len(ALL) // 4)))
     assert found[0] == found[1]
     assert sorted(found[0]) == [1000 + n for n in ALL]
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_a_state_of_a_split_is_refused_once_its_files_are_renamed(kind, tmp_path):
+    spec = endless(corpus(tmp_path / "data", kind), columns=["id"]).split([0.8, 0.2])[0]
+    with client(spec, tmp_path / "store") as made:
+        state = made.state_dict()
+    for path in list((tmp_path / "data").iterdir()):
+        path.rename(path.with_name(f"web-{path.name}"))
+    with client(spec, tmp_path / "store") as made, pytest.raises(StateError, match="data differs"):
+        made.load_state_dict(state)
+
+
+def test_a_state_is_refused_under_another_prepare_unless_the_user_vouches_for_it(tmp_path):
+    source = corpus(tmp_path / "data", "parquet")
+    one, two = (endless(source, prepare=Prepare(lambda t: t, key=key)) for key in ("v1", "v2"))
+    with client(one, tmp_path / "store") as made:
+        take(made, 3)
+        state, expected = made.state_dict(), take(made, 3)
+    with client(two, tmp_path / "store") as made:
+        with pytest.raises(StateError, match='remove "functions"'):
+            made.load_state_dict(state)
+        del state["functions"]
+        made.load_state_dict(state)
+        assert take(made, 3) == expected
+
+
+@pytest.mark.parametrize("early", [{}, {"lang": None}])
+def test_a_key_that_the_first_lines_lack_is_a_column_all_the_same(early, tmp_path):
+    (tmp_path / "data").mkdir()
+    for file in range(8):
+        rows = ({"id": file * 2400 + n, "pad": "x" * 900} for n in range(2400))
+        rows = (row | (early if row["id"] % 2400 < 300 else {"lang": "en"}) for row in rows)
+        (tmp_path / f"data/{file}.jsonl").write_bytes(lines(rows))
+    source = Source(tmp_path / "data", filter=[("lang", "==", "en")])
+    spec = endless(source, 2100, prepare=Prepare(lambda t: t, columns=["id", "lang"]))
+    with client(spec, tmp_path / "store") as made:
+        found = sorted(n for batch in take(made, 8) for n in batch["id"])
+    assert found == [n for n in range(8 * 2400) if n % 2400 >= 300]

@@ -127,7 +127,8 @@ class MediaCollator(Collator):
             for place, name in zip(places, names, strict=True)
         ]
         # Blocks may be stored, and the store holds no credentials.
-        folder = os.fsencode(redact(os.fsdecode(file.path)).rpartition("/")[0])
+        above, slash, _ = redact(os.fsdecode(file.path)).rpartition("/")
+        folder = os.fsencode(above or slash)
         fields = [
             content,
             _binary([origin.encode(errors="backslashreplace") for origin in origins]),
@@ -197,7 +198,11 @@ class MediaCollator(Collator):
         if not fields["path"].is_valid:
             raise BadMedia("is null")
         name = os.fsdecode(fields["path"].as_py())
-        root = self.value.root or os.fsdecode(fields["folder"].as_py()) or "/"
+        if not (root := self.value.root or os.fsdecode(fields["folder"].as_py())):
+            raise SpecError(
+                f"{self._about(fields)} is a path in a table in memory, which lies in no folder; "
+                f"give {self.kind.__name__}(..., root=...)"
+            )
         if (path := below(root, name)) is None:
             # This is no damage, so it is never masked: a wrong root would mask every row.
             raise DataError(
@@ -237,7 +242,8 @@ def below(root: str, name: str) -> str | None:
 def _open_path(path: str, storage: bytes) -> IO[bytes]:
     found = look_up(path, storage)
     if found is None or found.is_folder:
-        raise BadMedia(f"{'is a folder' if found else 'does not exist'}: {shown(path)}")
+        fault = "is a folder" if found else "does not exist"
+        raise BadMedia(f"{fault}: {shown(path)} (relative paths start at root=)")
     return _opened(File(os.fsencode(path), found.size, found.stamp), storage)
 
 

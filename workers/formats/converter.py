@@ -68,6 +68,7 @@ class Part:
     digest: bytes = b""
     samples: tuple[SampleGroup, ...] = ()
     starts_over: bool = False
+    has_gaps: bool = False
 
 
 #: A part, or the work that gives it, which any thread may do.

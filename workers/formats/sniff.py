@@ -145,7 +145,7 @@ def describe(
         kind, remedy = "a Git LFS pointer", "run `git lfs pull` to get the data"
     elif kind:
         if kind.endswith("archive"):
-            remedy = "unpack it, and convert what it holds if that is neither"
+            remedy = "unpack it, and name what it holds"
     elif suffix == ".bin":
         kind, remedy = "of no known format", _AS_TOKENS
     elif _IMAGE.match(head):

@@ -47,7 +47,9 @@ def open_tokens(handle: Handle, ends: FileEnds) -> Shard | None:
         raise SpecError(f'{handle.name} holds {dtype.name}, by its header; leave "dtype" out')
     count, rest = divmod(handle.size - offset, dtype.itemsize)
     if rest:
-        raise Corruption(f"it ends at byte {handle.size:,}, within an id of {dtype.name}")
+        raise Corruption(
+            f'it ends at byte {handle.size:,}, within an id of {dtype.name}; or "dtype" is wrong'
+        )
     return _Pieces(handle.options, offset, dtype, count, ends)
 
 

@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import msgspec
+import pyarrow as pa
 
 from shmloader.cache.folder import address_of
 from shmloader.cache.keys import key_of, shard_key
@@ -128,7 +129,8 @@ def _converted(request: Convert, input: InputRange, cache: Cache) -> Converted:
                 shard = File(
                     input.file.path, size, digest.hex(), (), address_of(request.store, key)
                 )
-                shards.append(ConvertedShard(size, digest, _encoded_footer(shard), number))
+                footer = _encoded_footer(shard)
+                shards.append(ConvertedShard(size, digest, footer, number, part.has_gaps))
     return Converted(shards, lines, faults, first_fault, samples)
 
 
@@ -166,8 +168,15 @@ def _encoded(work: Part | Callable[[], Part]) -> _Encoded:
     if table is None or not table.num_rows:
         return part, None
     if isinstance(table, JsonTable):
+        part.has_gaps = table.whole is None or _has_nulls(table.whole)
         return part, (encode_converted(table, part.digest), part.digest)
     return part, (encode_whole(table), part.digest) if part.digest else encode_shard(table)
+
+
+def _has_nulls(table: Any) -> bool:
+    while any(pa.types.is_struct(kind) for kind in table.schema.types):
+        table = table.flatten()
+    return any(column.null_count for column in table.columns)
 
 
 def _refusal(request: Convert, input: InputRange, fault: Fault) -> DataError:

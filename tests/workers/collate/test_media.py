@@ -201,3 +201,13 @@ def test_a_crash_while_clips_are_decoded_changes_no_batch(tmp_path):
             found.append(np.concatenate([first, *(batch["x"] for batch in batches)]))
             assert client.stats()["worker_restarts"] == crashes
     np.testing.assert_array_equal(*found)
+
+
+def test_paths_in_a_dataframe_start_at_the_working_folder(folder, expected, monkeypatch):
+    frame = pytest.importorskip("pandas").DataFrame({"a": NAMES})
+    monkeypatch.chdir(folder)
+    np.testing.assert_array_equal(decoded(frame, Image("a", 8))["x"], expected)
+    with Client(Spec(frame.iloc[[3, 1, 2]], 3), output="numpy") as client:
+        assert list(next(iter(client))) == ["a"]
+    with pytest.raises(DataError, match="lies outside"):
+        decoded(frame.assign(a=str(folder.parent / "secret.png")), Image("a", 8))

@@ -224,3 +224,12 @@ def test_only_files_of_ids_are_read_in_a_folder_of_nanogpt(tmp_path):
     assert read(Source(tmp_path, split="all", **settings))["tokens"] == [[1, 2], [3]]
     with raises_code("invalid_argument", "split="):
         batches(Source(tmp_path, **settings))
+
+
+def test_a_split_of_a_flat_file_is_its_start_and_its_end_at_any_length(tmp_path):
+    flat(tmp_path / "a.bin", 1 + np.arange(40_960), "int32")
+    source = Source(tmp_path, format="tokens", options={"dtype": "int32"})
+    for part, length, expected in ((0, 256, range(30_720)), (1, 512, range(30_720, 40_960))):
+        spec = Spec(source, 4, pack=Pack("tokens", length), shuffle=True).split([0.75, 0.25])[part]
+        with Client(spec, output="numpy") as client:
+            assert sorted(n - 1 for batch in client for n in batch["tokens"].ravel()) == [*expected]
