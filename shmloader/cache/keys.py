@@ -21,11 +21,11 @@ from shmloader.protocol.tables import Deletes
 VERSIONS = {
     "footers": 3,
     "describe": 1,
-    "resolve": 3,
+    "resolve": 4,
     "count": 1,
     "keys": 1,
     "probe": 1,
-    "convert": 3,
+    "convert": 4,
     "starts": 1,
     "block": 2,
     "permutation": 1,

@@ -269,6 +269,7 @@ class ConvertStep(StoredStep[InputRange, Converted]):
         """End all holds on scratch shards."""
         self.let_go()
         self.context.store.drop(f"scratch {id(self)}")
+        self.held_bytes = 0
         if deletes and self._is_scratch:
             self.context.store.discard(_shard_keys(self.made))
 

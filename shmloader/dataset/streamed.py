@@ -506,6 +506,7 @@ class StreamedSource:
         return Segment(cursor, following, sampler, inner_lane, rows)
 
     def _make_with_early(self, section: _Section, inputs: Dealt, number: int) -> SegmentRanges:
+        """What only saves work gives way if the store is full."""
         try:
             self._prepare_early(section, inputs, number)
             return self._make(section, inputs.lists[number])
@@ -515,6 +516,7 @@ class StreamedSource:
         self._early_share /= 2
         for each in list(self._sections.values()):
             each.early.clear()
+            each.convert.discard(deletes=False)
         gc.collect()  # Holds end when they are collected, and the error's frames had some.
         return self._make(section, inputs.lists[number])
 

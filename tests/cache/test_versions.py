@@ -26,11 +26,11 @@ pytestmark = pytest.mark.in_process
 RECORDED = {
     "footers": (3, "407c2588cdc89b93"),
     "describe": (1, "57015813bf48bdd7"),
-    "resolve": (3, "f6bdf8de466b9f52"),
+    "resolve": (4, "6506ce29937673b3"),
     "count": (1, "284b456bc12dcbce"),
     "keys": (1, "bcf629b32067dc07"),
     "probe": (1, "26c0aeea969c38b2"),
-    "convert": (3, "614c6a0f833827c4"),
+    "convert": (4, "f1301d01d63f6a40"),
     "starts": (1, "5d0e60467b8bacc7"),
     "block": (2, "584fa68cb5f5a1a9"),
     "permutation": (1, "c854541aecdc0159"),
