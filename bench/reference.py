@@ -21,7 +21,7 @@ WORKLOAD = Workload("small", "tabular", 16_384, 2048, 256, shards=4)
 SEEDS = 4
 EPOCHS = 3
 RAW_FOLDER = DATA_FOLDER / "soak-raw"
-#: Three such epochs are about a pass.
+#: Three such epochs are a little over a pass.
 STREAM_STEPS = 160
 
 # Checksums by seed, epoch and step.
@@ -35,9 +35,9 @@ def open_client(seed: int, **options: Any) -> Any:
 def open_stream(seed: int) -> Any:
     """Raw text that is prepared just ahead of the trainer, through a store that cannot keep it."""
     options = {"shuffle": True, "shuffle_window": "2MiB", "steps_per_epoch": STREAM_STEPS}
-    spec = Spec(RAW_FOLDER, 256, prepare=tokenise, pack=Pack("tokens", 512, eos=0), **options)
+    spec = Spec(RAW_FOLDER, 64, prepare=tokenise, pack=Pack("tokens", 512, eos=0), **options)
     training = replace(spec, seed=seed).split([0.99, 0.01])[0]
-    return make_client(training, store=DATA_FOLDER / "soak-store", store_size="80MiB")
+    return make_client(training, store=DATA_FOLDER / "soak-store", store_size="48MiB")
 
 
 def tokenise(rows: Any) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def tokenise(rows: Any) -> dict[str, Any]:
 
 def record_stream() -> Checksums:
     """Reads undisturbed epochs, in which each whole document must be one of the files'."""
-    texts = [f"{n}," * (100 + n % 150) for n in range(64_000)]
+    texts = [f"{n}," * (100 + n % 150) for n in range(16_000)]
     RAW_FOLDER.mkdir(exist_ok=True)
     for number in range(16):
         with pa.CompressedOutputStream(str(RAW_FOLDER / f"{number}.jsonl.zst"), "zstd") as file:
