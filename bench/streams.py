@@ -1,7 +1,7 @@
 """Streams a raw corpus from an S3 server on loopback, to ranks that each have their own disk.
 
 `shares` and `bounded` count bytes and rows, and may run beside other work. `first` and `resume`
-take times, and need an idle machine. Each part takes one to three minutes on two cores, and the run
+take times, and need an idle machine. Each part takes one to eight minutes on two cores, and the run
 is given up after `--minutes`. It needs `rclone`.
 """
 
@@ -420,7 +420,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--at-once", type=int, default=2, help="ranks that run at once in `shares`")
     parser.add_argument("--tokenizer", help="a tokenizer.json; by default, a WordPiece is made")
-    parser.add_argument("--minutes", type=int, default=15)
+    parser.add_argument("--minutes", type=int, default=25)
     arguments = parser.parse_args()
     os.environ.pop("SHMLOADER_STORE", None)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
