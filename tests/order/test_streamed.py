@@ -48,7 +48,11 @@ def test_a_section_and_its_segments_come_from_all_over_the_source():
 def test_the_layout_is_a_stored_format():
     files = sections_of(sizes_of("equal", 400), settings(4), 1, 2, 3, 1)
     inputs = segments_of(np.full(200, MIB), settings(4), 1, Cursor(9, 9, 2, 1), files)
-    assert [each[:4].tolist() for each in files.lists] == [[4, 12, 21, 29], [0, 11, 19, 25]]
+    assert [each[:4].tolist() for each in files.lists] == [
+        [4, 19, 25, 44],
+        [0, 12, 29, 37],
+        [11, 21, 35, 43],
+    ]
     assert [each[:3].tolist() for each in inputs.lists] == [
         [4, 9, 13],
         [1, 6, 12],
