@@ -26,6 +26,7 @@ if any("supervisor.loop" in argument for argument in sys.orig_argv):
     print("a supervisor", file=sys.stderr)
     {}
 """
+BROKEN_LIBRARY = "sys.path.insert(0, os.path.dirname(__file__) + '/broken')"
 WITHOUT_NAMES = """
 import fcntl, os
 vars(os).pop("memfd_create", None)
@@ -45,13 +46,15 @@ def test_batches_lie_in_a_memfd_though_python_has_no_name_for_that(tmp_path, sha
 @pytest.mark.parametrize(
     ("fault", "said"),
     [
-        ("sys.modules['msgspec'] = None", ["Traceback", "from msgspec", "ModuleNotFoundError"]),
+        (BROKEN_LIBRARY, ["Traceback", "from msgspec", "ModuleNotFoundError"]),
         ("del os.ftruncate", ["Traceback", "memory.py", "AttributeError"]),
         ("os._exit(3)", ["exit status 3"]),
     ],
     ids=["import", "set-up", "no traceback"],
 )
 def test_a_supervisor_that_cannot_start_is_tried_once_and_says_why(tmp_path, shards, fault, said):
+    (tmp_path / "broken").mkdir()
+    write_script(tmp_path / "broken", "import its_missing_extension", "msgspec.py")
     result = run_trainer(tmp_path, shards, IN_SUPERVISOR.format(fault))
     assert result.stdout.startswith("The supervisor cannot start")
     assert [words for words in said if words not in result.stdout] == []
