@@ -35,7 +35,7 @@ _INDEXES_BYTES = 32 << 20
 _IDLE_BYTES = 256 << 20
 _LEAST_IDLE_BYTES = 32 << 20
 _MOST_IDLE = 1024
-_MOST_OPENING = 16
+_MOST_OPENING = 64
 
 _FIRST_ROOM = 16
 _READER_BYTES = 16 << 10
@@ -233,7 +233,7 @@ class ReaderCache:
     """
 
     def __init__(self, *, seeks: bool) -> None:
-        self._seeks, self._room = seeks, _FIRST_ROOM + (_MOST_OPENING if seeks else 0)
+        self._seeks, self._room = seeks, _FIRST_ROOM * (2 if seeks else 1)
         self._by_age: dict[RowGroupReader, None] = {}
         self._by_group: dict[_Group, list[RowGroupReader]] = {}
         self._evicted: dict[tuple[_Group, int], int] = {}
@@ -242,6 +242,7 @@ class ReaderCache:
         self, ranges: Sequence[RowRange], open: Callable[[RowRange], RowGroupReader]
     ) -> None:
         """Open readers in threads. That starts their requests, after any wait for a footer."""
+        self._room = max(self._room, _MOST_OPENING + (_FIRST_ROOM if self._seeks else 0))
         _keep_the_opened()
         ends = set[tuple[_Group, int]]()
         for row_range in ranges:
@@ -249,6 +250,7 @@ class ReaderCache:
             if (reader := self._nearest(row_range)) is not None:
                 reader.extend(row_range.stop)
             elif (group, row_range.start) not in ends and len(_openings) < _MOST_OPENING:
+                self._count_miss(row_range)
                 _openings[_threads().submit(open, row_range)] = (self, row_range)
             ends.add((group, row_range.stop))
 
@@ -264,8 +266,8 @@ class ReaderCache:
         _keep_the_opened()
         if (reader := self._nearest(row_range)) is not None:
             self._remove(reader).extend(row_range.stop)
-        elif 0 < self._evicted.pop(key, 0) <= row_range.start:
-            self._room += 1
+        else:
+            self._count_miss(row_range)
         return reader
 
     def keep(self, row_range: RowRange, reader: RowGroupReader) -> None:
@@ -297,6 +299,11 @@ class ReaderCache:
             future.add_done_callback(_close_opened)
         for reader in list(self._by_age):
             self._remove(reader).close()
+
+    def _count_miss(self, row_range: RowRange) -> None:
+        key = self._key((row_range.file, row_range.group), row_range.start)
+        if 0 < self._evicted.pop(key, 0) <= row_range.start:
+            self._room += 1
 
     def _key(self, group: _Group, row: int) -> tuple[_Group, int]:
         return group, row if self._seeks else 0

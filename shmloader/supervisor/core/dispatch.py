@@ -6,7 +6,7 @@ whose blocks are ready, then decodes in the order in which they are needed.
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from shmloader.protocol import messages
 
@@ -37,7 +37,7 @@ _SURPLUS_SECONDS = 30.0
 _FAILED_STARTS_PER_WORKER = 3
 
 #: Limits on the blocks assigned to a worker, running ones included. It keeps no more groups open.
-_BLOCKS_PER_WORKER = 16
+_BLOCKS_PER_WORKER = 64
 _BYTES_PER_WORKER = 136 << 20
 _SLOW_SECONDS = 0.05
 _ACTIVE_SECONDS = 5.0
@@ -171,9 +171,11 @@ class PrefetchAssignments:
     """Remote blocks that are assigned to one worker early, so that it can fetch their bytes ahead.
 
     A worker does one task at a time, and would otherwise sit out a round trip before each block.
+    `may_start` says whether a worker could decode a block now, and no other has its reader.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, may_start: Callable[[Block, Worker], bool]) -> None:
+        self._may_start = may_start
         self._workers: dict[Block, Worker] = {}
         # Blocks that a worker has passed over, and the last that did.
         self._passed_over: dict[Block, Worker] = {}
@@ -210,10 +212,12 @@ class PrefetchAssignments:
             if block in held:
                 own += 1
             elif block not in self._workers and block not in new and _may_be_assigned(block):
+                if not self._may_start(block, worker):
+                    continue
                 if block.size > room:
                     break
                 # Workers take turns, so that the window that is needed first is ready first.
-                if own * workers > place:
+                if own * workers > place and not block.declared.after:
                     left[block] = worker
                 else:
                     new[block] = worker
@@ -229,7 +233,7 @@ class PrefetchAssignments:
 
 def _may_be_assigned(block: Block) -> bool:
     return block.state is BlockState.RESERVED and not (
-        block.declared.after or block.declared.is_permutation or block.deaths.weight
+        block.declared.is_permutation or block.deaths.weight
     )
 
 
@@ -241,7 +245,11 @@ class Dispatcher:
         self._most_used_seconds = 0.0
         # Which worker has a reader that stands at the end of a block.
         self._readers: OrderedDict[BlockKey, Worker] = OrderedDict()
-        self._assignments = PrefetchAssignments()
+        self._assignments = PrefetchAssignments(
+            lambda block, worker: (
+                not self._must_wait(block) and self._reader_for(block) in (None, worker)
+            )
+        )
 
     def run(self, clients: Collection[ClientRecord], now: float) -> None:
         waiting = [c for c in clients if c.pending_requests or c.pending_slots or c.decoding]
@@ -374,17 +382,21 @@ class Dispatcher:
 
     def _worker_for(self, block: Block, idle_worker: Worker) -> Worker | None:
         """The worker that is fetching a block, or whose reader has reached it. None means wait."""
-        reader = self._assignments.worker_for(block)
-        if block.declared.after:
-            key = (block.key[0], block.declared.after)
-            before = self._table.blocks.get(key)
-            # Waiting only for older blocks keeps blocks from waiting for each other in a circle.
-            if before is not None and before.serial < block.serial and _will_be_decoded(before):
-                return None
-            reader = self._readers.get(key)
+        if self._must_wait(block):
+            return None
+        reader = self._assignments.worker_for(block) or self._reader_for(block)
         if reader is None or reader.slow or reader.state is WorkerState.DYING:
             return idle_worker
         return reader if reader.state is WorkerState.IDLE else None
+
+    def _must_wait(self, block: Block) -> bool:
+        """Whether a reader has yet to reach the block."""
+        before = self._table.blocks.get((block.key[0], block.declared.after))
+        # Waiting only for older blocks keeps blocks from waiting for each other in a circle.
+        return before is not None and before.serial < block.serial and _will_be_decoded(before)
+
+    def _reader_for(self, block: Block) -> Worker | None:
+        return self._readers.get((block.key[0], block.declared.after))
 
 
 def _can_run(pending: PendingSlot) -> bool:

@@ -9,9 +9,9 @@ from shmloader.supervisor.core.state import Block, BlockState, Worker
 FIRST, SECOND = Worker(0, 0.0), Worker(1, 0.0)
 
 
-def starter(workers=2):
+def starter(workers=2, after=b"", may_start=lambda block, worker: True):
     """For two windows of six blocks: starts a worker on one, and gives those it is promised."""
-    declared, assignments = BlockRequest(b"", 1, ""), PrefetchAssignments()
+    declared, assignments = BlockRequest(b"", 1, "", after), PrefetchAssignments(may_start)
     blocks = [Block((b"", b""), n, declared, 1, "", BlockState.RESERVED) for n in range(12)]
     windows = [SimpleNamespace(missing=dict.fromkeys(blocks[n : n + 6])) for n in (0, 6)]
     client = SimpleNamespace(job=SimpleNamespace(is_remote=True), decoding=windows)
@@ -42,3 +42,9 @@ def test_a_worker_takes_the_turns_of_one_that_is_busy_elsewhere():
 def test_no_worker_of_a_large_pool_takes_the_work_of_all():
     start = starter(workers=8)
     assert (start(FIRST, 0), start(FIRST, 1, done=[0])) == ([], [])
+
+
+def test_a_block_that_continues_a_row_group_goes_to_the_worker_with_its_reader():
+    readers = [FIRST, SECOND, FIRST, FIRST, SECOND, SECOND, FIRST, *[None] * 5]
+    start = starter(after=b"x", may_start=lambda block, worker: readers[block.serial] is worker)
+    assert (start(FIRST, 0), start(SECOND, 1)) == ([2, 3, 6], [4, 5])

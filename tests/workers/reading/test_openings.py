@@ -22,7 +22,7 @@ def session_threads():
 
 @pytest.fixture
 def web():
-    files = {f"/{n}": parquet({"id": range(n * 10, n * 10 + 10)}) for n in range(20)}
+    files = {f"/{n}": parquet({"id": range(n * 10, n * 10 + 10)}) for n in range(68)}
     with serving_files(files) as server:
         yield server
         for pool in (cache._threads, threads):
@@ -58,12 +58,12 @@ def test_the_error_of_an_opening_comes_in_its_turn(web):
 
 
 def test_openings_are_bounded_and_those_of_a_closed_reader_hold_up_no_other(web):
-    ranges, released = ranges_on(web, 20), threading.Event()
-    web.fault = lambda r: None if r.path in ("/18", "/19") or released.wait(20) else 403
-    (gone := reader_of("id")).prepare(ranges[:18])
-    assert len(cache._openings) == 16
+    ranges, released = ranges_on(web, 68), threading.Event()
+    web.fault = lambda r: None if r.path in ("/66", "/67") or released.wait(20) else 403
+    (gone := reader_of("id")).prepare(ranges[:66])
+    assert len(cache._openings) == 64
     gone.close()
-    (reader := reader_of("id")).prepare(ranges[18:])
-    assert [values_of(reader, piece, "id")[0] for piece in ranges[18:]] == [180, 190]
+    (reader := reader_of("id")).prepare(ranges[66:])
+    assert [values_of(reader, piece, "id")[0] for piece in ranges[66:]] == [660, 670]
     assert not cache._openings
     released.set()

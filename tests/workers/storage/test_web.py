@@ -160,3 +160,17 @@ def test_blocks_that_are_fetched_ahead_are_fetched_once(web):
         found = np.concatenate([batch["id"] for batch in client])
     np.testing.assert_array_equal(np.sort(found), np.arange(1 << 21))
     assert sum(web.sent) < 1.1 * rows.nbytes
+
+
+def test_ranges_that_are_shorter_than_a_page_do_not_each_fetch_it(web):
+    """Each window goes on in all the row groups, so all their readers must wait for the next."""
+    rows = pa.table({"id": np.arange(1 << 22)})
+    web.files["/d/a.parquet"] = parquet(
+        rows, row_group_size=1 << 15, compression="none", use_dictionary=False
+    )
+    spec = Spec(f"{web.url}/d/a.parquet", 1 << 14, shuffle=True, shuffle_window="2MiB")
+    with Client(spec, output="numpy", workers=1) as client:
+        found = np.concatenate([batch["id"] for batch in client])
+    np.testing.assert_array_equal(np.sort(found), np.arange(1 << 22))
+    # A row group has about sixteen ranges, and is entered at its start and at one other.
+    assert sum(web.sent) < 3 * rows.nbytes
