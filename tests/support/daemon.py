@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import select
 import signal
 import subprocess
@@ -18,6 +19,9 @@ from shmloader.system.sockets import Channel, dial
 from .processes import is_alive, run_python, wait_until
 
 PATIENCE_SECONDS = 60
+
+# Up to the newline, which unbuffered output writes by itself.
+_EXPORT_LINE = re.compile(r"export SHMLOADER_ADDRESS=(.+)\n")
 
 _TRAINER = """
 import itertools, json, os, signal, sys, time
@@ -68,12 +72,12 @@ class Daemon(contextlib.AbstractContextManager):
                 self._command, stdout=log, stderr=log, env=self._env, start_new_session=True
             )
         try:
-            wait_until(lambda: "export " in self.log or self.process.poll() is not None)
+            wait_until(lambda: _EXPORT_LINE.search(self.log) or self.process.poll() is not None)
             assert self.process.poll() is None, self.log
         except BaseException:
             self.stop(signal.SIGKILL)
             raise
-        self.address = self.log.partition("SHMLOADER_ADDRESS=")[2].split()[0]
+        self.address = _EXPORT_LINE.search(self.log)[1]
 
     def stop(self, number=signal.SIGTERM):
         """Its exit status, once its workers have gone too."""
