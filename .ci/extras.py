@@ -1,6 +1,5 @@
 """A small job for each extra that users install. Run as `extras.py NAME` in an empty folder."""
 
-import base64
 import functools
 import gzip
 import http.server
@@ -111,17 +110,8 @@ def check_iceberg():
 
 
 def check_tfrecord():
-    written_by_tensorflow = (
-        "eJzzYICAf5M85nK5cYlwMWWmCPFJ8XBx/YcBRi4+Lpa8xNxUITYuFi6m/wxc/FxsJfnZqXnFQqxSzFyM7Fy8XIzlQhwg"
-        "eaBR9ltii7c4Qs1lWHloNZc9lzDYXF4pbi7OBihw4OKBGgs0lIuBSxBuKLsUKxcz4xomLnaQsUxCDDN3Zb5Rh5q3++FG"
-        "Ny5VLm6wgWDrmbk4oAYxAI2EGcIkxXCH75o0AJSIMoM="
-    )
-    Path("rows.tfrecord").write_bytes(base64.b64decode(written_by_tensorflow))
-    assert first_batch("rows.tfrecord", columns=["name"])["name"].to_pylist() == [
-        b"\xff\0",
-        b"",
-        None,
-    ]
+    path = Path(__file__).parents[1] / "tests/support/by_tensorflow.tfrecord"
+    assert first_batch(path, columns=["name"])["name"].to_pylist() == [b"\xff\0", b"", None]
 
 
 def check_ray():

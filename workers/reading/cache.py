@@ -233,7 +233,8 @@ class ReaderCache:
     """
 
     def __init__(self, *, seeks: bool) -> None:
-        self._seeks, self._room = seeks, _FIRST_ROOM * (2 if seeks else 1)
+        self._seeks, self._extra_room = seeks, _FIRST_ROOM if seeks else 0
+        self._room = _FIRST_ROOM + self._extra_room
         self._by_age: dict[RowGroupReader, None] = {}
         self._by_group: dict[_Group, list[RowGroupReader]] = {}
         self._evicted: dict[tuple[_Group, int], int] = {}
@@ -242,7 +243,7 @@ class ReaderCache:
         self, ranges: Sequence[RowRange], open: Callable[[RowRange], RowGroupReader]
     ) -> None:
         """Open readers in threads. That starts their requests, after any wait for a footer."""
-        self._room = max(self._room, _MOST_OPENING + (_FIRST_ROOM if self._seeks else 0))
+        self._room = max(self._room, _MOST_OPENING + self._extra_room)
         _keep_the_opened()
         ends = set[tuple[_Group, int]]()
         for row_range in ranges:

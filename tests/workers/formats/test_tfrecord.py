@@ -1,9 +1,9 @@
 """TFRecord files give the features that TensorFlow wrote, or say which record is damaged."""
 
-import base64
 import gzip
 import random
 import zlib
+from pathlib import Path
 
 import pytest
 
@@ -14,11 +14,7 @@ from support.data import public_data
 from support.reading import read, write
 
 #: By TensorFlow 2.22's `TFRecordWriter`, with `compression_type="ZLIB"`.
-WRITTEN = base64.b64decode(
-    "eJzzYICAf5M85nK5cYlwMWWmCPFJ8XBx/YcBRi4+Lpa8xNxUITYuFi6m/wxc/FxsJfnZqXnFQqxSzFyM7Fy8XIzlQhwg"
-    "eaBR9ltii7c4Qs1lWHloNZc9lzDYXF4pbi7OBihw4OKBGgs0lIuBSxBuKLsUKxcz4xomLnaQsUxCDDN3Zb5Rh5q3++FG"
-    "Ny5VLm6wgWDrmbk4oAYxAI2EGcIkxXCH75o0AJSIMoM="
-)
+WRITTEN = (Path(__file__).parents[2] / "support/by_tensorflow.tfrecord").read_bytes()
 PLAIN = zlib.decompress(WRITTEN)
 ROWS = [
     {"id": -1, "name": b"\xff\0", "tokens": [7], "w": 0.5},
