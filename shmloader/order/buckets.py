@@ -24,7 +24,7 @@ from .batches import BatchSampler, BatchSize, Draw, Endless, Epochs, Share, Turn
 from .groups import BUCKET_POSITIONS, GroupSampler
 from .indices import Integers, Purpose, derive, key_of, permute, starts_of
 from .mixing import Pattern, counts, quotas
-from .sampler import Demand, Sampler, Settings, Slice, Window, WindowId
+from .sampler import Demand, Sampler, Settings, Slice, Window, WindowId, cached
 
 #: So many consecutive turns are permuted. It bounds how far a bucket gets ahead of the others.
 _SHUFFLED_STEPS = 64
@@ -79,7 +79,7 @@ class _Turns:
         self._settings, self._arrivals = settings, arrivals
         self._present = np.flatnonzero(shares)
         self._quotas = [share for share in shares if share]
-        self._block = functools.lru_cache(4)(self._make_block)
+        self._block = cached(self._make_block, 4)
 
     def batch(self, index: int) -> tuple[int, int]:
         """The bucket of batch `index`, and that batch's index among the bucket's."""

@@ -8,8 +8,11 @@ To add one, implement `Sampler`, and choose it in `source_sampler` of `client/st
 """
 
 import abc
+import functools
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -17,6 +20,17 @@ from .indices import Integers
 
 #: What `shuffle_window` was by default in releases up to 0.2.
 RELEASED_WINDOW_BYTES = 256 << 20
+
+_T = TypeVar("_T")
+
+
+def cached(method: Callable[..., _T], count: int) -> Callable[..., _T]:
+    """A bound method that keeps its last results, for its own object to hold.
+
+    The reference back is weak. A cycle would keep the object's arrays until a full collection.
+    """
+    weak = weakref.WeakMethod(method)
+    return functools.lru_cache(count)(lambda *key: cast(Callable[..., _T], weak())(*key))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ run is cut into windows. Rows are shuffled within a window. These orders are sto
 """
 
 import abc
-import functools
 import math
 from typing import NamedTuple
 
@@ -30,7 +29,17 @@ from .indices import (
     starts_of,
 )
 from .manifest import Manifest
-from .sampler import RELEASED_WINDOW_BYTES, Demand, Sampler, Settings, Slice, Window, WindowId, deal
+from .sampler import (
+    RELEASED_WINDOW_BYTES,
+    Demand,
+    Sampler,
+    Settings,
+    Slice,
+    Window,
+    WindowId,
+    cached,
+    deal,
+)
 
 #: The places of a window, in all lanes and in each. Ranges are unequal, so these lie a quarter
 #: above the 128 and 32 that are promised.
@@ -72,7 +81,7 @@ class WindowSampler(Sampler):
         has_whole_rows = not (settings.is_released or (manifest.items % settings.row_items).any())
         self._unit = settings.row_items if has_whole_rows else 1
         kept = _PASSES_KEPT * (settings.lanes if self.arranges_lanes else 1)
-        self._arranged = functools.lru_cache(kept)(self.arrange)
+        self._arranged = cached(self.arrange, kept)
 
     @abc.abstractmethod
     def arrange(self, pass_number: int, lane: int) -> Pass: ...
@@ -220,7 +229,7 @@ class SpreadShuffle(_Shuffle):
         self._run = 1
         if settings.window_bytes is not None:
             self._run = max(1, _CHEAP_READ_BYTES * len(manifest) // max(self.size, 1))
-        self._by_lane = functools.lru_cache(_PASSES_KEPT)(self._sort_by_lane)
+        self._by_lane = cached(self._sort_by_lane, _PASSES_KEPT)
 
     def arrange(self, pass_number: int, lane: int) -> Pass:
         """A lane may share its first and its last range with others, so those stay at its ends."""

@@ -4,6 +4,7 @@ import gc
 import itertools
 import os
 import threading
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shmloader import Client, Spec, StaleIteratorError
+from shmloader import Buckets, Client, Column, Spec, StaleIteratorError
 from shmloader.client import session
 from support.data import ids
 from support.processes import segments_of, wait_until
@@ -201,3 +202,37 @@ def test_a_worker_that_passes_worker_memory_is_replaced_with_the_same_stream(sha
     assert ids(batches) == list(range(1000))
     assert max(batch["bytes"][0] for batch in batches) < (160 + 48) * MIB
     assert "worker_memory" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"shuffle": True},
+        {"shuffle": True, "shuffle_window": "256KiB"},
+        {"shuffle": True, "buckets": Buckets("tokens", [8, 32])},
+    ],
+    ids=["file order", "one window", "many windows", "buckets"],
+)
+def test_a_closed_client_leaves_its_order_to_no_garbage_collection(tmp_path, fields):
+    """Beside a framework's many objects, a full collection may not come for a thousand clients."""
+    tokens = [[n] * (1 + n % 32) for n in range(40_000)]
+    pq.write_table(pa.table({"tokens": tokens}), tmp_path / "a.parquet", row_group_size=2000)
+    columns = {"tokens": Column("tokens", length=32)}
+    spec = Spec(tmp_path / "a.parquet", 8, columns=columns, **fields)
+
+    def orders():
+        kinds = (type(each) for each in gc.get_objects())
+        return Counter(kind for kind in kinds if str(kind.__module__).startswith("shmloader.order"))
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = orders()
+        with Client(spec, output="numpy", store=tmp_path / "store") as client:
+            next(iter(client))
+            assert orders() - before
+        del client
+        assert not orders() - before
+    finally:
+        gc.enable()
