@@ -10,7 +10,7 @@ from bench.workloads import TOKENS
 
 
 def main() -> int:
-    parser = make_parser(__doc__)
+    parser = make_parser(__doc__, minutes=20)
     parts = ["sharing", "churn"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts, help="to run")
     parser.add_argument("--trainers", type=positive(int), default=4, help="that share the cache")

@@ -64,7 +64,7 @@ def cold_rate(workload: Workload, folder: str, copies: int) -> tuple[float, int]
 
 
 def main() -> int:
-    parser = make_parser(__doc__)
+    parser = make_parser(__doc__, minutes=30)
     parser.add_argument(
         "--beyond-ram",
         action="store_true",

@@ -1,5 +1,6 @@
 """Runs a function in a fresh, offline Python process, and watches its memory from outside."""
 
+import math
 import os
 import pickle
 import subprocess
@@ -15,9 +16,9 @@ from typing import Any, Self
 import psutil
 
 from bench.footprint import MIB, process_tree, pss_bytes
+from bench.report import progress
 
 ROOT = Path(__file__).resolve().parent.parent
-TIMEOUT_SECONDS = 900
 # Reading PSS walks page tables. Pauses grow with its cost, so that it takes this share of a core.
 SAMPLING_CPU_SHARE = 0.02
 SHORTEST_PAUSE_SECONDS = 0.05
@@ -66,7 +67,7 @@ class Child:
         self.peak_pss_mib = 0.0
         self._seen = {self.process}
 
-    def result(self, timeout_seconds: float = TIMEOUT_SECONDS) -> Any:
+    def result(self, timeout_seconds: float = math.inf) -> Any:
         """Waits for the function's value, meanwhile sampling the PSS of the process tree."""
         deadline = time.monotonic() + timeout_seconds
         while self.process.poll() is None:
@@ -102,8 +103,11 @@ class Child:
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, computed in a fresh process."""
+    started = time.monotonic()
     with Child(function, *arguments) as child:
-        return child.result()
+        value = child.result()
+    progress(f"{function.__name__} took {time.monotonic() - started:.1f} s")
+    return value
 
 
 def end_processes(processes: set[psutil.Process]) -> None:

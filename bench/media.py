@@ -1,6 +1,5 @@
 """Measures the start on very many loose files, and the memory of decoding thousands of clips."""
 
-import argparse
 import io
 import itertools
 import tempfile
@@ -16,6 +15,7 @@ import soundfile
 
 from bench.footprint import MIB, process_tree, unreclaimable_bytes
 from bench.isolation import call
+from bench.limit import TimedParser
 from bench.loaders.ours import make_client
 from bench.report import Target, progress, publish, table
 from bench.rounds import positive
@@ -71,7 +71,7 @@ def _memory_mib() -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = TimedParser(__doc__, minutes=15)
     parser.add_argument("--files", type=positive(int), default=1_000_000)
     parser.add_argument("--clips", type=positive(int), default=4000)
     arguments = parser.parse_args()

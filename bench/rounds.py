@@ -8,6 +8,7 @@ from statistics import median
 from typing import Any
 
 from bench.isolation import ChildError
+from bench.limit import TimedParser
 from bench.loaders import Loader
 from bench.report import number, progress
 from bench.trial import Schedule, Trial, measure
@@ -24,10 +25,8 @@ METRICS = (
 Key = tuple[str, str]  # The names of a workload and a loader.
 
 
-def make_parser(description: str | None, repeats: int = 3) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+def make_parser(description: str | None, repeats: int = 3, minutes: float = 15) -> TimedParser:
+    parser = TimedParser(description, minutes)
     parser.add_argument("--repeats", type=positive(int), default=repeats, help="alternating rounds")
     parser.add_argument("--scale", type=positive(float), default=1.0, help="multiplies the shards")
     return parser

@@ -82,7 +82,7 @@ def _compare(
 
 
 def main() -> int:
-    parser = make_parser(__doc__)
+    parser = make_parser(__doc__, minutes=30)
     add_trial_arguments(parser)
     parts = ["shards", "rows", "row-group"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts, help="to run")

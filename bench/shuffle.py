@@ -3,7 +3,6 @@
 All figures are counts, bytes or accuracies, so the machine need not be idle. The data takes 4.5 GB.
 """
 
-import argparse
 import itertools
 import os
 import tempfile
@@ -23,6 +22,7 @@ from bench.classes import CLASSES, FEATURES, files_of
 from bench.delayed import serve_delayed
 from bench.footprint import MIB, process_tree, unreclaimable_bytes
 from bench.isolation import call
+from bench.limit import TimedParser
 from bench.loaders.ours import make_client
 from bench.report import Target, progress, publish, table
 from bench.workloads import DATA_FOLDER
@@ -273,7 +273,7 @@ def footprint() -> Part:
 
 def main() -> int:
     parts = {each.__name__: each for each in (mixing, shares, training, footprint)}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = TimedParser(__doc__, minutes=60)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     DATA_FOLDER.mkdir(exist_ok=True)
     found = {name: parts[name]() for name in parser.parse_args().only}

@@ -16,6 +16,7 @@ from bench.charts import draw_memory
 from bench.footprint import footprint, process_tree
 from bench.generate import prepare
 from bench.isolation import Child, call, end_processes
+from bench.limit import TimedParser
 from bench.report import Target, publish, table
 from bench.rounds import positive
 from bench.trial import start_jax
@@ -24,7 +25,6 @@ SAMPLES = 200
 WARM_UP_SHARE = 0.1
 SUPERVISOR_KILL_SHARE = 0.2
 HELD_BATCHES = 4
-TIMEOUT_SECONDS = 3600
 
 
 def soak(checksums: reference.Checksums, arguments: argparse.Namespace) -> dict[str, Any]:
@@ -80,7 +80,7 @@ def _growth(samples: list[dict[str, float]], name: str) -> float:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = TimedParser(__doc__, minutes=60)
     parser.add_argument("--resets", type=positive(int), default=10_000)
     parser.add_argument("--clients", type=positive(int), default=1000)
     parser.add_argument("--kills", type=int, default=200)
@@ -93,7 +93,7 @@ def main() -> int:
     prepare(reference.WORKLOAD)
     checksums = call(reference.record_stream if arguments.stream else reference.record_checksums)
     with Child(soak, checksums, arguments) as child:
-        figures = child.result(TIMEOUT_SECONDS)
+        figures = child.result()
 
     samples, counts = figures["samples"], figures["counts"]
     targets = [
