@@ -71,6 +71,9 @@ $(VENV)/.quick $(VENV)/.test $(VENV)/.lint: pyproject.toml | $(BIN)/python
 	.venv-wheel/bin/python -m pip install --quiet auditwheel 'build>=1.4' patchelf
 	touch $@
 
+# LitData asks for torchvision, which it does not need here and which does not load beside the CPU
+# build of torch. So the peers extra has its other needs.
 .venv-bench/.peers: pyproject.toml | .venv-bench/bin/python
 	.venv-bench/bin/python -m pip install --quiet --editable '.[bench,peers]'
+	.venv-bench/bin/python -m pip install --quiet --no-deps litdata==0.2.78
 	touch $@

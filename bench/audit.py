@@ -4,9 +4,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from bench.examples import READERS, reader_of
 from bench.workloads import HOST_TEXT, OUTPUTS, Workload
 
 _IDS_A_READ = 1 << 18
+#: Libraries resample differently. A clip that is one frame or one sample late is further off.
+_TOLERANCES = {"video": 3.0, "audio": 0.001, "audio_length": 1}
 
 
 class WrongDataError(Exception):
@@ -28,6 +31,8 @@ def describe(batch: dict[str, Any]) -> dict[str, tuple[str, tuple[int, ...]]]:
 
 def check_outputs(workload: Workload, batch: dict[str, Any]) -> None:
     found, expected = describe(batch), OUTPUTS[workload.kind]
+    if workload.kind == "flat":  # Only shmloader makes these.
+        found = {name: found[name] for name in found.keys() - {"segment_ids", "positions"}}
     if found != expected:
         raise WrongDataError(f"expected JAX arrays {expected}, got {found}")
 
@@ -43,15 +48,35 @@ class IdAudit:
         self._workload = workload
         self._log = log
         self._shuffled = shuffled
+        self._first: dict[str, np.ndarray] = {}
 
     def record(self, epoch: int, batch: dict[str, Any]) -> int:
         """Returns the batch's rows."""
-        ids = np.asarray(batch["id"])
+        if not self._first and self._workload.kind in READERS:
+            self._first = {name: np.array(values) for name, values in batch.items()}
+        ids = self._ids(batch)
         self._log.write(np.ascontiguousarray(ids).data)
         return len(ids)
 
+    def _ids(self, batch: dict[str, Any]) -> np.ndarray:
+        if self._workload.kind == "flat":
+            return np.asarray(batch["tokens"]).view(np.int32)[:, 0]
+        ids = np.asarray(batch["id"])
+        return ids[:, 0] if self._workload.kind == "series" else ids
+
+    def _verify_values(self) -> None:
+        """Those of the first batch, against the hand-written reader's."""
+        read = reader_of(self._workload)
+        for place, row in enumerate(self._ids(self._first).tolist()):
+            for name, expected in read(row).items():
+                distance = np.abs(self._first[name][place] - np.float64(expected)).mean()
+                if not distance <= _TOLERANCES.get(name, 0):
+                    raise WrongDataError(f"{name} of row {row} is off by {distance:g} on average")
+
     def verify(self, epoch_rows: list[int], cut: bool) -> None:
         """Each epoch must hold every id once; one that was cut, no id twice."""
+        if self._first:
+            self._verify_values()
         total = self._workload.rows
         self._log.seek(0)
         for epoch, rows in enumerate(epoch_rows):

@@ -12,12 +12,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from bench.clips import write_audio, write_video
+from bench.examples import clips_of
 from bench.workloads import (
     CATEGORY_COLUMNS,
+    CLIPS,
     DENSE_COLUMNS,
     EMBEDDING_WIDTH,
     IMAGE_SIDE,
     SEQUENCE_LENGTH,
+    SERIES_COLUMNS,
+    SERIES_EXAMPLES,
+    SERIES_STEPS,
     Workload,
 )
 
@@ -34,28 +40,59 @@ def prepare(workload: Workload) -> None:
             list(pool.map(partial(_write_shard, workload), missing, missing.values()))
         os.sync()  # Or the write-back would compete with the first trials.
     buffer = bytearray(1 << 20)
-    for path in workload.files:
+    clips = [clip["path"] for clip in clips_of(workload)] if workload.kind in CLIPS else []
+    for path in {*workload.files, *clips}:
         with open(path, "rb", buffering=0) as file:
             while file.readinto(buffer):
                 pass
 
 
 def _write_shard(workload: Workload, shard: int, path: str) -> None:
-    rows = workload.shard_rows
-    ids = np.arange(shard * rows, (shard + 1) * rows, dtype=np.int32)
-    ids = ids.astype(np.int64) if workload.kind == "clicks" else ids
-    make = _short_documents if workload.short else _COLUMNS[workload.kind]
-    table = pa.table({"id": ids, **make(np.random.default_rng(shard), rows)})
     # Renamed when whole, so that an interrupted run leaves no short shard.
     unfinished = Path(path).with_name(f".{os.getpid()}-{shard}")
     unfinished.parent.mkdir(parents=True, exist_ok=True)
-    if workload.is_parquet:
+    if workload.kind == "flat":
+        _write_flat(workload, unfinished)
+    elif workload.is_parquet:
+        table = _table(workload, shard, Path(path))
         codec = "zstd" if workload.kind == "clicks" else "snappy"
         pq.write_table(table, unfinished, row_group_size=workload.group_rows, compression=codec)
     else:
+        table = _table(workload, shard, Path(path))
         with pa.ipc.new_file(str(unfinished), table.schema) as writer:
             writer.write_table(table, max_chunksize=workload.group_rows)
     unfinished.rename(path)
+
+
+def _table(workload: Workload, shard: int, path: Path) -> pa.Table:
+    rng, rows = np.random.default_rng(shard), workload.shard_rows
+    ids = np.arange(shard * rows, (shard + 1) * rows, dtype=np.int32)
+    if workload.kind == "series":
+        return pa.table(_series(rng, ids))
+    if write := {"audio": write_audio, "video": write_video}.get(workload.kind):
+        return pa.table({"id": ids, **write(rng, rows, path.with_suffix(""))})
+    ids = ids.astype(np.int64) if workload.kind == "clicks" else ids
+    make = _short_documents if workload.short else _COLUMNS[workload.kind]
+    return pa.table({"id": ids, **make(rng, rows)})
+
+
+def _write_flat(workload: Workload, path: Path) -> None:
+    rng, shape = np.random.default_rng(0), (workload.shard_rows, SEQUENCE_LENGTH)
+    with open(path, "wb") as file:
+        for ids in np.arange(workload.rows).reshape(workload.shards, -1):
+            tokens = rng.integers(VOCABULARY, size=shape, dtype=np.uint16)
+            tokens.view(np.int32)[:, 0] = ids
+            tokens.tofile(file)
+
+
+def _series(rng: np.random.Generator, examples: np.ndarray) -> Columns:
+    """Random walks, each series in the order of its times."""
+    firsts = examples[::SERIES_EXAMPLES, None]
+    ids = firsts + np.arange(SERIES_EXAMPLES + SERIES_STEPS - 1, dtype=np.int32)
+    columns = {"id": ids, "series": np.broadcast_to(firsts, ids.shape), "time": ids - firsts}
+    for name in SERIES_COLUMNS:
+        columns[name] = rng.standard_normal(ids.shape, np.float32).cumsum(axis=1)
+    return {name: values.ravel() for name, values in columns.items()}
 
 
 def _tabular(rng: np.random.Generator, rows: int) -> Columns:

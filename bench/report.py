@@ -23,7 +23,12 @@ _PACKAGES = (
     "torch",
     "grain",
     "datasets",
+    "litdata",
+    "spdl",
     "ray",
+    "av",
+    "soundfile",
+    "soxr",
 )
 
 

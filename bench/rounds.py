@@ -1,6 +1,7 @@
 """Runs loaders in alternating rounds, and takes medians and ratios over the rounds."""
 
 import argparse
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from itertools import cycle
@@ -8,7 +9,7 @@ from statistics import median
 from typing import Any
 
 from bench.isolation import ChildError
-from bench.limit import TimedParser
+from bench.limit import TimedParser, seconds_left
 from bench.loaders import Loader
 from bench.report import number, progress
 from bench.trial import Schedule, Trial, measure
@@ -21,6 +22,9 @@ METRICS = (
     "peak_pss_mib",
     "cpu_ms_per_batch",
 )
+
+_TRIAL_SECONDS = 300
+_REPORT_SECONDS = 15
 
 Key = tuple[str, str]  # The names of a workload and a loader.
 
@@ -35,9 +39,9 @@ def make_parser(description: str | None, repeats: int = 3, minutes: float = 15) 
 def add_trial_arguments(parser: argparse.ArgumentParser) -> None:
     """The flags that `Rounds` reads, beside `--repeats`."""
     for flag, kind, default, meaning in (
-        ("--slow-repeats", int, 1, "rounds that include the limits, Grain, Hugging Face and Ray"),
+        ("--slow-repeats", int, 1, "rounds that include the rivals and the slower peers"),
         ("--seconds", float, Schedule.later_seconds, "least time for the epochs after the first"),
-        ("--cut", float, Schedule.cut_seconds, "seconds after which a slow peer's epoch is cut"),
+        ("--cut", float, Schedule.cut_seconds, "seconds after which a rival's epoch is cut"),
     ):
         parser.add_argument(flag, type=positive(kind), default=default, help=meaning)
 
@@ -68,24 +72,26 @@ class Rounds:
     def run(self, entries: Iterable[tuple[Workload, Loader]]) -> None:
         runnable = []
         for workload, loader in entries:
-            if obstacle := loader.obstacle():
+            if obstacle := loader.obstacle(workload.kind):
                 self.skipped[loader.name] = obstacle
             else:
                 runnable.append((workload, loader))
         for index in range(self._arguments.repeats):
             # Every other round runs backwards, so that a drift in speed favours nobody.
             for workload, loader in runnable[:: -1 if index % 2 else 1]:
-                in_every_round = loader.delivers and not loader.slow
-                sits_out = not in_every_round and index >= self._arguments.slow_repeats
-                if not sits_out and (workload.name, loader.name) not in self.failed:
+                runs = index < self._arguments.slow_repeats or loader.is_repeated(workload.kind)
+                if runs and (workload.name, loader.name) not in self.failed:
                     self._run_trial(workload, loader)
 
     def _run_trial(self, workload: Workload, loader: Loader) -> None:
         key = (workload.name, loader.name)
+        # What has been measured is still reported if a trial hangs, or the time runs out.
+        if (left := seconds_left() - _REPORT_SECONDS) <= 0:
+            self.skipped["the last trials"] = "out of time; raise --minutes"
+            return
+        schedule, started = Schedule(self._arguments.seconds, self._arguments.cut), time.monotonic()
         try:
-            trial = measure(
-                loader, workload, Schedule(self._arguments.seconds, self._arguments.cut)
-            )
+            trial = measure(loader, workload, schedule, min(left, _TRIAL_SECONDS))
         except ChildError as error:
             self.failed[key] = str(error)
             self.trials.pop(key, None)
@@ -93,7 +99,9 @@ class Rounds:
         else:
             self.trials.setdefault(key, []).append(trial)
             rate = f"{number(trial.rows_per_second)} rows/s{' (cut)' if trial.cut else ''}"
-            progress(f"{workload.name}, {loader.name}: {rate}")
+            first = f"first batch at {trial.first_batch_seconds:.2f} s"
+            took = f"took {time.monotonic() - started:.0f} s"
+            progress(f"{workload.name}, {loader.name}: {rate}, {first}; {took}")
 
     def values(self, key: Key, metric: str = "rows_per_second") -> list[float]:
         return [getattr(trial, metric) for trial in self.trials[key]]

@@ -1,4 +1,4 @@
-"""Compares shmloader with the limits and every installed peer on each workload."""
+"""Compares shmloader with hand-written loaders and the installed rivals on each workload."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -9,31 +9,54 @@ from bench.generate import prepare
 from bench.loaders import (
     CACHED,
     DATALOADER,
+    DECOMPRESSION,
+    FLOOR,
     GLOBAL,
-    GRAIN,
     HAND_WRITTEN,
     LOADERS,
+    MEMMAP,
     POLARS,
+    RAY,
     SHMLOADER,
     Loader,
 )
-from bench.report import Target, number, publish, table
+from bench.report import Target, number, progress, publish, table
 from bench.rounds import METRICS, Rounds, add_trial_arguments, make_parser
 from bench.trial import CLOCK
-from bench.workloads import CLICKS, EMBEDDINGS, FLOATS, IMAGES, TABULAR, TEXT, TOKENS
+from bench.workloads import (
+    AUDIO,
+    CLICKS,
+    EMBEDDINGS,
+    FLAT,
+    FLOATS,
+    IMAGES,
+    SERIES,
+    TABULAR,
+    TEXT,
+    TOKENS,
+    VIDEO,
+)
 
 WORKLOADS = {
     workload.name: workload
-    for workload in (TABULAR, CLICKS, TOKENS, FLOATS, TEXT, EMBEDDINGS, IMAGES)
+    for workload in (
+        *(TABULAR, CLICKS, TOKENS, FLOATS, TEXT, EMBEDDINGS, IMAGES),
+        *(FLAT, AUDIO, VIDEO, SERIES),
+    )
 }
+NEEDS = {"images": ["PIL"], "audio": ["soundfile", "soxr"], "video": ["av", "PIL"]}
+#: These run only if they are named, which keeps the default run short.
+ON_REQUEST = (CACHED, DECOMPRESSION, FLOOR, RAY)
 
 # To the faster of the two hand-written loaders.
-TO_HAND_WRITTEN = {"tabular": 2.6, "clicks": 2.0, "tokens": 2.5, "floats": 2.4, "text": 1.3}
-TO_HAND_WRITTEN |= {"embeddings": 2.0, "images": 0.95}
+TO_HAND_WRITTEN = {"tabular": 3.0, "clicks": 2.5, "tokens": 2.6, "floats": 3.3, "text": 1.7}
+TO_HAND_WRITTEN |= {"embeddings": 2.4, "images": 0.95}
 GLOBAL_TO_HAND_WRITTEN = {"tabular": 2.5, "clicks": 3.0, "tokens": 4.0}
 CACHED_TO_HAND_WRITTEN = {"tabular": 3.0, "tokens": 4.0}
+TO_MEMMAP = {"flat": 1.2}
 TO_DATALOADER = {"tabular": 4.0, "tokens": 4.0, "embeddings": 8.0, "images": 1.1}
-TO_BEST_LIBRARY = {"tabular": 6.0, "tokens": 6.0, "embeddings": 10.0, "images": 2.0}
+TO_DATALOADER |= {"audio": 1.3, "video": 1.3, "series": 5.0}
+TO_BEST_RIVAL = dict.fromkeys(WORKLOADS, 1.0)
 
 
 def _targets(rounds: Rounds, workload: str) -> Iterator[Target]:
@@ -47,25 +70,31 @@ def _targets(rounds: Rounds, workload: str) -> Iterator[Target]:
         among = [loader for loader in loaders if loader in ran]
         return max(among, key=lambda loader: rounds.median((workload, loader.name)), default=None)
 
+    def first_batch_seconds(loader: Loader) -> float:
+        return rounds.median((workload, loader.name), "first_batch_seconds")
+
     by_hand = fastest([HAND_WRITTEN, POLARS])
+    rivals = [loader for loader in ran if loader.rival]
+    soonest = min(rivals, key=first_batch_seconds, default=None)
     for ours, theirs, limits in (
         (SHMLOADER, by_hand, TO_HAND_WRITTEN),
         (GLOBAL, by_hand, GLOBAL_TO_HAND_WRITTEN),
         (CACHED, by_hand, CACHED_TO_HAND_WRITTEN),
+        (SHMLOADER, MEMMAP, TO_MEMMAP),
         (SHMLOADER, DATALOADER, TO_DATALOADER),
-        (SHMLOADER, fastest(loader for loader in ran if loader.slow), TO_BEST_LIBRARY),
+        (SHMLOADER, fastest(rivals), TO_BEST_RIVAL),
     ):
         if ours in ran and theirs in ran and workload in limits:
             name = f"{workload}: rows/s, {ours.name} to {theirs.name}"
-            name += ", the best library" if theirs.slow else ""
+            name += ", the fastest rival" if theirs.rival else ""
             yield Target(name, ratio(ours, theirs, "rows_per_second"), "at least", limits[workload])
-    for what, theirs, metric, limit in (
-        ("first batch", GRAIN, "first_batch_seconds", 0.333),
-        ("peak PSS", DATALOADER, "peak_pss_mib", 1.0),
+    for what, theirs, metric in (
+        ("first batch", soonest, "first_batch_seconds"),
+        ("peak PSS", by_hand, "peak_pss_mib"),
     ):
         if SHMLOADER in ran and theirs in ran:
             name = f"{workload}: {what}, shmloader to {theirs.name}"
-            yield Target(name, ratio(SHMLOADER, theirs, metric), "at most", limit)
+            yield Target(name, ratio(SHMLOADER, theirs, metric), "at most", 1.0)
 
 
 def _table(rounds: Rounds) -> str:
@@ -82,18 +111,23 @@ def _table(rounds: Rounds) -> str:
 
 
 def main() -> int:
-    parser = make_parser(__doc__)
+    parser = make_parser(__doc__, minutes=20)
     add_trial_arguments(parser)
-    for flag, names in (("--workloads", WORKLOADS), ("--loaders", LOADERS)):
-        parser.add_argument(flag, nargs="+", choices=names, default=list(names), help="to run")
+    usual = [name for name, loader in LOADERS.items() if loader not in ON_REQUEST]
+    for flag, names, default in (
+        ("--workloads", WORKLOADS, [*WORKLOADS]),
+        ("--loaders", LOADERS, usual),
+    ):
+        parser.add_argument(flag, nargs="+", choices=names, default=default, help="to run")
     arguments = parser.parse_args()
 
     rounds = Rounds(arguments)
     loaders = [LOADERS[name] for name in arguments.loaders]
-    for name in arguments.workloads:
+    for count, name in enumerate(arguments.workloads, start=1):
+        progress(f"workload {count} of {len(arguments.workloads)}: {name}")
         workload = WORKLOADS[name].scaled(arguments.scale)
-        if workload.kind == "images" and find_spec("PIL") is None:
-            rounds.skipped[name] = "not installed: pillow"
+        if missing := [package for package in NEEDS.get(name, ()) if find_spec(package) is None]:
+            rounds.skipped[name] = f"not installed: {', '.join(missing)}"
             continue
         prepare(workload)
         rounds.run((workload, loader) for loader in loaders if workload.kind in loader.kinds)

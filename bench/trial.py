@@ -1,6 +1,7 @@
 """One timed, checked run of one loader on one workload, as a trainer that does nothing else."""
 
 import importlib
+import math
 import os
 import tempfile
 import time
@@ -11,20 +12,20 @@ from typing import Any
 from bench.audit import IdAudit, TokenAudit, WrongDataError, check_outputs
 from bench.isolation import Child
 from bench.loaders import Epochs, Loader
-from bench.workloads import Workload
+from bench.workloads import DATA_FOLDER, Workload
 
 CLOCK = (
     "The cold-start clock runs in a fresh process in which NumPy and JAX are imported and the JAX "
     "backend is started. It includes importing the loader and pyarrow, reading footers, starting "
-    "workers, and the first batch becoming ready on the device. The first epoch's rate is on the "
-    "same clock."
+    "workers, any conversion that the loader needs, and the first batch becoming ready on the "
+    "device. The first epoch's rate is on the same clock."
 )
 
 
 @dataclass(frozen=True)
 class Schedule:
-    later_seconds: float = 1.5  # Whole epochs follow the first until they have taken this long.
-    cut_seconds: float = 10.0  # A slow loader's first epoch ends this long after its first batch.
+    later_seconds: float = 1.0  # Whole epochs follow the first until they have taken this long.
+    cut_seconds: float = 5.0  # A rival's first epoch ends this long after its first batch.
     later_epochs: int = 1  # And at least this many follow.
     before_epoch: Callable[[int], None] | None = None
 
@@ -76,10 +77,12 @@ class Trial:
         return 1e3 * sum(e.cpu_seconds for e in epochs) / sum(e.batches for e in epochs)
 
 
-def measure(loader: Loader, workload: Workload, schedule: Schedule) -> Trial:
+def measure(
+    loader: Loader, workload: Workload, schedule: Schedule, timeout_seconds: float = math.inf
+) -> Trial:
     """Runs the trial in its own process."""
-    with Child(run, loader, workload, schedule, loopback_only=loader.probes_network) as child:
-        return replace(child.result(), peak_pss_mib=child.peak_pss_mib)
+    with Child(run, loader, workload, schedule, loopback_only=loader.rival) as child:
+        return replace(child.result(timeout_seconds), peak_pss_mib=child.peak_pss_mib)
 
 
 def start_jax() -> str:
@@ -101,7 +104,8 @@ def open_loader(loader: Loader, workload: Workload) -> Any:
 
 def run(loader: Loader, workload: Workload, schedule: Schedule) -> Trial:
     device = start_jax()
-    with tempfile.TemporaryFile() as log:
+    with tempfile.TemporaryFile() as log, tempfile.TemporaryDirectory(dir=DATA_FOLDER) as store:
+        os.environ["SHMLOADER_STORE"] = store  # Or an earlier trial's would warm the start.
         packed = workload.kind == "documents"
         audit = TokenAudit(workload) if packed else IdAudit(workload, log, loader.delivers)
         trainer = _Trainer(loader, workload, schedule, audit)
@@ -133,7 +137,7 @@ class _Trainer:
 
         if self.schedule.before_epoch:
             self.schedule.before_epoch(number)
-        may_cut = self.loader.slow and number == 0
+        may_cut = self.loader.rival and number == 0
         started, cpu_started = time.monotonic(), time.process_time()
         rows = batches = 0
         cut = False

@@ -16,10 +16,22 @@ SEQUENCE_LENGTH = 2048
 EMBEDDING_WIDTH = 768
 IMAGE_SIDE = 256
 CROP_SIDE = 224
+AUDIO_RATE = 16_000
+AUDIO_SAMPLES = 10 * AUDIO_RATE
+CLIP_FRAMES = 16
+SERIES_COLUMNS = [f"value_{j}" for j in range(7)]
+SERIES_STEPS = 336
+#: The examples of one series, which has `SERIES_STEPS - 1` more rows.
+SERIES_EXAMPLES = 4096
 
-Kind = Literal["tabular", "clicks", "tokens", "documents", "floats", "text", "embeddings", "images"]
+Kind = Literal[
+    "tabular", "clicks", "tokens", "documents", "floats", "text", "embeddings", "images",
+    "flat", "audio", "video", "series",
+]  # fmt: skip
 #: Those whose columns are stacked into `dense` and `cat`.
 TABLES: tuple[Kind, ...] = ("tabular", "clicks")
+#: Those whose tables only list files of media.
+CLIPS: tuple[Kind, ...] = ("audio", "video")
 #: What `OUTPUTS` has for a column that stays Arrow.
 HOST_TEXT = ("text", ())
 
@@ -42,12 +54,27 @@ OUTPUTS: dict[Kind, dict[str, tuple[str, tuple[int, ...]]]] = {
     "documents": {"tokens": _TOKENS, "segment_ids": _TOKENS, "positions": _TOKENS},
     "embeddings": _EMBEDDING,
     "images": {**_ID, "image": ("uint8", (CROP_SIDE, CROP_SIDE, 3))},
+    "flat": {"tokens": ("uint16", (SEQUENCE_LENGTH,))},
+    "audio": {**_ID, "audio": ("float32", (AUDIO_SAMPLES,)), "audio_length": ("int32", ())},
+    "video": {
+        **_ID,
+        "video": ("uint8", (CLIP_FRAMES, CROP_SIDE, CROP_SIDE, 3)),
+        "video_length": ("int32", ()),
+    },
+    "series": {
+        "id": ("int32", (SERIES_STEPS,)),
+        "values": ("float32", (SERIES_STEPS, len(SERIES_COLUMNS))),
+    },
 }
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Equal shards whose `id` column counts the rows from 0, and the batch size to load them in."""
+    """Equal shards whose `id` column counts the rows from 0, and the batch size to load them in.
+
+    A flat file is all shards in one, and a row's first four bytes are its id. The "rows" of series
+    are examples, whose id is that of their first step.
+    """
 
     name: str
     kind: Kind
@@ -63,13 +90,15 @@ class Workload:
 
     @property
     def is_parquet(self) -> bool:
-        return self.kind != "embeddings"
+        return self.kind not in ("embeddings", "flat")
 
     @property
     def files(self) -> list[str]:
         folder = (
             DATA_FOLDER / f"{'short-' * self.short}{self.kind}-{self.shard_rows}-{self.group_rows}"
         )
+        if self.kind == "flat":
+            return [str(folder / f"{self.shards}-shards.bin")]
         suffix = "parquet" if self.is_parquet else "arrow"
         return [str(folder / f"part-{shard:05}.{suffix}") for shard in range(self.shards)]
 
@@ -85,6 +114,10 @@ TEXT = Workload("text", "text", 16_000, 1000, 256)
 TOKENS = Workload("tokens", "tokens", 8192, 1024, 64)
 EMBEDDINGS = Workload("embeddings", "embeddings", 32_768, 4096, 1024)
 IMAGES = Workload("images", "images", 512, 128, 64)
+FLAT = Workload("flat", "flat", 16_384, 16_384, 64)
+AUDIO = Workload("audio", "audio", 64, 64, 32)
+VIDEO = Workload("video", "video", 16, 16, 8)
+SERIES = Workload("series", "series", 16_384, 65_536, 256)
 # Documents average half a sequence, so shards and row groups hold as many tokens as in TOKENS.
 DOCUMENTS = Workload("documents", "documents", 16_384, 2048, 64)
 CONVERSATIONS = Workload("conversations", "documents", 32_768, 4000, 64, short=True)

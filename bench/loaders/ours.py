@@ -9,10 +9,16 @@ import shmloader
 from bench import images
 from bench.loaders import WORKERS, Epochs
 from bench.workloads import (
+    AUDIO_RATE,
+    AUDIO_SAMPLES,
     CATEGORY_COLUMNS,
+    CLIP_FRAMES,
+    CROP_SIDE,
     DENSE_COLUMNS,
     OUTPUTS,
     SEQUENCE_LENGTH,
+    SERIES_COLUMNS,
+    SERIES_STEPS,
     TABLES,
     Workload,
 )
@@ -22,6 +28,7 @@ SHUFFLE_WINDOW = "96MiB"
 
 
 def make_spec(workload: Workload, **overrides: Any) -> "shmloader.Spec":
+    source: Any = workload.files
     fields: dict[str, Any] = {
         "shuffle": True,
         "shuffle_window": SHUFFLE_WINDOW,
@@ -36,7 +43,21 @@ def make_spec(workload: Workload, **overrides: Any) -> "shmloader.Spec":
         fields["transform"] = images.transform
     elif workload.kind == "documents":
         fields |= {"columns": ["tokens"], "pack": shmloader.Pack("tokens", SEQUENCE_LENGTH)}
-    return shmloader.Spec(workload.files, workload.batch_size, **(fields | overrides))
+    elif workload.kind == "flat":
+        source = shmloader.Source(source, format="tokens", options={"dtype": "uint16"})
+        fields["pack"] = shmloader.Pack("tokens", SEQUENCE_LENGTH)
+    elif workload.kind == "audio":
+        fields["columns"] = {
+            "id": "id",
+            "audio": shmloader.Audio("path", AUDIO_RATE, AUDIO_SAMPLES),
+        }
+    elif workload.kind == "video":
+        video = shmloader.Video("path", CLIP_FRAMES, CROP_SIDE, start="start")
+        fields["columns"] = {"id": "id", "video": video}
+    elif workload.kind == "series":
+        fields["columns"] = {"id": "id", "values": SERIES_COLUMNS}
+        fields["series"] = shmloader.Series(SERIES_STEPS, by="series", time="time")
+    return shmloader.Spec(source, workload.batch_size, **(fields | overrides))
 
 
 def make_client(spec: "shmloader.Spec", **options: Any) -> "shmloader.Client":

@@ -55,16 +55,19 @@ class RowGroups:
         share = [self.groups[index] for index in order[worker::WORKERS]]
         rng = np.random.default_rng([self._seed, epoch, worker + 1])
         for first in range(0, len(share), GROUPS_A_WINDOW):
-            yield from self._window_batches(share[first : first + GROUPS_A_WINDOW], rng)
+            yield from map(
+                decoded, self.window_batches(share[first : first + GROUPS_A_WINDOW], rng)
+            )
 
-    def _window_batches(self, groups: list[Group], rng: np.random.Generator) -> Iterator[Arrays]:
+    def window_batches(self, groups: list[Group], rng: np.random.Generator) -> Iterator[Arrays]:
+        """Images stay encoded."""
         parts = [self.arrays(group) for group in groups]
         window = {name: self.join([part[name] for part in parts]) for name in parts[0]}
         del parts
         order = rng.permutation(len(window["id"]))
         for first in range(0, len(order), self._workload.batch_size):
             rows = order[first : first + self._workload.batch_size]
-            yield decoded({name: self.take(values, rows) for name, values in window.items()})
+            yield {name: self.take(values, rows) for name, values in window.items()}
 
 
 def _open_arrow(path: str) -> pa.ipc.RecordBatchFileReader:
