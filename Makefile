@@ -9,7 +9,7 @@ NATIVE = workers/native/_native.abi3.so
 QUICK = tests/order tests/spec tests/supervisor tests/system tests/golden tests/workers/native \
 	tests/client/test_start.py tests/test_smoke.py
 
-.PHONY: demo quick test sanitize lint wheel bench package-test conda-test clean
+.PHONY: demo quick test sanitize lint docs wheel bench package-test conda-test clean
 .PRECIOUS: %/bin/python
 
 demo: $(VENV)/.demo
@@ -27,6 +27,13 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict shmloader workers
+
+# A broken link, a missing anchor and a page outside the contents are warnings, and so fail it.
+docs: $(VENV)/.docs
+	rm -rf build/site
+	$(BIN)/python -m sphinx --quiet --fail-on-warning --fresh-env --conf-dir docs \
+		--doctree-dir build/doctrees . build/site
+	@echo "Open build/site/index.html"
 
 wheel: .venv-wheel/.tools
 	rm -rf dist build/wheel
@@ -63,7 +70,7 @@ $(VENV)/.demo: pyproject.toml $(C_FILES) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.quick $(VENV)/.test $(VENV)/.lint: pyproject.toml | $(BIN)/python
+$(VENV)/.quick $(VENV)/.test $(VENV)/.lint $(VENV)/.docs: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$(subst .,,$(@F))]'
 	touch $@
 

@@ -1,7 +1,7 @@
 """The errors that shmloader raises. Each message gives the cause and the remedy.
 
 A message is for people, and its wording may change. Programs, ours included, go by an error's
-class and `code`. docs/api.md explains each code, and a code that has been released stays.
+class and `code`. docs/errors.md explains each code, and a code that has been released stays.
 """
 
 from typing import Literal, Self, TypeAlias

@@ -31,10 +31,19 @@ _Call = Mapping[str, Any]
 
 
 class Dataset(GeneratorDataAdapter):  # type: ignore[misc]
-    """Each of Keras's epochs is the next of the `Spec`'s, without the rows that are masked.
+    """Data for `fit`, `evaluate` and `predict`. Each Keras epoch is the next of the `Spec`.
+
+    Masked rows are left out. Under a `keras.distribution`, every device gets all real rows of a
+    batch that has masked ones. One dataset may serve for both training and validation.
+
+    Of the arguments of `fit`, `initial_epoch` works, and `class_weight` does with one target and no
+    `sample_weight`. `shuffle` does not apply. `y`, `sample_weight`, and a batch size other than
+    that of the `Spec` are a `SpecError`.
 
     Args:
-        x, y: The output that is the model's input, and its target. A list of names gives a dict.
+        spec: As for `Client`.
+        x: The output that is the model's input. A list of names gives a dict.
+        y: The output that is the target, or a list of them.
         sample_weight: The output that weights the rows.
         client_options: Those of `Client`.
     """

@@ -18,11 +18,18 @@ __all__ = ["DataLoader"]
 
 
 class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
-    """Gives this rank's part of each of a `Spec`'s batches, as a dict of tensors.
+    """Gives this rank's part of each batch of a `Spec`, as a dict of tensors.
 
     It takes the arguments of `Client`, and makes its client on first use. So it can be made before
-    the ranks are started, and be pickled, with its position. Lightning, Fabric and Accelerate take
-    it as it is, and do not shard it again.
+    the ranks are started, and be pickled; a pickle holds its position and its options,
+    `storage_options` included. Lightning, Fabric and Accelerate take it as it is, and do not shard
+    it again. Indexing it, or wrapping it in another loader, is a `SpecError`. `len(loader)` counts
+    an epoch's batches, and `len(loader.dataset)` its rows.
+
+    A pass under `torch.no_grad()`, or under Accelerate after `model.eval()`, is an evaluation. In
+    the midst of a training pass it reads epoch 0 through a second client, and training goes on from
+    where it was. Just before or after one, it reads the next epoch and leaves that epoch for
+    training too. Otherwise passes go on from epoch to epoch, as inference needs.
     """
 
     #: Has Accelerate's `save_state` and `load_state` include this loader.

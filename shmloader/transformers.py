@@ -35,12 +35,14 @@ def inputs(
 ) -> Batch:
     """The keyword arguments of a model for a batch, as `Trainer` gives them.
 
-    Masked rows are left out. If all are masked, one stays, with nothing to learn.
+    Masked rows are left out. If all are masked, one stays, with no labels and a gradient of 0. Its
+    mean loss is NaN unless the model is given `num_items_in_batch`. Where the targets are not
+    integer `labels`, such a batch is a `SpecError`.
 
     Args:
         batch: Of torch tensors or NumPy arrays.
-        model: The model that will get them. It is checked once to keep packed documents apart,
-            and is given only what it takes. Without it, they suit a causal language model.
+        model: The model that will get them. It is checked once to keep packed documents apart, and
+            is given only what it takes. Without it, they suit a causal language model.
         attend_across_documents: Lets a packed document see those before it in its row.
         pad_side: That of the padded columns, which a batch does not record.
     """
@@ -80,13 +82,51 @@ def inputs(
 class Trainer(transformers.Trainer):  # type: ignore[misc]
     """Hugging Face's, taking a `shmloader.torch.DataLoader` wherever that takes a dataset.
 
-    A loader's `Spec` decides the batch size and the order, and checkpoints hold its state. Packed
-    documents are learnt as if each were alone, and masked rows weigh nothing. To use a subclass of
-    the library's, put this class first: `class Mine(Trainer, trl.SFTTrainer)`.
+    To use a subclass of the library's, put this class first: `class Mine(Trainer, trl.SFTTrainer)`.
+
+    **Inputs.** `"label"` and `"label_ids"` become `labels`. Narrow integers become `int64`, except
+    in arrays of over two dimensions. `float64` becomes `float32`, unless the `Column` has a `dtype`
+    or the model is in `float64`. Padded or bucketed `"input_ids"` get an `attention_mask`, the
+    model's pad token and the label -100, and other lists with an entry for each token are padded
+    likewise. A `data_collator` runs in the trainer's process, on the real rows with their own
+    lengths. Masked rows weigh nothing, and reach no metric.
+
+    **Packed rows.** A transform must return `"segment_ids"` and `"positions"`; if it adds an
+    `attention_mask` for each pair of tokens, that is used. A model whose `forward` names
+    `segment_ids` gets the batch as it is. Padding does not count in the balancing loss of a mixture
+    of experts. `DataCollatorForLanguageModeling` is applied, and collators that only pad have
+    nothing to do. Each of these is a `SpecError`:
+
+    - Another collator, or context parallelism.
+    - Without `"labels"`, a packed column that the model does not take, since it might be a mask.
+    - A `Pack` without `"labels"` that leaves out the data's labels or loss mask, unless the `Spec`
+      names its `columns`.
+
+    **TrainingArguments.** Where they have their defaults, the `Spec` decides. These are otherwise a
+    `SpecError` unless they agree with it:
+
+    - `per_device_train_batch_size` and `per_device_eval_batch_size` must make its `batch_size`.
+    - `dataloader_drop_last` needs `remainder="drop"`, and `data_seed` must be its `seed`.
+    - `train_sampling_strategy` needs no `shuffle` for `"sequential"`, and `Buckets` or a `Pack` for
+      a strategy by length.
+    - `dataloader_num_workers` and `dataloader_prefetch_factor` become the loader's `workers` and
+      `prefetch`, unless it has others. `auto_find_batch_size` must be off.
+
+    **Resuming.** The loader's state is kept in `trainer_state.json`. Other data, settings or
+    `gradient_accumulation_steps` are a `StateError`.
+
+    **Evaluation.** The training loader may be evaluated too, which does not move it. `predict`
+    gives the real rows' results in file order, and refuses a `Spec` that shuffles, repeats or drops
+    rows, or has `Buckets`. Evaluating no rows is a `SpecError`.
+
+    **TRL.** These are a `SpecError`: trainers other than `SFTTrainer` and `DPOTrainer`; `packing`
+    without a `Pack`; `shuffle_dataset` without a `shuffle`; a `max_length` that you set below the
+    packed length; `precompute_ref_log_probs`; a `Pack` for `DPOTrainer`; and `completion_only_loss`
+    or `assistant_only_loss` with a `Pack` that marks no answers.
 
     Args:
-        attend_across_documents: Lets a packed document see those before it in its row. Without
-            it, a model that cannot keep documents apart is an error.
+        attend_across_documents: Lets a packed document see those before it in its row. Without it,
+            a model that cannot keep documents apart is an error.
     """
 
     train_dataset: Any

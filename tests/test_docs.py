@@ -1,4 +1,7 @@
-"""The README's and the manual's Python blocks run, and their links lead somewhere."""
+"""The README's and the manual's Python blocks run, and their links lead somewhere.
+
+`make docs` checks the links again, as the site has them.
+"""
 
 import json
 import re
@@ -13,10 +16,19 @@ from shmloader import Spec
 from support.processes import ROOT, run_script
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-# These are run by tests/integrations, which imports the frameworks, and by test_recipes.py.
-ELSEWHERE = ("trainers", "recipes")
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+#: test_recipes.py runs each of their sections by itself, and checks its batches.
+GUIDES = ("pretraining", "images", "audio-and-video", "tables", "series")
+#: tests/integrations runs the first two, and workers/formats/test_new_format.py the third.
+ELSEWHERE = ("fine-tuning", "trainers", "development", *GUIDES)
 WITH_CODE = [p for p in PAGES if BLOCK.search(p.read_text()) and p.stem not in ELSEWHERE]
+
+
+def sections(name):
+    """A page's code by the title of its section. That above the first section has the title ""."""
+    first, *others = (ROOT / "docs" / f"{name}.md").read_text().split("\n## ")
+    texts = {"": first} | {text.partition("\n")[0]: text for text in others}
+    return {title: "\n".join(BLOCK.findall(text)) for title, text in texts.items()}
 
 
 def write_people(folder, files, rows):
@@ -37,7 +49,7 @@ def write_people(folder, files, rows):
 
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_a_pages_blocks_run_in_sequence(page, tmp_path):
-    if page.name != "README.md":  # Its example must bring its own data.
+    if page.stem not in ("README", "quick-start"):  # These must bring their own data.
         write_people(tmp_path / "data" / "train", 4, 1024)
         write_people(tmp_path / "data" / "val", 1, 1024)
     result = run_script(tmp_path, "\n".join(BLOCK.findall(page.read_text())))
@@ -45,7 +57,7 @@ def test_a_pages_blocks_run_in_sequence(page, tmp_path):
 
 
 def test_every_spec_file_and_fragment_of_one_loads(tmp_path):
-    (tmp_path / "steps.py").write_text("def augment(batch):\n    return batch\n")
+    (tmp_path / "steps.py").write_text("augment = tokenise = lambda rows: rows\n")
     manual = "".join(page.read_text() for page in PAGES)
     blocks = re.findall(r"^```toml\n(.*?)^```", manual, re.MULTILINE | re.DOTALL)
     assert blocks
@@ -65,6 +77,17 @@ def test_links_lead_to_files_and_the_readme_lists_every_page():
     assert {(PAGES[0], page) for page in PAGES[1:]} <= linked
 
 
+def test_the_quick_start_lists_every_example():
+    listed = re.findall(r"\(\.\./examples/(\w+\.py)\)", (ROOT / "docs/quick-start.md").read_text())
+    assert sorted(listed) == sorted(file.name for file in (ROOT / "examples").glob("*.py"))
+
+
+def test_the_source_refers_only_to_pages_that_exist():
+    files = [file for top in ("shmloader", "workers") for file in (ROOT / top).rglob("*.py")]
+    named = {page for file in files for page in re.findall(r"docs/[\w-]+\.md", file.read_text())}
+    assert named and [page for page in named if not (ROOT / page).exists()] == []
+
+
 def test_links_to_sections_lead_to_headings():
     def anchors(page):
         headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
@@ -73,7 +96,7 @@ def test_links_to_sections_lead_to_headings():
     broken = [
         (page.name, target, anchor)
         for page in PAGES
-        for target, anchor in re.findall(r"\]\(([\w./]*)#([^)]+)\)", page.read_text())
+        for target, anchor in re.findall(r"\]\(([\w./-]*)#([^)]+)\)", page.read_text())
         if anchor not in anchors(page.parent / target if target else page)
     ]
     assert broken == []

@@ -26,7 +26,7 @@ def from_a_worker(error):
 
 
 def test_the_manual_has_every_code_and_no_other():
-    section = (ROOT / "docs/api.md").read_text().split("## Errors")[1].split("\n## ")[0]
+    section = (ROOT / "docs/errors.md").read_text().split("## Codes")[1].split("\n## ")[0]
     rows = "".join(line for line in section.splitlines() if line.startswith("|"))
     assert set(re.findall(r'`"(\w+)"`', rows)) == CODES
 

@@ -21,6 +21,12 @@ def losses(output):
     return [float(loss) for loss in re.findall(r"^\w+ [\d.]+: loss ([\d.]+)", output, re.M)]
 
 
+def test_every_example_is_run_by_a_test():
+    others = ["cache/test_example.py", "integrations/ranks/with_transformers_recipes.py"]
+    tests = "".join((ROOT / "tests" / name).read_text() for name in [__file__, *others])
+    assert [file.name for file in EXAMPLES.glob("*.py") if f'{file.name}"' not in tests] == []
+
+
 def test_the_demo_trains_validates_and_reports_speed_and_memory():
     result = run("demo.py", "--rows=20000", "--epochs=2", "--batch-size=256")
     first, last = losses(result.stdout)

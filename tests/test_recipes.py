@@ -1,22 +1,28 @@
-"""Each recipe of the manual runs by itself, and gives the rows that it promises."""
+"""Each section of the manual's guides runs by itself, and gives the rows that it promises."""
 
 import gzip
 import json
+import logging
 import re
 from pathlib import Path
 
 import av
+import boto3
 import numpy as np
 import PIL.Image
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import soundfile
+import tokenizers
+from test_docs import GUIDES, sections
 
-from support.processes import ROOT
+from support.processes import run_script
 
-INTRODUCTION, *SECTIONS = (ROOT / "docs" / "recipes.md").read_text().split("\n## ")
-RECIPES = {text.partition("\n")[0]: text for text in SECTIONS if "```python" in text}
+PAGES = [sections(name) for name in GUIDES]
+RECIPES = {
+    title: page[""] + code for page in PAGES for title, code in page.items() if title and code
+}
 DAY = 300
 
 
@@ -29,8 +35,7 @@ def run(title, **names):
     """The batches that a recipe trains on, and the names that it leaves."""
     batches = []
     names |= {"train": batches.append, "model": lambda price: price < 30, "__name__": "__main__"}
-    for block in re.findall(r"```python\n(.*?)```", INTRODUCTION + RECIPES[title], re.DOTALL):
-        exec(block, names)
+    exec(RECIPES[title], names)
     return [{key: np.asarray(value) for key, value in batch.items()} for batch in batches], names
 
 
@@ -66,27 +71,86 @@ def clicks(empty_folder):
     write_day(2)
 
 
+@pytest.fixture
+def byte_tokenizer(empty_folder, monkeypatch):
+    """Each character of ASCII is its own id."""
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
+    model = tokenizers.models.BPE({chr(n): n for n in range(128)}, [])
+    tokenizers.Tokenizer(model).save("tokenizer.json")
+
+
+@pytest.fixture
+def token_sources(byte_tokenizer):
+    for name, first in (("web", 0), ("books", 1000)):
+        table = pa.table({"tokens": [[first + n] * 16 for n in range(120)]})
+        pq.write_table(table, new_file(f"tokens/{name}/a.parquet"))
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    from moto.server import ThreadedMotoServer
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    (moto := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://{}:{}".format(*moto.get_host_and_port()))
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "key")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
+    monkeypatch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
+    yield (client := boto3.Session().client("s3"))
+    client.close()
+    moto.stop()
+
+
 def test_every_recipe_is_run_here():
-    elsewhere = {"Fine-tuning"}  # It is run in tests/integrations, where Transformers is imported.
-    assert {*re.findall(r'run\("([^"]+)"', Path(__file__).read_text()), *elsewhere} == set(RECIPES)
+    titles = [title for page in PAGES for title, code in page.items() if title and code]
+    tested = re.findall(r'(?:run\(|RECIPES\[)"([^"]+)"', Path(__file__).read_text())
+    assert sorted(tested) == sorted(titles)
 
 
-def test_pretraining_gives_every_token_once_in_shuffled_rows():
+def test_pretraining_gives_every_token_once_in_shuffled_rows(byte_tokenizer):
     texts = [f"document {n:06}" for n in range(256)]  # With its end, each has 16 tokens.
     for half in (0, 1):
         lines = json_lines({"text": text} for text in texts[half * 128 :][:128])
         new_file(f"web/{half}.jsonl.gz").write_bytes(gzip.compress(lines))
-    batches, _ = run("Pretraining from raw text")
+    batches, _ = run("Tokenise and pack")
     assert [batch["tokens"].shape for batch in batches] == [(8, 128)] * 4
     found = bytes(joined(batches, "tokens").ravel().tolist()).decode().split("\0")[:-1]
     assert found != texts == sorted(found)
 
 
-def test_annealing_mixes_in_the_new_source_and_repeats_no_row_of_the_old():
-    for name, first in (("web", 0), ("books", 1000)):
-        table = pa.table({"tokens": [[first + n] * 16 for n in range(120)]})
-        pq.write_table(table, new_file(f"tokens/{name}/a.parquet"))
-    batches, _ = run("Annealing")
+def test_a_corpus_in_a_bucket_is_streamed_through_a_store_there(byte_tokenizer, s3, tmp_path):
+    s3.create_bucket(Bucket="corpus")
+    rng, texts = np.random.default_rng(0), set()
+    for number in range(8):  # Together they are too large to be built whole.
+        own = [rng.bytes(500).hex() for _ in range(1500)]
+        packed = pa.compress(json_lines({"text": text} for text in own), "zstd", asbytes=True)
+        s3.put_object(Bucket="corpus", Key=f"web/{number}.jsonl.zst", Body=packed)
+        texts.update(own)
+    before = "batches = []\ntrain = lambda batch: batches.append(batch['tokens'])\n"
+    after = "import numpy\nnumpy.save('tokens.npy', batches)\n"
+    run_script(tmp_path, before + RECIPES["Stream a large corpus"] + after)
+    tokens = np.load("tokens.npy")
+    assert tokens.shape == (3, 64, 2048)
+    found = bytes(tokens.ravel().tolist()).decode().split("\0")[:-1]
+    assert len(set(found)) == len(found) == tokens.size // 1001 and set(found) <= texts
+    assert s3.list_objects_v2(Bucket="corpus", Prefix="store/")["KeyCount"]
+
+
+def test_a_flat_file_gives_each_run_of_its_ids_once(byte_tokenizer):
+    np.arange(4096, dtype="uint16").tofile("train.bin")
+    rows = joined(run("Token files")[0], "tokens").tolist()
+    assert rows != sorted(rows) == np.arange(4096).reshape(-1, 256).tolist()
+
+
+def test_a_mix_gives_each_batch_its_shares(token_sources):
+    batches, names = run("Mix sources")
+    assert [(batch["tokens"][:, 0] >= 1000).sum() for batch in batches] == [2] * 10
+    assert {each["name"]: each["rows"] for each in names["progress"]} == {"web": 60, "books": 20}
+
+
+def test_annealing_mixes_in_the_new_source_and_repeats_no_row_of_the_old(token_sources):
+    batches, _ = run("Change a run")
     assert [len(batch["tokens"]) for batch in batches] == [8] * 10 + [16] * 10
     assert [(batch["tokens"][:, 0] >= 1000).sum() for batch in batches] == [0] * 10 + [12] * 10
     assert sorted(joined(batches, "tokens")[:, 0]) == [*range(120), *range(1000, 1120)]
@@ -96,7 +160,7 @@ def test_each_image_comes_with_its_folders_label():
     for n in range(8):
         image = PIL.Image.new("RGB", (64, 48), (n, n, n))
         image.save(new_file(f"photos/{'cats' if n < 3 else 'dogs'}/{n}.png"))
-    batches, _ = run("Images")
+    batches, _ = run("Classification")
     pixels, labels = joined(batches, "x"), joined(batches, "y")
     assert (pixels.shape, pixels.dtype) == ((8, 224, 224, 3), np.uint8)
     found = zip(pixels.mean(axis=(1, 2, 3)), labels, strict=True)
@@ -107,7 +171,7 @@ def test_imagenet_is_evaluated_on_centre_crops_with_the_training_labels():
     photo = PIL.Image.effect_mandelbrot((400, 320), (-2, -1, 1, 1), 20).convert("RGB")
     for folder in ("train/a", "train/b", "train/c", "val/a", "val/c"):
         photo.save(new_file(f"imagenet/{folder}/1.png"))
-    (batch,), _ = run("ImageNet evaluation")
+    (batch,), _ = run("Evaluation")
     assert batch["y"][batch["_mask"]].tolist() == [0, 2]
     expected = photo.resize((320, 256), PIL.Image.BILINEAR).crop((48, 16, 272, 240))
     assert np.abs(batch["x"][0] - np.asarray(expected, int)).max() <= 2
@@ -133,7 +197,7 @@ def test_boxes_stay_on_their_objects():
     picture.paste("white", box := (90, 70, 150, 130))
     picture.save(new_file("street/a.png"))
     new_file("street/train.jsonl").write_bytes(json_lines([{"path": "a.png", "boxes": [box]}] * 16))
-    batches, _ = run("Detection boxes")
+    batches, _ = run("Detection")
     assert joined(batches, "is_seen").tolist() == [[True] + [False] * 19] * 16
     for pixels, boxes in zip(joined(batches, "x"), joined(batches, "boxes"), strict=True):
         found = PIL.Image.fromarray(pixels[..., 0] > 127).getbbox()
@@ -156,6 +220,17 @@ def test_each_clip_comes_with_its_text_in_the_least_bucket_that_fits():
             assert kept == 16_000 * seconds[n] and not audio[kept:].any()
             assert audio[kept // 2] == pytest.approx((n + 1) / 8, abs=1e-3)
     assert sorted(found) == list(range(6))
+
+
+def test_each_sound_is_cropped_or_padded_and_has_its_folders_label():
+    for n, seconds in enumerate([1, 2, 3, 4]):
+        samples = np.full(seconds * 8000, (n + 1) / 8)
+        soundfile.write(new_file(f"sounds/{n // 2}/{n}.wav"), samples, 8000)
+    (batch,), _ = run("Sound classification")
+    numbers = np.rint(batch["x"][:, 8000] * 8 - 1)
+    assert batch["x"].shape == (4, 32_000) and sorted(numbers) == [0, 1, 2, 3]
+    assert (batch["y"] == numbers // 2).all()
+    assert (batch["x_length"] == np.where(numbers, 32_000, 16_000)).all()
 
 
 def test_each_video_gives_frames_a_fifth_of_a_second_apart():
@@ -206,10 +281,12 @@ def test_ids_and_standardised_numbers_come_from_the_training_part():
     assert joined(batches, "city").tolist() == [[2, 1, 0][n % 3] for n in numbers]
 
 
-def test_a_reader_gives_the_rows_of_its_format():
-    assert run("A format that is not built in")[1]["client"].files == [
-        [str(Path("proteins.fasta").resolve())]
-    ]
+def test_a_rare_class_fills_half_of_each_batch():
+    rows = (f"{n},{int(n < 10)}\n" for n in range(640))
+    new_file("visits.csv").write_text("id,label\n" + "".join(rows))
+    batches, _ = run("Rare classes")
+    assert [batch["label"].sum() for batch in batches] == [32] * 10
+    assert (joined(batches, "label") == (joined(batches, "id") < 10)).all()
 
 
 def test_a_recommender_gets_filled_numbers_and_each_users_last_clicks(clicks):
@@ -224,7 +301,7 @@ def test_a_recommender_gets_filled_numbers_and_each_users_last_clicks(clicks):
 
 
 def test_the_parts_of_a_split_share_no_user_and_hold_every_row(clicks):
-    batches, names = run("Splits")
+    batches, names = run("Hold out users")
     with names["Client"](names["held_out"], output="numpy") as client:
         rest = list(client)
     assert not set(joined(batches, "user")) & set(joined(rest, "user"))

@@ -33,7 +33,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, sanitize, package-test, conda-test]
+        target: [lint, docs, test, sanitize, package-test, conda-test]
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:

@@ -41,24 +41,39 @@ _T = TypeVar("_T")
 
 
 class Client:
-    """Delivers a `Spec`'s batches, each a dict of arrays that never change afterwards.
+    """Delivers the batches of a `Spec`, each a dict of arrays that never change afterwards.
+
+    Iterating gives the rest of the epoch, and `len(client)` is the exact number of batches in an
+    epoch, equal on every rank.
+
+    Clients of one process with the same `workers`, `memory` and `worker_memory` share one embedded
+    pool, which exits 5 s after its last client, or with its owner. Making a client disconnects all
+    but the four that were used last, so forgotten clients hold no shared memory. They reconnect
+    when they are next used.
+
+    Calls from several threads take turns. In a signal handler, use only `state_dict()` and
+    `close()`. A forked child cannot use its parent's client, and a batch that it needs must be
+    copied before the fork.
 
     Args:
         spec: A `Spec`, a dict of its fields, or the path of a spec file.
-        output: "jax", "numpy" or "torch".
+        output: `"jax"`; or `"numpy"` or `"torch"`, which never import JAX.
         device: A `jax.Device`, a `Sharding`, or a dict of them by output name; or a torch device.
-        rank, world_size: This rank gets that equal slice of each global batch. Default: from
-            JAX's processes, `torch.distributed`'s data-parallel ranks or torchrun, else 0 of 1.
+        rank: This rank gets that equal slice of each global batch. Default: from JAX's processes,
+            `torch.distributed` or torchrun, and otherwise 0 of 1.
+        world_size: The number of data-parallel ranks. Give it together with `rank`.
         address: The socket of a `shmloader serve`. Default: `$SHMLOADER_ADDRESS`, or else an
-            embedded supervisor.
-        workers: How many tasks the embedded supervisor runs at once. With 0 it runs one, and the
+            embedded pool.
+        workers: How many tasks the embedded pool runs at once. With 0 it runs one, and the
             transform runs in this process, where a debugger can stop it.
-        memory: The cap on all of its shared memory.
+        memory: The cap on all of the embedded pool's shared memory.
         worker_memory: A worker whose private memory passes this is replaced between tasks.
-        cache: Keep decoded blocks, within `memory`, for later epochs and other clients. With
-            "disk", keep them in the store too.
-        prefetch: Batches made ready ahead. Default: enough to keep the workers busy.
-        timeout: Seconds before a task or a silent supervisor counts as hung.
+        cache: Keep decoded rows, within `memory`, for later epochs and other clients. With
+            `"disk"`, keep them in the store too.
+        prefetch: Batches made ready ahead. With 0, each is made when it is asked for. Default:
+            enough to keep the workers busy.
+        timeout: Seconds before a task or a silent supervisor counts as hung, and for which a
+            failing remote request is tried again.
         storage_options: For remote sources. Never logged or saved.
         store: A folder, or a URL on S3, GCS or Azure, for work that should be done once. Default:
             `$SHMLOADER_STORE`.
@@ -160,9 +175,16 @@ class Client:
     def reset(self, epoch: int | None = None, step: int | None = None) -> None:
         """End the running pass, and set the position.
 
-        With no arguments, go on to the next epoch if a batch of this one was taken. With `epoch`,
-        go to its start, unless a state that lies in it was just loaded. With both, go just there.
-        A `step` alone is one of the present epoch.
+        - `reset()` goes on to the next epoch, if a batch was taken since the last reset, load or
+          end of an epoch. With `steps_per_epoch` it never moves.
+        - `reset(e)` goes to the start of epoch `e`.
+        - `reset(e, s)` goes exactly there. Steps past the end carry into later epochs, and a `step`
+          alone is one of the present epoch.
+
+        After a load and before any batch, `reset(e)` keeps a position that lies in epoch `e`. If
+        the position is the start of `e + 1`, it gives one empty pass, and if it is later still, a
+        `StateError`. It is a `StateError` too after several batches from a position inside `e`, and
+        for any epoch but `client.epoch` after a load under another `steps_per_epoch`.
         """
         epoch = None if epoch is None else checks.integer("epoch", epoch, 0, 2**62)
         step = None if step is None else checks.integer("step", step, 0, 2**62)
@@ -212,7 +234,10 @@ class Client:
 
     @property
     def element_spec(self) -> dict[str, Any]:
-        """The `shape` and `dtype` of each dense output. A transform is run on the next batch."""
+        """The `shape` and `dtype` of each dense output of the next batch.
+
+        A size that varies from batch to batch is `None`. A transform is run to find its outputs.
+        """
         return self._guarded(lambda: self._stream.element_spec(self._position.index))
 
     def state_dict(self) -> dict[str, Any]:
@@ -221,7 +246,11 @@ class Client:
         return self._state()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go to a saved position, under any ranks. If that fails, the client stays as it was."""
+        """Go to a saved position, under any ranks. If that fails, the client stays as it was.
+
+        One look at a batch afterwards, as by `next(iter(client))`, keeps the position: the next
+        pass starts with that batch again. `state_dict()` counts it as taken until then.
+        """
 
         def load() -> None:
             from .resume import past_of
@@ -265,11 +294,31 @@ class Client:
                 )
 
     def stats(self) -> dict[str, Any]:
-        """This client's counters, and its pool's."""
+        """This client's counters, and its pool's.
+
+        - `batches`, `rows`: delivered by this client.
+        - `wait_seconds`: time that the trainer spent getting batches, without `device_put`.
+        - `leases`, `slots`: the slots of the ring that the trainer's batches hold, and all slots.
+        - `stage_seconds`: worker time in `read`, `decode`, `gather` and `transform`.
+        - `store`: `None`; or its `path`, a bucket's `url`, its `bytes` on this host, and this
+          client's `read_bytes` and `written_bytes`. These two and `stage_seconds` count from when
+          the client last connected.
+        - `memory`, `shared_bytes`, `cached_bytes`: the pool's budget, its use, and the part of that
+          which is only cache.
+        - `decoded_bytes`, `worker_restarts`: totals of the pool.
+        - `supervisor_pid`, `worker_pids`: the pool's processes.
+        - `sources`: with a weighted `Mix`, each source's global `rows` and `passes` up to the
+          position, and its `name` if it has one.
+        """
         return self._guarded(self._stats)
 
     def close(self) -> None:
-        """Free the client's memory. Batches that it gave stay valid."""
+        """Free the client's memory. Batches that it gave stay valid.
+
+        `with`, garbage collection and exit do this too. A client that writes to a store first waits
+        up to about two seconds for its running tasks, so that the folder can be deleted next.
+        Collection and exit do not wait.
+        """
         self._session.finish()
 
     def __enter__(self) -> Self:

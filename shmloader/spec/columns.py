@@ -41,21 +41,36 @@ class Output(Value):
 class Column(Output):
     """How one output is made from the files' columns.
 
+    Lengths and offsets are `int32`. With `length` or `ragged`, a null list is an empty one, a
+    binary column is a list of `dtype`, and text is a list of `"uint8"`. A list's values may be
+    lists of one length, which add dimensions at the end.
+
     Args:
-        source: A column's name, or a list to stack into `[batch, k]`. Each entry is a name, or a
-            `Column` with its own `dtype`, `fill` or `unit`.
-        dtype: Casts the values. A binary column is read as raw values of this type.
+        source: A column's name, or a list to stack into `[batch, k]`. An entry of a stack is a
+            name, or a `Column` with its own `dtype`, `fill` or `unit`. Those apply first, and the
+            stack's supply what the entry leaves out.
+        dtype: Casts the values. Dates and times become counts of their unit, and decimals exact
+            integers or the nearest floats. A binary column is read as raw values of this type;
+            without `shape` or `length`, all its values must have one size.
         shape: Reshapes each row. One dimension may be -1.
-        length: Pads or cuts a list to this length, and adds `"<output name>_length"`. With
-            "longest", pads to the longest list of the global batch.
+        length: Pads or cuts a list to this length, and adds `"<output name>_length"`, the number of
+            values kept. `"longest"` pads to the longest list of the global batch, so that all ranks
+            get one shape. Each rank then reads the rows of all lanes.
         pad: The value that `length` and `ragged` pad with.
-        fill: The value for nulls, in place of the `Spec`'s.
+        fill: The value for nulls, in place of the `fill` of the `Spec`.
         host: Keeps the column as a `pyarrow.Array`.
-        keep: Which end of a list that is cut stays: "first" or "last".
-        pad_side: Which end is padded: "right" or "left".
-        ragged: Joins the lists into flat values, and adds `"<output name>_offsets"`. A number pads
-            the values to that many. `length` then only cuts.
-        unit: Gives dates, times and durations as counts of "ns", "us", "ms", "s", "m", "h" or "D".
+        keep: Which end of a list stays when it is cut: `"first"` or `"last"`.
+        pad_side: Which end is padded: `"right"` or `"left"`.
+        ragged: Joins the lists into flat values, and adds `"<output name>_offsets"`, which start at
+            0 on each rank. `length` then only cuts. A number pads each rank's values to that many,
+            and more values are a `DataError`; masked rows that would overflow it are empty. Under a
+            `Sharding` that splits the rows, each device gets an equal share of the values, and
+            offsets of its own for use in `jax.shard_map`. A sharding over several processes needs a
+            number.
+        unit: Gives timestamps and dates as counts since 1970 in UTC, times as counts since
+            midnight, and durations as they are, in `"ns"`, `"us"`, `"ms"`, `"s"`, `"m"`, `"h"` or
+            `"D"`. Counts are `int64` and round down, unless `dtype` is a float. JAX without x64
+            holds seconds until 2038, and a count that does not fit is a `DataError`.
     """
 
     source: "str | Sequence[str | Column]"
@@ -208,21 +223,34 @@ def checked_columns(value: Any) -> tuple[str, ...] | dict[str, Any] | None:
 
 @dataclass(frozen=True, repr=False)
 class Pack(Value):
-    """Puts the documents of a column, or of several in step, into rows of one length.
+    """Puts many documents into each row of a fixed length.
 
-    Batches hold each column, `"segment_ids"` (from 1 in each row; 0 is padding) and `"positions"`
-    (from 0 in each segment). Any other output of `columns` arrives on the host, as a list with a
-    value for each segment.
+    Batches hold each packed column, `"segment_ids"` (from 1 in each row; 0 is padding) and
+    `"positions"` (from 0 in each segment). An empty document gives only its `eos`, and a null one
+    nothing. The `columns` of the `Spec` may rename and cast what is packed. Any other output
+    arrives on the host, as a list for each row with the value of segment `i` at `i - 1`.
+
+    With `split=False`, each group of 1,024 consecutive rows of a file is packed by itself: its
+    documents go, longest first, each into the fullest row that has room. Shuffles move the packed
+    rows, so documents that share a row do so in every epoch. A group is counted after `prepare` and
+    before the filter. Small files, a filter that keeps few rows, and documents far shorter than
+    `length / 100` therefore mean more padding; drop rows in `prepare` to avoid that. `memory` must
+    hold a few groups.
 
     Args:
-        column: A column of lists of integers, one document a row. Or several columns whose lists
-            are equally long in each row; these may hold booleans and floats too.
+        column: A column of lists of integers, one document a row. Or several columns, which may
+            hold booleans and floats too. A row whose lists differ in length is a `DataError`.
         length: Tokens in each row.
-        eos: A token to put after each document, or `{column: value}` for every column.
-        pad: The token that fills a row, or `{column: value}`; 0 for a column that is left out.
-        split: Whether documents are joined and cut where rows end. If not, they stay whole.
-        overlong: With `split=False`, what becomes of a document that is longer than a row:
-            "raise", "truncate", "drop" or "split".
+        eos: A token to put after each document, or `{column: value}` for every column. One value
+            for several columns is a `SpecError` if one of them looks like a mask or weights:
+            booleans, floats, or only 0s and 1s in a source's first 16 million values.
+        pad: The token that fills a row, or `{column: value}` with 0 for the other columns. One
+            value other than 0 is checked as `eos` is.
+        split: Whether documents are joined, and cut where rows end. If not, they stay whole.
+        overlong: With `split=False`, what becomes of a document that is longer than a row, its
+            `eos` included. `"raise"` is a `DataError` that names its file and row. `"truncate"`
+            keeps its first `length` tokens, with no `eos`. `"drop"` leaves it out. `"split"` cuts
+            it into full rows and a rest, with positions from 0 in each.
     """
 
     column: str | Sequence[str]

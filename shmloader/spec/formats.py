@@ -1,6 +1,6 @@
 """The table of formats.
 
-To add one, write its file in `workers/formats/` and give it a line here; docs/new-format.md shows
+To add one, write its file in `workers/formats/` and give it a line here; docs/development.md shows
 how. The table imports nothing of the workers', so that a `Source` is checked without pyarrow.
 """
 

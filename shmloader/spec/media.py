@@ -95,24 +95,38 @@ class Picture(Media):
 class Image(Picture):
     """Decodes images to upright `uint8 [batch, height, width, 3]`, with antialiasing.
 
-    They may be JPEG, PNG, WebP, GIF, BMP, TIFF or PPM.
+    Files may be JPEG, PNG, WebP, GIF, BMP, TIFF or PPM. EXIF orientations are applied and colour
+    profiles are not. Alpha is dropped, 16-bit samples keep their high byte, and an animation gives
+    its first frame. A TIFF of signed, float, 12-bit or 32-bit samples is a bad image, since it does
+    not say what value is white.
+
+    Pixels differ from Pillow's only by rounding, except that a JPEG is decoded at a half, a quarter
+    or an eighth of its size where that leaves more pixels than the output has.
+
+    An image is bad if it has over 200 million pixels or a side over 65,535, or if its header shows
+    that decoding takes over 512 MiB. That allows about 134 million pixels of PNG, GIF, BMP, PPM or
+    striped TIFF, 44 to 76 million of progressive JPEG (with up to 500 scans), and 33 million of
+    WebP. Shrink or convert such images once, in `prepare`.
 
     Args:
-        source: A column of bytes, of Hugging Face's structs, or of paths. "jpg;png" takes the
-            first of those that a row has.
-        size: The output's side, or its `(height, width)`.
-        crop: "center" takes the largest centred box of the output's aspect, "random" is a random
-            resized crop, and None stretches the whole image.
+        source: A column of bytes, of Hugging Face's structs, or of paths. `"jpg;png"` takes the
+            first of those columns that a row has.
+        size: The output's side, or its `(height, width)`; at most 16,384.
+        crop: `"center"` takes the largest centred box of the output's aspect. `"random"` is
+            torchvision's `RandomResizedCrop`, with aspects from 3/4 to 4/3. `None` stretches the
+            whole image.
         scale: The least and the greatest share of the image's area that a random crop takes.
         flip: Mirrors half of the images, at random, left to right.
-        resize: Scales the short side to this before a centre crop, which is then of `size`. A
-            random crop ignores it, and `for_evaluation()` keeps it.
-        mode: "L" is grey, and None keeps a mask's ids; "I" keeps them as int32. These three give
-            `[batch, height, width]`.
-        resample: "bilinear", "bicubic", "lanczos" or "nearest". Ids always take the nearest.
-        box: Adds `"<name>_box"`: the crop's left, top, right and bottom in the upright image, and
-            1 if it is flipped.
-        root: The folder or URL that paths lie below. Default: that of the file that names them.
+        resize: Scales the short side to this before a centre crop of `size`. A random crop ignores
+            it, and `for_evaluation()` keeps it.
+        mode: `"L"` is grey. `None` keeps a mask's ids as `uint8`, and `"I"` as `int32`. These three
+            give `[batch, height, width]`.
+        resample: `"bilinear"`, `"bicubic"`, `"lanczos"` or `"nearest"`. Ids always take the
+            nearest.
+        box: Adds `"<name>_box"`, `float32 [batch, 5]`: the crop's left, top, right and bottom in
+            the upright image, and 1 if it is flipped.
+        root: The folder or URL that paths lie below. Default: the folder of the file that names
+            them, or for a table in memory the working folder.
     """
 
     OWN_FIELDS = ("size", "crop", "scale", "flip", "resize", "mode", "resample", "box", "root")
@@ -172,17 +186,19 @@ class Image(Picture):
 
 @dataclass(frozen=True, repr=False)
 class Audio(Media):
-    """Decodes and resamples audio to `float32 [batch, length]`, and adds `"<name>_length"`.
+    """Decodes and resamples audio to `float32 [batch, length]`.
 
-    It may be WAV, FLAC, MP3, Ogg Vorbis or Opus. A short clip is padded with zeros.
+    Files may be WAV, FLAC, MP3, Ogg Vorbis or Opus, from 1 to 768 kHz, with up to 64 channels. A
+    short clip is padded with zeros, and `"<name>_length"` counts its own samples.
 
     Args:
-        source: A column of bytes, of Hugging Face's structs, or of paths.
-        rate: The output's samples a second.
-        length: Its samples. With `Buckets` on a column of seconds, by default the bucket's.
-        crop: Which part of a longer clip is taken: "start", "center" or "random".
-        channels: 1 is the mean of a file's channels. More give `[batch, channels, length]`.
-        root: The folder or URL that paths lie below. Default: that of the file that names them.
+        source: As for `Image`.
+        rate: The output's samples a second. Files of another rate are resampled by soxr.
+        length: Samples in a row. Without it, the `Spec` needs `Buckets` on a column of seconds.
+        crop: Which part of a longer clip is taken: `"start"`, `"center"` or `"random"`.
+        channels: 1 is the mean of a file's channels. More give `[batch, channels, length]`; a file
+            must then have that many, or one, which is repeated.
+        root: As for `Image`.
     """
 
     OWN_FIELDS = ("rate", "channels")
@@ -216,17 +232,20 @@ class Audio(Media):
 class Video(Picture):
     """Decodes clips to upright `uint8 [batch, frames, height, width, 3]`.
 
-    It adds `"<name>_length"`, the frames that each has. A short clip is padded with zeros.
+    Files may be MP4, MOV, Matroska, WebM, AVI, FLV, Ogg or MPEG, of up to 8,192 by 4,320 pixels.
+    The first video stream is read, and its pixels count as square. A playlist is refused, so that
+    no file makes the decoder open another. A short clip is padded with zeros, and `"<name>_length"`
+    counts its own frames.
 
     Args:
-        source: A column of bytes, of Hugging Face's structs, or of paths.
+        source: As for `Image`.
         frames: The frames of a clip.
         size: The output's side, or its `(height, width)`.
-        fps: Takes the frame that is shown so many times a second. Default: consecutive frames.
-        start: "center", "random", or a column of seconds.
+        fps: Takes this many frames a second, whatever the file's rate. Default: consecutive frames.
+        start: `"center"`, `"random"`, or a column of seconds from the first frame.
         crop: As for `Image`. One crop serves a whole clip.
         flip: Mirrors half of the clips, at random, left to right.
-        root: The folder or URL that paths lie below. Default: that of the file that names them.
+        root: As for `Image`.
     """
 
     OWN_FIELDS = ("frames", "fps", "start")

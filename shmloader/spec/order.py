@@ -30,14 +30,27 @@ BY_SIZE = "size"
 class Subset(Value):
     """Keeps the rows whose hash lies from `start` up to `stop`. `Spec.split` makes these.
 
-    It divides the source's rows, before `prepare`, unless `by` is a column that `prepare` makes.
+    It divides the source's rows before `prepare`, and each source of a `Mix` by itself.
+
+    Without `by`, a row is known by its file's name and partition and by its number in the file. A
+    loose file is known by its `"path"`. Files of one name in several folders, as in
+    `episode_007/data.parquet`, are known by their folders too, and so are the files beside them
+    that differ only in their numbers. Folders count from the one that the source names, or that a
+    list's entries share, so name the data in the same way for every part and every resume. A file's
+    rows therefore move once, when a second folder brings the first other file of its name. If a
+    source will grow in that way, name its folders as partitions (`month=01`), or split by a column.
 
     Args:
-        start, stop: A part of 0 to 1.
-        by: A column whose equal values stay together, "_file" for whole files, or "_group" for
-            whole row groups. Default: each row by itself, known by its file and its number.
+        start: Where the part begins, from 0 to 1.
+        stop: Where it ends.
+        by: A column whose equal values stay together; 3, 3.0 and "3" are alike, and so are all
+            nulls. A column that only `prepare` makes divides the prepared rows, and one that
+            `prepare` rewrites is a `SpecError`. `"_file"` keeps files whole, and `"_group"` row
+            groups. Loose files cannot be split by `"_row"`, nor by `"label"` without
+            `Source(classes=...)`, since new files would move the others.
         seed: Keys the hash.
-        legacy: Splits as 0.2.0 did, for its states: after `prepare`, and by files' base names.
+        legacy: Splits as 0.2.0 did, to load its states: after `prepare`, and by files' base names.
+            Give it to every part.
     """
 
     start: float
@@ -82,11 +95,18 @@ def divide(whole: Subset | None, fractions: Any, by: str | None, seed: int) -> l
 
 @dataclass(frozen=True, repr=False)
 class Balance(Value):
-    """Draws the values of a column equally often, or in given shares.
+    """Draws the values of a column equally often, or in given shares. It needs a shuffle.
+
+    Values take turns by quota, as the sources of a `Mix` do. All of a value's rows come, in a new
+    order each time, before any comes again. An epoch has `steps_per_epoch` full batches; by
+    default, as many as the rows would fill. Each source of a `Mix` is balanced by itself.
 
     Args:
-        column: A column of integers or text, with no nulls.
-        shares: `{value: share}`; they are normalised. A value with none is never drawn.
+        column: A column of integers or text, with no nulls and up to 65,536 distinct values. Each
+            value that occurs in a row range takes 16 bytes in every process, for up to 16 million
+            such pairs.
+        shares: `{value: share}`, which are normalised. A share of 0 leaves a value's rows out, and
+            a value that is not named is a `SpecError`.
     """
 
     column: str
@@ -151,13 +171,26 @@ def checked_batch_size(given: Any) -> int | dict[int, int]:
 class Mix(Value):
     """Several sources in one stream, each with its share of the rows.
 
+    Sources take turns by quota. Over any run of a lane's rows, a source is within one row of its
+    share in a mix of two, and within `ceil(log2(n))` rows in a mix of `n`. Without
+    `steps_per_epoch`, an epoch ends when its first source is used up.
+
+    Under a schedule, columns and dtypes come from the sources that have a weight at batch 0, so
+    that a later source cannot change the past. A later source's other columns are left out, and a
+    missing column is a `SpecError`. Its values are cast, and one that this would change is a
+    `DataError`; to make room, give the `Column` a `dtype` from the start of the run.
+
+    A source that has no weight from the loaded position on need not exist any more, but must stay
+    in the `Mix`. It must still exist with `Buckets`, if it has class folders that
+    `Source(classes=...)` does not fix, or to load a state of 0.2.0.
+
     Args:
-        sources: A list, or a dict by name. Each is a file, folder, glob or URL, a list of them,
-            or a `Source`.
+        sources: A list, or a dict by name, of anything that a `Spec` takes as one source. Their
+            order is part of the stream, and their names are not.
         weights: One for each source, as a list or by name; they are normalised. Or a schedule of
-            such, `{0: [9, 1], 5000: [1, 1]}`, whose keys count batches over all epochs. A source
-            whose weight is always 0 is not read. Or "size", which joins the sources into one,
-            so that an epoch has each of their rows once.
+            such, `{0: [9, 1], 5000: [1, 1]}`, whose keys count batches over all epochs, and in
+            whose dicts a missing name means 0. A source whose weight is always 0 is not read. Or
+            `"size"`, which joins the sources, so that an epoch has each of their rows once.
     """
 
     sources: Sequence[Paths | Arrays | Source] | Mapping[str, Paths | Arrays | Source]
@@ -310,13 +343,23 @@ def _is_array(value: Any) -> bool:
 class Buckets(Value):
     """Each batch holds rows of one bucket: the least of `lengths` that fits them.
 
+    All ranks get the same bucket at a step. `remainder` applies to each bucket's last batch in
+    every pass, and `steps_per_epoch` moves only the ends of the epochs. Unshuffled, a bucket's rows
+    are in file order, and batches come in the order of their first rows. A rare bucket's batch then
+    needs every row range that its rows lie in; give a `store` if those do not fit `memory`. With
+    `on_error="mask"`, all columns are read first, and corrupt row groups are left out.
+
     Args:
-        column: A column of lists, which is padded to the bucket's length and gets
-            `"<name>_length"`; several, of which the longest decides; or a column of numbers.
-        lengths: One for each bucket.
-        budget: The most that a batch's rows times its length may be.
-        multiple: A batch that `budget` makes smaller has a multiple of this many rows.
-        overlong: For a row that no bucket fits: "raise", "truncate" or "drop".
+        column: A column of lists, or several, of which the longest decides. Each is padded to the
+            bucket's length by the options of its `Column`, and gets `"<name>_length"`, unless it
+            has its own `length`, `shape`, `ragged` or `host`. Or a column of numbers, such as
+            seconds. The column need not be delivered.
+        lengths: One for each bucket, up to 1,000.
+        budget: A batch has `batch_size` rows, unless its rows times its length would pass this.
+        multiple: A batch that `budget` makes smaller has a multiple of this many rows. Make it a
+            multiple of the ranks.
+        overlong: For a row that no bucket fits: `"raise"` is a `DataError` when the client is made,
+            `"truncate"` cuts it into the last bucket, and `"drop"` leaves it out.
     """
 
     column: str | Sequence[str]
@@ -363,12 +406,17 @@ class Buckets(Value):
 
 @dataclass(frozen=True, repr=False)
 class Series(Value):
-    """Each example is `length` consecutive rows of one series, so outputs are [batch, length, ...].
+    """Each example is `length` consecutive rows of one series: outputs are `[batch, length, ...]`.
+
+    A host column has a list of `length` values for each example, and an example's images share one
+    crop. A null or NaN in `by` or `time` is a `DataError`. So is a corrupt file, even with
+    `on_error="mask"`, if leaving it out would hide a gap.
 
     Args:
         length: The rows of an example. A series that has fewer gives none.
         by: The column, or the columns, whose values name a series. Default: all rows are one.
-        time: The column that orders a series. Default, and among equal times: as stored.
+        time: A column of numbers, times or ISO 8601 text that orders a series. Without it, and
+            among equal times, rows are as stored.
         stride: The rows from the start of one example to that of the next.
     """
 

@@ -21,9 +21,14 @@ _ALIASES = {alias: format.name for format in FORMATS.values() for alias in forma
 class Arrays(Value):
     """Columns in memory or in .npy files. A client reads the values that they have when it is made.
 
+    Values in memory are copied once to memory that the workers share, and may take half of the
+    machine's. Files and an `np.memmap` are mapped. A daemon must be in the trainer's PID namespace.
+    Numbers, booleans, text, times and records are read; pickled objects never are.
+
     Args:
-        arrays: `{name: array or path}`, all of one length along their first axis. Or a table
-            with `__arrow_c_stream__`, such as a DataFrame, which is a source by itself too.
+        arrays: `{name: array or path}`, all of one length along their first axis. Or a table with
+            `__arrow_c_stream__`, such as a DataFrame, which is a source by itself too. An unnamed
+            pandas index is left out.
     """
 
     arrays: Any
@@ -74,21 +79,33 @@ class Arrays(Value):
 
 @dataclass(frozen=True, repr=False)
 class Source(Value):
-    """A source with settings of its own.
+    """A source with settings of its own. It may stand wherever a source does, in a `Mix` too.
 
     Args:
         path: A file, folder, glob or URL, or a list of them. Or `Arrays`, or a table.
-        format: Such as "parquet" or "jsonl". Default: told from the files.
+        format: Such as `"parquet"` or `"jsonl"`. In a folder, only files of this format are read.
+            Default: told from the files.
         options: The format's, such as `{"encoding": "cp1252"}`.
-        reader: For a format that is not built in: gets an open binary file, and yields tables.
-            It is run and stored as `prepare` is, so it may be a `Prepare` with a `key`.
-        split: Reads only this split's files, such as "train". "all" reads every split.
+        reader: For a format that is not built in: `f(file)`, which yields tables or dicts of
+            columns. `file` is binary, can seek, is not decompressed, and has its path or URL as
+            `name`. A remote file is downloaded to the store's disk for the time of the call.
+            `ValueError` and `EOFError` mean a damaged file, and any other exception is a
+            `TransformError`. A folder's data files must have one extension; otherwise give a glob.
+            It is run and stored as `prepare` is, so it may be a `Prepare` with a `key`, or
+            `"module:function"`. Filters, splits and `prepare` come after it.
+        split: Reads only this split's files, such as `"train"`. `"all"` reads every split.
         config: One of the `configs` of a dataset card. Default: the card's default.
-        classes: The class folders of loose files, in the order of their labels. Default: those
-            of all the splits, sorted.
+        classes: The class folders of loose files in the order of their labels, for all sources of
+            the `Spec`. It may name classes that have no folder, but must name every folder.
+            Default: the sorted classes of all sources and of the splits beside them. Those are
+            folders whose names differ only in the split's word, as `pets_train` and `pets_test`.
+            With no `train` folder, they are up to 16 folders that have half of their classes in
+            common. Another folder beside `train` takes the same labels if `split` names it or half
+            of its classes are among them. Its own classes come last, as do those of a source that a
+            schedule adds later.
         version: Of a Delta table, or the id of an Iceberg table's snapshot. Default: the newest.
-        filter: Like the `Spec`'s, but for this source's own rows, before `prepare`.
-        prepare: Replaces the `Spec`'s.
+        filter: Like that of the `Spec`, but on this source's own columns, before `prepare`.
+        prepare: Replaces that of the `Spec`.
     """
 
     path: Paths | Arrays

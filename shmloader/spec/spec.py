@@ -22,29 +22,49 @@ from .values import Path, Paths, Prepare, Value, checked_filter, checked_prepare
 class Spec(Value):
     """What the batches contain. The stream depends only on this, the data and the position.
 
+    A `Spec` is frozen and picklable, and is checked when it is made. Change one with
+    `dataclasses.replace`. A size is a number of bytes, or text such as `"512MiB"` or `"2GB"`.
+
     Args:
-        source: A file, folder, glob or URL, a list of them, a table, `Arrays`, `Source` or `Mix`.
-        batch_size: Rows in the global batch, over all ranks; or a schedule of them, such as
-            `{0: 256, 5000: 512}`, whose keys count batches over all epochs.
-        columns: Names to keep, or a dict from each output's name to a name, a list, a `Column`, an
-            `Image`, `Audio` or a `Video`. Default: all.
-        shuffle: True mixes rows from all over the source; "global" is one exact permutation.
-        seed: Keys the shuffle and the transform's random numbers.
-        shuffle_window: Bounds the bytes of whole rows that one lane mixes at a time.
-        remainder: What becomes of the last short batch: "keep", "drop" or "pad".
-        fill: The value for nulls in dense columns.
-        filter: A `pyarrow.compute.Expression`, or tuples such as `[("day", ">", 3)]`.
-        transform: `f(batch)` or `f(batch, rng)`, run in a worker; or "module:function".
-        pack: Joins documents into rows of one length.
-        steps_per_epoch: Makes epochs consecutive cuts of one endless stream.
-        lanes: The number of equal runs that each global batch draws from. With "ranks", one for
-            each rank, so that none reads another's rows.
-        on_error: "raise", or "mask" to replace the rows of corrupt row groups.
-        prepare: A function of a table, or a `Prepare`. It runs once, before all of the above.
-        subset: Keeps one part of the rows, by their hash. See `split`.
-        balance: Draws a column's values equally often, or in given shares.
-        buckets: Makes each batch of rows that have about one length.
-        series: Makes each example of consecutive rows.
+        source: A file, folder, glob or URL, or a list of them; a pyarrow, pandas or Polars table;
+            or an `Arrays`, `Source` or `Mix`.
+        batch_size: Rows in the global batch, over all ranks. Or a schedule such as
+            `{0: 256, 5000: 512}`, whose keys count batches over all epochs. Every size in a
+            schedule must suit `lanes`, the ranks and the sharding, past sizes included.
+        columns: Names to keep, or a dict from each output's name to a name, a list of names to
+            stack, a `Column`, an `Image`, an `Audio` or a `Video`. Default: all columns.
+        shuffle: `True` mixes rows from all over the source, at any size. `"global"` is one exact
+            permutation of all rows.
+        seed: Keys the shuffle, random crops and the transform's random numbers.
+        shuffle_window: Bounds the decoded bytes, counted in whole rows, that one lane mixes at a
+            time. Default: what a good mix takes.
+        remainder: What becomes of an epoch's last, short batch. `"keep"` delivers it, and is a
+            `SpecError` if the ranks or devices cannot split it evenly. `"drop"` leaves it out.
+            `"pad"` fills each lane's share with copies of a real row, so padding can lie in the
+            middle of the batch, and gives every batch a boolean `"_mask"` that is false on the
+            copies.
+        fill: The value for nulls in dense outputs. Without it, floats get NaN and any other null is
+            a `DataError`.
+        filter: A `pyarrow.compute.Expression`, or tuples such as `[("day", ">", 3)]`. A partition
+            is compared in the type of the filter's value: a number reads `month=02`, a boolean
+            `true` or `1`, a date `2024-1-2`, `20240102` or `2024-01`, and a time `06%3A30`. A
+            folder whose text is no such value is a `SpecError`, except that dates written in full
+            may lie beside a name such as `date=unknown`.
+        transform: `f(batch)` or `f(batch, rng)`, run in a worker; or `"module:function"`.
+        pack: A `Pack`, which puts many documents in each row.
+        steps_per_epoch: Cuts epochs of this many batches from one endless stream, in which a source
+            starts over when it is used up. Schedules need it. With `shuffle=True`, a large source
+            is then prepared just ahead of the trainer.
+        lanes: The number of equal shares of the data that each global batch draws from. `"ranks"`
+            gives each rank its own. Default: the ranks at the first start with `shuffle=True`, and
+            otherwise 1. It cannot be given with `shuffle="global"`.
+        on_error: `"raise"`; or `"mask"`, which replaces or leaves out damaged rows, and gives every
+            batch a boolean `"_mask"`.
+        prepare: A function of a table, or a `Prepare`. It runs once, and may drop and add rows.
+        subset: A `Subset`, which keeps one part of the source's rows. `split` makes these.
+        balance: A `Balance`, which draws a column's values equally often or in given shares.
+        buckets: `Buckets`, which make each batch of rows that have about one length.
+        series: A `Series`, which makes each example of consecutive rows.
     """
 
     source: Paths | Arrays | Source | Mix
@@ -124,16 +144,24 @@ class Spec(Value):
     def split(
         self, fractions: Sequence[float], by: str | None = None, seed: int = 0
     ) -> list["Spec"]:
-        """`Spec`s that have no row in common, and together hold every row. See `Subset`."""
+        """A `Spec` for each fraction. They have no row in common, and together hold every row.
+
+        Rows are assigned by a hash, so sizes are near the fractions and not exact. A part can be
+        split again with the same `by` and `seed`, which `Subset` explains.
+        """
         by = self.series.split_by(by) if self.series else by
         parts = divide(self.subset, fractions, by, seed)
         return [dataclasses.replace(self, subset=part) for part in parts]
 
     def for_evaluation(self) -> "Spec":
-        """The same rows, each once and in file order, in batches that are padded to one size.
+        """The same rows, each once and in file order, with `remainder="pad"`.
 
-        Media has no random crop, start or flip. A `transform` is kept. So are `lanes` and
-        `buckets`, which have orders of their own.
+        `shuffle`, `balance` and `steps_per_epoch` are turned off, and a schedule of `batch_size`
+        becomes its first size. Media is not flipped, and random crops and starts become the centre,
+        or for `Audio` the start. A `Mix` joins the sources that ever have a weight.
+
+        All else stays, so replace a `transform` that augments. `lanes`, `buckets` and a `Pack` of
+        whole documents have orders of their own.
         """
         columns = self.columns
         if isinstance(columns, Mapping):
@@ -198,7 +226,7 @@ class Spec(Value):
 
     @classmethod
     def load(cls, path: Path) -> "Spec":
-        """Read the same fields from TOML or JSON. Relative sources start at the file's folder."""
+        """Read a `Spec` from TOML or JSON. Relative paths start at the file's folder."""
         return load(path, lambda values: from_fields(Spec, values))
 
 

@@ -106,13 +106,22 @@ def import_function(role: str, name: str, folder: str | None = None) -> Callable
 class Prepare(Value):
     """A function that turns the files' rows into the rows to load, such as text into tokens.
 
+    Afterwards `"_file"` still names the original file, and `"_row"` counts the rows that were made
+    from it, within the part if the `Spec` is split. To keep the source's numbers, name `"_row"` in
+    `columns` and return it.
+
+    Random generators are seeded by the range of rows alone. For several versions of the rows, pass
+    a number `n`, and draw from `np.random.default_rng([n, np.random.randint(2**32)])`.
+
     Args:
-        f: Gets consecutive rows of one file as a `pyarrow.Table`, and returns a table or a dict of
-            columns, with any number of rows. Or "module:function".
-        columns: The columns that it gets. Default: all.
-        key: Names its result, for any process to reuse. Change it whenever the result would
-            change. Default: a hash of its code, and of the values, files and environment
-            variables that it reads.
+        f: Gets a range of consecutive rows of one file, of up to about 32 MiB, as a
+            `pyarrow.Table`. Returns a table or a dict of columns, with any number of rows. One call
+            must end within the client's `timeout`. Or `"module:function"`.
+        columns: The columns that `f` gets, which may include partitions, `"_file"` and `"_row"`.
+            Default: all of the file's, and its partitions.
+        key: Names the result, for any process to reuse. Change it whenever the result would change.
+            Default: a hash of the code, and of the values, files and environment variables that it
+            reads.
     """
 
     f: Callable[[Any], Any] | str

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 from pathlib import Path
 
 import lightning
@@ -11,16 +10,11 @@ import pytest
 import torch
 from accelerate.state import AcceleratorState
 from integrations.ranks.world import RANK, SIZE, alone, of_all_ranks
-from test_docs import BLOCK, write_people
+from test_docs import sections, write_people
 
 from shmloader import Client
-from support.processes import ROOT
 
-PAGE = (ROOT / "docs/trainers.md").read_text()
-
-
-def section(title):
-    return "\n".join(BLOCK.findall(re.search(rf"^## {title}\n(.*?)^## ", PAGE, re.M | re.S)[1]))
+PAGE = sections("trainers")
 
 
 @pytest.mark.parametrize("framework", ["Lightning", "Fabric", "Accelerate"])
@@ -39,9 +33,9 @@ def test_a_recipe_learns_and_reports_what_torch_does_with_the_real_rows(framewor
     monkeypatch.setattr(lightning, "Fabric", launched)
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     page = {"__name__": "page", "lightning": lightning}
-    exec(section("The DataLoader"), page)
+    exec(PAGE["The DataLoader"], page)
     torch.manual_seed(0)
-    exec(section(framework), page)
+    exec(PAGE[framework], page)
     if framework == "Lightning":
         page.update(model=page["module"].layer, **page["trainer"].callback_metrics)
 
@@ -67,4 +61,4 @@ def test_the_pages_blocks_run_in_sequence():
     write_people(Path("data/train"), 4, 1024)
     write_people(Path("data/val"), 1, 1024)
     AcceleratorState._reset_state(reset_partial_state=True)
-    exec("\n".join(BLOCK.findall(PAGE)), {"__name__": "page"})
+    exec("\n".join(PAGE.values()), {"__name__": "page"})

@@ -1,4 +1,4 @@
-"""The manual's recipe for fine-tuning, and the example that tunes a chat model."""
+"""The manual's guide to fine-tuning, and the example that tunes a chat model."""
 
 import json
 import re
@@ -9,11 +9,11 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 import torch
-import transformers
-from integrations.ranks.tiny_models import SIZES, model_of, token_mean, tokenizer
+from integrations.ranks.tiny_models import model_of, token_mean, tokenizer
 from integrations.ranks.world import alone
-from test_docs import BLOCK
+from test_docs import sections
 
+from shmloader import Client, Spec
 from support.processes import ROOT
 
 TEMPLATE = (
@@ -23,20 +23,32 @@ TEMPLATE = (
 
 
 @alone
-def test_the_fine_tuning_recipe_reports_the_loss_of_the_answers_each_by_itself():
-    pairs = [(f"What is {n} squared?", str(n * n)) for n in range(50)]
-    lines = (json.dumps({"question": question, "answer": answer}) for question, answer in pairs)
-    Path("pairs.jsonl").write_text("\n".join(lines))
-    introduction, *sections = (ROOT / "docs/recipes.md").read_text().split("\n## ")
-    recipe = next(text for text in sections if text.startswith("Fine-tuning"))
-    sizes = transformers.LlamaConfig(**SIZES | {"vocab_size": 256}, intermediate_size=16)
-    names = {"__name__": "__main__", "model": transformers.LlamaForCausalLM(sizes)}
-    exec("\n".join(BLOCK.findall(introduction + recipe)), names)
+def test_the_guide_reports_the_loss_of_the_answers_each_by_itself_and_runs_to_its_end():
+    pairs = [(f"w{n % 29} w{n // 29} w7", f"w{n * n % 29} w5") for n in range(200)]
+    chats = [
+        [{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in pairs
+    ]
+    Path("chats.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
+    reviews = (f"{'w5 ' * (1 + n % 40)},{n % 2}\n" for n in range(100))
+    Path("reviews.csv").write_text("text,label\n" + "".join(reviews))
+    guide = sections("fine-tuning")
+    # A folder of the model's name stands in for the Hub.
+    folder = re.search(r'name = "(.*)"', guide["A chat model"])[1]
+    words = tokenizer()
+    words.chat_template = TEMPLATE
+    words.save_pretrained(folder)
+    model_of("LlamaForCausalLM").save_pretrained(folder)
+    names = {"__name__": "__main__"}
+    exec(guide.pop("") + guide.pop("A chat model"), names)
 
-    encoded = [([*question.encode()], [*answer.encode(), 1]) for question, answer in pairs]
+    held_out = Spec("chats.jsonl", 200, columns=["_row"], subset=names["held_out"].subset)
+    with Client(held_out, output="numpy") as client:
+        kept = [pairs[row] for batch in client for row in batch["_row"]]
+    encoded = [(words.encode(f"w1 {q} <eos> w2"), words.encode(f"{a} <eos>")) for q, a in kept]
     rows = [{"input_ids": q + a, "labels": [-100] * len(q) + a} for q, a in encoded]
     assert names["trainer"].state.global_step > 0
     assert names["loss"] == pytest.approx(token_mean(names["model"], rows, 1).item(), rel=1e-5)
+    exec("\n".join(guide.values()), names)
 
 
 @alone

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.in_process
 
 @pytest.fixture(autouse=True)
 def toys(monkeypatch):
-    page = (ROOT / "docs/new-format.md").read_text()
+    page = (ROOT / "docs/development.md").read_text()
     blocks = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     for code, line in zip(blocks[::2], blocks[1::2], strict=True):
         format = eval(line, vars(formats))
