@@ -50,7 +50,9 @@ package-test:
 conda-test:
 	bash .ci/conda
 
+# The rivals start from the bytecode that pip wrote, so shmloader does too.
 bench: .venv-bench/.peers $(NATIVE)
+	.venv-bench/bin/python -m compileall -q shmloader workers bench/*.py bench/loaders
 	.venv-bench/bin/python -m bench.speed $(BENCH_FLAGS)
 
 clean:
