@@ -122,11 +122,18 @@ class AudioCollator(MediaCollator):
         if len(samples) < count:
             raise BadMedia("is damaged or cut short (it has fewer samples than it says)")
         if audio.channels == 1 and sound.channels > 1:
-            samples = samples.mean(axis=1, keepdims=True)
+            samples = _mono(samples)
         if own_rate != audio.rate and len(samples):
             samples = soxr.resample(samples, own_rate, audio.rate)
         clip: NDArray[np.float32] = samples[first - steps * step :][:length]
         return clip
+
+
+def _mono(samples: NDArray[np.float32]) -> Any:
+    """`mean` over so short an axis takes as long as decoding. For two channels, this equals it."""
+    if samples.shape[1] == 2:
+        return (samples[:, :1] + samples[:, 1:]) / 2
+    return samples.mean(axis=1, keepdims=True)
 
 
 def _check_start(file: IO[bytes]) -> bool:

@@ -42,6 +42,8 @@ MAX_BYTES = 512 << 20
 #: So many remote files are opened ahead, and fetched whole if they are no larger than this.
 _FILES_AHEAD = 16
 _WHOLE_BYTES = 8 << 20
+#: A small local file is read whole too, which spares a decoder hundreds of calls into Python.
+_LOCAL_WHOLE_BYTES = 1 << 20
 _LOCAL_READ_BYTES = 64 << 10
 _REMOTE_READ_BYTES = 1 << 20
 #: Its `origin` names the row in words, since a file is found to be bad long after that was read.
@@ -251,7 +253,7 @@ def _opened(file: File, storage: bytes) -> IO[bytes]:
     if not file.size:
         raise BadMedia("is empty")  # So are pipes and devices, which might never end.
     handle = open_file(file, storage)
-    if not handle.is_remote:
+    if not handle.is_remote and handle.size > _LOCAL_WHOLE_BYTES:
         return io.BufferedReader(_HandleFile(handle), _LOCAL_READ_BYTES)
     if handle.size > _WHOLE_BYTES:
         return io.BufferedReader(_HandleFile(handle), _REMOTE_READ_BYTES)

@@ -5,6 +5,7 @@ large file, only those at its two ends. Headers would be quicker, but often give
 rate. Times count from the first frame.
 """
 
+import functools
 import itertools
 import math
 import os
@@ -43,6 +44,7 @@ _OPTIONS = {
     "protocol_whitelist": "none",
     "max_pixels": str(_MOST_PIXELS),
 }
+_TIMED_FORMATS = ("mov", "matroska")
 #: Matroska rounds times to milliseconds, and so do most columns of seconds.
 _SLACK_SECONDS = Fraction(1, 2000)
 
@@ -105,13 +107,15 @@ class VideoCollator(MediaCollator):
             raise unknown_format(
                 head, "whole MP4, MOV, Matroska, WebM, AVI, FLV, Ogg or MPEG"
             ) from None
+        filters = functools.cache(functools.partial(self._filters, row))
         try:
             with container:
                 for count, frame in enumerate(self._frames(container, row, is_large), 1):
                     if frame is last:
                         clip[count - 1] = clip[count - 2]
                     else:
-                        self._resize(_upright(frame, colours), row, clip[count - 1])
+                        pixels = _upright(frame, colours)
+                        resample(pixels, *filters(*pixels.shape[:2]), clip[count - 1])
                     last = frame
         except av.FFmpegError as error:
             if isinstance(error, MemoryError):
@@ -122,24 +126,26 @@ class VideoCollator(MediaCollator):
         clip[count:] = 0
         out[f"{self.name}_length"][...] = count
 
-    def _resize(self, pixels: Bytes, row: MediaRow, out: Bytes) -> None:
-        height, width, _ = pixels.shape
-        box = self._framing.box(row.draws, width, height)
-        down = Filter.between(box.top, box.bottom, out.shape[0], height)
-        resample(pixels, down, Filter.between(box.left, box.right, out.shape[1], width), out)
+    def _filters(self, row: MediaRow, height: int, width: int) -> tuple[Filter, Filter]:
+        """Down and across. A stream may change its size from one frame to the next."""
+        box, (rows, columns) = self._framing.box(row.draws, width, height), self._framing.size
+        down = Filter.between(box.top, box.bottom, rows, height)
+        return down, Filter.between(box.left, box.right, columns, width)
 
     def _frames(self, container: Any, row: MediaRow, is_large: bool) -> Iterator[Any]:
         """The clip's frames. One may come several times."""
         stream = _stream_of(container)
         tick, wanted = stream.time_base, self.value.frames
-        time = self._start(container, stream, row, is_large)
         slack = min(_SLACK_SECONDS / tick, Fraction(1, 2))
-        for frame, end in _shown_from(container, stream, math.floor(time + slack)):
-            while time + slack < end:
+        time: Fraction | int = self._start(container, stream, row, is_large) + slack
+        whole_ticks = math.floor(time)
+        for frame, end in _shown_from(container, stream, whole_ticks):
+            while whole_ticks < end:
                 yield frame
                 if not (wanted := wanted - 1):
                     return
-                time = time + 1 / (self._fps * tick) if self._fps else Fraction(end)
+                time = time + 1 / (self._fps * tick) if self._fps else end
+                whole_ticks = math.floor(time)
 
     def _start(self, container: Any, stream: Any, row: MediaRow, is_large: bool) -> Fraction:
         """The time of the clip's first frame, in the stream's ticks."""
@@ -243,7 +249,7 @@ def _usual_duration(stream: Any) -> int:
 def _shown_from(container: Any, stream: Any, time: int) -> Iterator[tuple[Any, int]]:
     """Frames from one that is shown no later than `time`, each with the time at which it ends."""
     for packets in _earlier_and_earlier(container, stream, time, stream.start_time or 0):
-        frames = (_timed(frame) for packet in packets for frame in packet.decode())
+        frames = map(_timed, _decoded(packets, stream, time))
         frame = next(frames, None)
         if frame is not None and frame.pts <= time:
             break
@@ -253,6 +259,23 @@ def _shown_from(container: Any, stream: Any, time: int) -> Iterator[tuple[Any, i
         yield frame, following.pts
         frame = following
     yield frame, frame.pts + (frame.duration or _usual_duration(stream))
+
+
+def _decoded(packets: Iterable[Any], stream: Any, time: int) -> Iterator[Any]:
+    """Leaves out frames that are over by `time`, if no other frame is predicted from them.
+
+    That is about half of those between a key frame and a clip. Only H.264 marks them beyond doubt,
+    and only MP4 and Matroska give every packet its time.
+    """
+    context, latest = stream.codec_context, -(2**63)
+    may_skip = context.name == "h264" and stream.container.format.name.startswith(_TIMED_FORMATS)
+    for packet in packets:
+        if may_skip:
+            pts = packet.pts
+            context.skip_frame = "NONREF" if pts is not None and pts < latest else "DEFAULT"
+            if pts is not None and latest < pts <= time and not packet.is_discard:
+                latest = pts
+        yield from packet.decode()
 
 
 def _timed(frame: Any) -> Any:

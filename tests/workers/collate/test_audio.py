@@ -65,6 +65,13 @@ def test_channels_are_kept_or_repeated_and_never_guessed(tmp_path):
         decoded(table_of(tmp_path, a=FILES), Audio("a", 16_000, 999, channels=2))
 
 
+@pytest.mark.parametrize("channels", [2, 3])
+def test_one_channel_is_exactly_the_mean_of_all(tmp_path, channels):
+    data = sound(1, channels=channels, subtype="FLOAT")
+    (row,) = decoded(table_of(tmp_path, a=[data]), Audio("a", 16_000, 16_000), 1)["x"]
+    assert row.tobytes() == heard(data, 16_000).mean(axis=1).tobytes()
+
+
 def test_a_crop_of_a_long_file_reads_little_more_than_the_crop(tmp_path, monkeypatch):
     counts, read = [], soundfile.SoundFile.read
     monkeypatch.setattr(

@@ -115,6 +115,28 @@ def test_only_the_frames_from_the_key_frame_on_are_decoded(tmp_path, monkeypatch
     assert 4 <= len(set(frames)) <= 15
 
 
+@pytest.mark.parametrize("format", ["mp4", "matroska"])
+@pytest.mark.parametrize("times", [list(range(41)), UNEVEN], ids=["even", "uneven"])
+@pytest.mark.parametrize("groups", ["open-gop=0", "open-gop=1"])
+def test_frames_that_a_clip_does_not_need_are_passed_over(
+    tmp_path, monkeypatch, format, times, groups
+):
+    data = film(times, format, g="20", x264opts=f"{groups}:bframes=3:b-adapt=0:scenecut=0")
+    whole, _ = seen(data)
+    frames, timed = [], video._timed
+    monkeypatch.setattr(video, "_timed", lambda frame: frames.append(frame.pts) or timed(frame))
+
+    def clips(starts):
+        table = table_of(tmp_path, v=[data] * len(starts), start=np.divide(starts, 25))
+        return decoded(table, Video("v", 3, SIZE, start="start"), len(starts))["x"]
+
+    clips([times[15]])
+    assert len(frames) <= 14  # Of 19, from the key frame to the one after the clip.
+    starts = np.arange(0, times[-3], 0.5)
+    firsts = np.searchsorted(times, starts, "right") - 1
+    assert (clips(starts) == whole[firsts[:, None] + np.arange(3)]).all()
+
+
 def test_real_videos_are_decoded_as_the_library_decodes_them(tmp_path):
     paths = sorted(public_data("video").iterdir())
     source = table_of(tmp_path, v=[str(path) for path in paths], at=[0] * len(paths))
