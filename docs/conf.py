@@ -48,12 +48,12 @@ source_suffix = {".md": "markdown", ".py": "markdown"}
 include_patterns = ["README.md", "CHANGELOG.md", "docs/*.md", "examples/*.py"]
 exclude_patterns = [".*", "bench", "build"]
 myst_heading_anchors = 3
-smartquotes = False
 
 default_role = "literal"
 autodoc_member_order = "bysource"
 autodoc_mock_imports = ["keras", "torch", "transformers"]
 autodoc_typehints = "none"
+toc_object_entries = False
 
 html_theme = "furo"
 html_title = f"shmloader {release}"

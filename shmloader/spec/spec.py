@@ -20,7 +20,7 @@ from .values import Path, Paths, Prepare, Value, checked_filter, checked_prepare
 
 @dataclass(frozen=True, repr=False)
 class Spec(Value):
-    """What the batches contain. The stream depends only on this, the data and the position.
+    """What the batches contain. They depend only on this, the data and the position.
 
     A `Spec` is frozen and picklable, and is checked when it is made. Change one with
     `dataclasses.replace`. A size is a number of bytes, or text such as `"512MiB"` or `"2GB"`.
