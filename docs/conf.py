@@ -51,7 +51,7 @@ myst_heading_anchors = 3
 
 default_role = "literal"
 autodoc_member_order = "bysource"
-autodoc_mock_imports = ["keras", "torch", "transformers"]
+autodoc_mock_imports = ["accelerate", "keras", "torch", "transformers"]
 autodoc_typehints = "none"
 toc_object_entries = False
 
