@@ -19,13 +19,13 @@ from shmloader.protocol.tables import Deletes
 
 #: Raise a step's version whenever its output changes for any input, a fix in C included.
 VERSIONS = {
-    "footers": 3,
+    "footers": 4,
     "describe": 1,
     "resolve": 4,
     "count": 1,
     "keys": 1,
     "probe": 1,
-    "convert": 4,
+    "convert": 5,
     "starts": 1,
     "block": 2,
     "permutation": 1,

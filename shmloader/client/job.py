@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -25,6 +26,7 @@ from shmloader.order.streamed import StreamedSampler
 from shmloader.protocol import messages
 from shmloader.protocol.batches import (
     INDEXED_ROWS,
+    LONG_ROW_BYTES,
     SHARED_PERMUTATION_ROWS,
     Code,
     JobConfig,
@@ -45,13 +47,14 @@ from shmloader.protocol.recipe import VARIES, Outputs, Recipe
 from shmloader.protocol.requests import Workers
 from shmloader.spec import Spec
 
-from .stored import StoredWindows, WindowBlocks, decode_all_blocks, hold_all_blocks
+from .stored import EarlyWindows, StoredWindows, WindowBlocks, decode_all_blocks, hold_all_blocks
 
 _RUN_BYTES = 24 << 20
 _RUN_BATCHES = 256
 _RUN_PASSES = 32
 _RUNS_A_STREAMED_WINDOW = 16
 _HELD_SLOTS = 3
+_DIRECT_COLUMNS = 8
 _REMOTE_AHEAD = 2.0
 #: What an Arrow stream of one column takes beside its values.
 _STREAM_BYTES = 512
@@ -238,9 +241,14 @@ class Job:
         ]
         self._cache, self._code_name = cache, code[1] if code else ""
         self.is_stored = False
-        self.stored_windows: StoredWindows | None = None
+        self.stored_windows: EarlyWindows | None = None
         if cache == "disk":
             self.recipe = replace(self.recipe, store=dataset.store.settings)
+        elif not cache and self._is_better_direct():
+            stored = StoredJob(0, 0, is_in_place=True, is_direct=True)
+            self.is_stored, self.need_bytes = True, 0
+            self._config = replace(self._config, stored=stored)
+            self.stored_windows = EarlyWindows(self._window_blocks, self._block_bytes_a_batch())
 
     @cached_property
     def open(self) -> messages.Open:
@@ -289,6 +297,15 @@ class Job:
         job._config = replace(self._config, stored=stored)
         return job
 
+    def _is_better_direct(self) -> bool:
+        """Blocks that are all needed at once stay in memory, and later epochs only gather them."""
+        size = sum(int(cost.sum()) for cost in self._costs)
+        if self.need_bytes >= size or any(each.table for each in self.order.sources):
+            return False
+        rows = sum(int(source.manifest.rows.sum()) for source in self.index.sources)
+        fits = rows * self.need_bytes <= INDEXED_ROWS * size
+        return fits and reads_directly(self.index, self.recipe, self.order.row_items)
+
     def _can_read_in_place(self) -> bool:
         """See `workers/blocks/inplace.py`."""
         recipe, sources = self.recipe, self.index.sources
@@ -319,7 +336,7 @@ class Job:
         self.index.store.open("decoded rows")
         if self.needs_all_blocks or self._cache == "disk":
             hold_all_blocks(self.index, self.recipe, self._costs)
-        if self.stored_windows is not None:
+        if isinstance(self.stored_windows, StoredWindows):
             self.stored_windows.open()
         elif self.is_stored:
             decode_all_blocks(workers, self.index, self.recipe)
@@ -447,6 +464,32 @@ class Job:
         return self.lanes_read * max(
             sum(sizes[each.source] * items for each, items in draw) for draw in self.order.draws()
         )
+
+
+def reads_directly(dataset: Dataset, recipe: Recipe, row_items: int) -> bool:
+    """Whether rows are long, and all files hold them as plain bytes of one type.
+
+    Each column costs a read for each row, so there may be only a few.
+    """
+    is_plain = not (recipe.host or recipe.selects or recipe.grouping or recipe.casts)
+    paths, kinds = set(recipe.paths), set()
+    if not is_plain or recipe.series or recipe.fitting or dataset.is_streamed:
+        return False
+    for source in dataset.sources:
+        for file, footer in zip(source.metadata.files, source.metadata.footers, strict=True):
+            if file.drops_rows or file.casts or (recipe.tokens and footer.format != "tokens"):
+                return False
+            kinds.add(frozenset(each for each in footer.plain if each[:1] in paths))
+    if len(kinds) != 1 or not len(paths) == len(columns := kinds.pop()) <= _DIRECT_COLUMNS:
+        return False
+    long = [c for c in columns if dtype_of(c[1]).itemsize * math.prod(c[2]) >= LONG_ROW_BYTES]
+    if recipe.tokens:
+        return [shape for *_, shape in long] == [(row_items,)] and len(recipe.paths) == 1
+    return any(
+        output.sources == ((name,),) and output.is_copy_of(dtype, shape)
+        for name, dtype, shape in long
+        for output in recipe.dense
+    )
 
 
 def _end_of_weight(order: BatchSampler, source: int) -> int:

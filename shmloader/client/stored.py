@@ -37,37 +37,22 @@ class WindowBlocks(NamedTuple):
     sizes: list[int]
 
 
-class StoredWindows:
-    """Each run of batches also decodes its share of the next window, so that no batch waits for it.
+class EarlyWindows:
+    """Each run of batches also gets its share of the next window ready, so that no batch waits.
 
-    `need_bytes` are the blocks that one batch may need at once, and `batch_bytes` those it uses up.
+    `batch_bytes` are the blocks that one batch uses up.
     """
 
-    def __init__(
-        self,
-        store: Store,
-        recipe: Recipe,
-        blocks_of: Callable[[WindowId], WindowBlocks],
-        need_bytes: int,
-        batch_bytes: float,
-        *,
-        is_transient: bool,
-    ) -> None:
-        self._store, self._recipe, self._blocks_of = store, recipe, blocks_of
-        self._need_bytes, self._batch_bytes = int(need_bytes * _CHECKED_GROWTH), batch_bytes
-        self._is_transient, self._is_roomy = is_transient, False
+    _is_roomy = True
+
+    def __init__(self, blocks_of: Callable[[WindowId], WindowBlocks], batch_bytes: float) -> None:
+        self._blocks_of, self._batch_bytes = blocks_of, batch_bytes
         # The windows that are held, each with its hold's name; and those that a run has read.
         self._held: dict[WindowId, str] = {}
         self._begun: set[WindowId] = set()
         self._upcoming: list[WindowId] = []
         self._undecoded: dict[WindowId, deque[tuple[RowRange, int]]] = {}
         self._due_bytes = 0.0
-
-    def open(self) -> None:
-        """In a store with little room, nothing is decoded early, and any block may be evicted."""
-        self._store.folder.sweep()
-        self._store.require_local(self._need_bytes)
-        self._is_roomy = self._store.fits(2 * self._need_bytes)
 
     def begin_run(self, windows: list[WindowId], batches: int) -> dict[WindowId, list[RowRange]]:
         """A run will read these windows. Gives what it should decode of later ones."""
@@ -95,7 +80,6 @@ class StoredWindows:
         self._begun &= needed
         self._held = {name: hold for name, hold in self._held.items() if name in needed}
         self._undecoded = {name: left for name, left in self._undecoded.items() if name in needed}
-        self._store.drop_transient(besides=self._held.values())
 
     def _next_windows(self) -> Iterable[WindowId]:
         """One for each lane of each source."""
@@ -110,10 +94,47 @@ class StoredWindows:
             return
         rows, ranges, sizes = self._blocks_of(name)
         self._undecoded[name] = deque(zip(ranges, sizes, strict=True))
-        self._held[name] = f"window {(key := permutation_key(rows)).hex()}"
+        self._held[name] = self._keep(rows, ranges)
+
+    def _keep(self, rows: WindowRows, ranges: list[RowRange]) -> str:
+        """Hold what is made of a window, and give the hold's name."""
+        return ""
+
+
+class StoredWindows(EarlyWindows):
+    """`need_bytes` are the blocks that one batch may need at once."""
+
+    def __init__(
+        self,
+        store: Store,
+        recipe: Recipe,
+        blocks_of: Callable[[WindowId], WindowBlocks],
+        need_bytes: int,
+        batch_bytes: float,
+        *,
+        is_transient: bool,
+    ) -> None:
+        super().__init__(blocks_of, batch_bytes)
+        self._store, self._recipe = store, recipe
+        self._need_bytes = int(need_bytes * _CHECKED_GROWTH)
+        self._is_transient, self._is_roomy = is_transient, False
+
+    def open(self) -> None:
+        """In a store with little room, nothing is decoded early, and any block may be evicted."""
+        self._store.folder.sweep()
+        self._store.require_local(self._need_bytes)
+        self._is_roomy = self._store.fits(2 * self._need_bytes)
+
+    def keep_only(self, in_use: Iterable[WindowId], upcoming: list[WindowId]) -> None:
+        super().keep_only(in_use, upcoming)
+        self._store.drop_transient(besides=self._held.values())
+
+    def _keep(self, rows: WindowRows, ranges: list[RowRange]) -> str:
+        hold = f"window {(key := permutation_key(rows)).hex()}"
         if self._is_transient:
             keys = [key, *block_keys(self._recipe, ranges, is_transient=True)]
-            self._store.hold(self._held[name], keys, pinned=self._is_roomy, is_transient=True)
+            self._store.hold(hold, keys, pinned=self._is_roomy, is_transient=True)
+        return hold
 
 
 def hold_all_blocks(dataset: Dataset, recipe: Recipe, costs: list[Integers]) -> None:

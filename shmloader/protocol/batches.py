@@ -53,6 +53,8 @@ class Selection(Record, frozen=True):
 
 #: So many rows can a worker keep the places of, where it takes each from its file.
 INDEXED_ROWS = 1 << 24
+#: From this size on, a read for each row costs less than copying it through a block.
+LONG_ROW_BYTES = 2048
 
 
 class StoredJob(Record, frozen=True):
@@ -63,6 +65,7 @@ class StoredJob(Record, frozen=True):
         ranges: The row ranges of all blocks, unless each window lists its own.
         is_transient: Whether its blocks are deleted with their windows.
         is_in_place: Whether it has no blocks at all, and takes each row from its file.
+        is_direct: Whether, besides, its rows are plain bytes there. See `workers/blocks/direct.py`.
     """
 
     need_bytes: int
@@ -70,6 +73,7 @@ class StoredJob(Record, frozen=True):
     ranges: RangeTable | None = None
     is_transient: bool = False
     is_in_place: bool = False
+    is_direct: bool = False
 
 
 class JobConfig(Record, frozen=True):

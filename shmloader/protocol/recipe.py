@@ -250,6 +250,11 @@ class Dense(Record, frozen=True):
     def row_bytes(self) -> int:
         return math.prod(self.shape) * dtype_of(self.dtype).itemsize
 
+    def is_copy_of(self, dtype: str, shape: tuple[int, ...]) -> bool:
+        """Whether it has the very bytes of its source, if that is such numbers with no nulls."""
+        is_changed = self.raw or self.column.unit or self.column.is_list or self.column.is_stack
+        return not is_changed and (self.dtype, self.shape) == (dtype, shape)
+
     def narrowed(self) -> "Dense":
         return replace(self, dtype=narrowed(self.dtype))
 

@@ -103,6 +103,7 @@ class Footer(Message, frozen=True):
 
     `measures` holds, for each row group and each leaf of no fixed size, its values and its bytes.
     `group_sizes` holds, for each row group, the decoded bytes of all columns and its `RangeLimits`.
+    `plain` has the name, dtype and row shape of each `PlainColumn` of a user's local file.
     """
 
     schema: bytes
@@ -114,6 +115,7 @@ class Footer(Message, frozen=True):
     json: JsonFooter | None = None
     format: str = "parquet"
     group_sizes: tuple[int, ...] = ()
+    plain: tuple[tuple[str, str, tuple[int, ...]], ...] = ()
 
 
 class Sample(Message, frozen=True):

@@ -27,6 +27,8 @@ _MAP_FIXED, MAP_NORESERVE = 0x10, 0x4000
 _ZEROS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _DEFAULT_MAPPINGS = 65_530
+#: Linux reads no more for one call than a disk's read-ahead, which may be as little as this.
+_ADVISED_BYTES = 128 << 10
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_void_p
@@ -129,6 +131,14 @@ def disk_reads() -> int:
     """Rises whenever this process makes a disk read, or waits for a page of a file."""
     usage = resource.getrusage(resource.RUSAGE_SELF)
     return usage.ru_inblock + usage.ru_majflt
+
+
+def will_need(fd: int, offset: int, size: int) -> None:
+    """Start to read a range into the page cache."""
+    with contextlib.suppress(OSError):
+        for start in range(offset, offset + size, _ADVISED_BYTES):
+            count = min(_ADVISED_BYTES, offset + size - start)
+            os.posix_fadvise(fd, start, count, os.POSIX_FADV_WILLNEED)
 
 
 class Addresses:

@@ -24,13 +24,13 @@ pytestmark = pytest.mark.in_process
 
 #: Each step's version, and the digest of what it makes of the files below.
 RECORDED = {
-    "footers": (3, "407c2588cdc89b93"),
+    "footers": (4, "efdfa05f95484b11"),
     "describe": (1, "57015813bf48bdd7"),
     "resolve": (4, "6506ce29937673b3"),
     "count": (1, "284b456bc12dcbce"),
     "keys": (1, "bcf629b32067dc07"),
     "probe": (1, "26c0aeea969c38b2"),
-    "convert": (4, "f1301d01d63f6a40"),
+    "convert": (5, "4d7da2d6c3a69612"),
     "starts": (1, "5d0e60467b8bacc7"),
     "block": (2, "584fa68cb5f5a1a9"),
     "permutation": (1, "c854541aecdc0159"),

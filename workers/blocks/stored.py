@@ -46,8 +46,6 @@ _RANGES_AT_ONCE = 4
 _SCRATCH_BYTES = 24 << 20
 
 _LINES_A_SUM = LINE_BYTES // SUM_BYTES
-#: The kernel cuts each call for advice down to what the disk reads at once, which is at least this.
-_ADVISED_BYTES = 128 << 10
 #: A block starts at a multiple of this, so that its checksums start at a page.
 _STEP_BYTES = PAGE_BYTES * _LINES_A_SUM
 #: A large block starts at a multiple of this, where the kernel can map its cache in huge pages.
@@ -309,8 +307,7 @@ class StoredBlocks(Blocks):
             ) from None
         # What fits the page cache is read ahead whole; of anything else, only the wanted pages.
         if self._fits_page_cache:
-            for offset in range(0, entry.status.st_size, _ADVISED_BYTES):
-                os.posix_fadvise(entry.fd, offset, _ADVISED_BYTES, os.POSIX_FADV_WILLNEED)
+            system.will_need(entry.fd, 0, entry.status.st_size)
         else:
             self._contents.advise(start, size, mmap.MADV_RANDOM)
             self._checksums.advise(*sums, mmap.MADV_RANDOM)

@@ -8,6 +8,7 @@ import bisect
 import contextlib
 import copy
 import itertools
+import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -17,7 +18,9 @@ from numpy.typing import NDArray
 from pyarrow import types
 
 from shmloader.order import manifest
+from shmloader.order.indices import starts_of
 from shmloader.order.manifest import RangeLimits, limits_of
+from shmloader.protocol.batches import LONG_ROW_BYTES
 
 from ..native import kernels
 from ..schema.arrays import NUMPY, list_parts, numbers
@@ -44,6 +47,7 @@ from .shard import (
     FileEnds,
     FlatSchema,
     GroupIndex,
+    PlainColumn,
     ReadRequest,
     SchemaCache,
     Shard,
@@ -117,6 +121,40 @@ class ArrowShard(Shard):
         else:
             wasted, held = largest, largest if headers[0].compressed else 0
         return limits_of(self.rows[group], stored, wasted, held, is_wide=False)
+
+    @property
+    def plain_columns(self) -> dict[str, PlainColumn]:
+        names, kinds = self.flat_schema.names, self.flat_schema.schema.types
+        shapes = {
+            name: found
+            for name, kind in zip(names, kinds, strict=True)
+            if name in self._sliceable and (found := _numbers_in(kind))
+        }
+        # Most tables have no long column, and are spared a look at each batch.
+        if not any(d.itemsize * math.prod(shape) >= LONG_ROW_BYTES for d, shape in shapes.values()):
+            return {}
+        messages = [self._messages[index] for group in self._groups for index in group]
+        messages = [message for message in messages if message.header.rows]
+        offsets: dict[str, list[int]] = {name: [] for name in shapes}
+        for message in messages:
+            if message.header.compressed:
+                return {}
+            fields = fields_of(self.flat_schema, message.header)
+            for (node, _, buffers), nulls in zip(fields, message.header.nulls, strict=True):
+                if nulls:
+                    offsets.pop(node.path[0], None)
+                elif node.is_leaf and node.path[0] in offsets:
+                    if not 0 <= buffers[1][0] <= sum(buffers[1]) <= message.header.body_bytes:
+                        return {}  # pyarrow says what is wrong with it.
+                    offsets[node.path[0]].append(message.body + buffers[1][0])
+        edges = starts_of(np.array([message.header.rows for message in messages], np.int64))
+        return {
+            name: PlainColumn(
+                dtype, shape, int(edges[-1]) * math.prod(shape), edges[:-1], np.array(offsets[name])
+            )
+            for name, (dtype, shape) in shapes.items()
+            if len(offsets.get(name, ())) == len(messages) > 0
+        }
 
     def open(self, handle: Handle, request: ReadRequest) -> Streams:
         wanted = {path[0] for path in request.paths}.intersection(self.flat_schema.names)
@@ -257,6 +295,16 @@ class ArrowShard(Shard):
             for offset, size in buffers
             if node.path[0] in wanted
         ]
+
+
+def _numbers_in(kind: Any) -> tuple[np.dtype[Any], tuple[int, ...]] | None:
+    """The dtype and the shape of a row, if it is a number, or numbers in lists of fixed sizes."""
+    shape = []
+    while types.is_fixed_size_list(kind):
+        shape.append(kind.list_size)
+        kind = kind.value_type
+    is_number = types.is_integer(kind) or types.is_floating(kind)
+    return (NUMPY[kind.id], tuple(shape)) if is_number and all(shape) else None
 
 
 class _Placer:

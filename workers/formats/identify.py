@@ -20,7 +20,7 @@ from shmloader.spec.formats import FORMATS, Format, Kind, formats_of, has_extens
 from shmloader.text import redact
 
 from ..storage.files import open_file
-from ..storage.handle import Corruption, Handle
+from ..storage.handle import Corruption, Handle, LocalHandle
 from .converter import Converter, Likeness, Unpacked
 from .jsonshard import with_header
 from .shard import FileEnds, Shard, Unsupported, digest, reading
@@ -121,6 +121,8 @@ def _footer(handle: Handle, format: Format, shard: Shard) -> Footer:
             for group, size in enumerate(shard.flat_schema.group_bytes(shard.rows, measures))
             for number in (size, *shard.range_limits(group))
         )
+        is_local = all(isinstance(part, LocalHandle) for part in handle.parts)
+        plain = shard.plain_columns if is_local else {}
     return Footer(
         shard.flat_schema.digest,
         shard.digest,
@@ -131,6 +133,7 @@ def _footer(handle: Handle, format: Format, shard: Shard) -> Footer:
         json=shard.json,
         format=format.name,
         group_sizes=group_sizes,
+        plain=tuple((name, each.dtype.name, each.shape) for name, each in plain.items()),
     )
 
 

@@ -18,9 +18,9 @@ from shmloader.order.indices import Integers, ramps
 from shmloader.order.manifest import RangeLimits, limits_of
 from shmloader.text import printable, quoted
 
-from ..schema.arrays import from_numpy, list_parts, lists_of, validity
+from ..schema.arrays import from_numpy, list_parts, lists_of, nested, validity
 from ..storage.handle import Corruption, Handle
-from .shard import Columns, FileEnds, MappableShard, Shard, Spans, Unsupported, digest
+from .shard import Columns, FileEnds, MappableShard, PlainColumn, Shard, Spans, Unsupported, digest
 
 MAGIC = b"\x93NUMPY"
 _MOST_HEADER_BYTES = 64 << 10
@@ -150,6 +150,14 @@ class _Arrays(MappableShard):
             size += layout.end - layout.offset
         super().__init__(pa.schema(fields), layout.shape[0], size, digest(*samples))
 
+    @property
+    def plain_columns(self) -> dict[str, PlainColumn]:
+        return {
+            name: PlainColumn.in_one_run(dtype, shape[1:], math.prod(shape), offset, number)
+            for name, (number, (offset, shape, is_fortran, dtype)) in self._columns.items()
+            if dtype.kind in "iuf" and dtype.isnative and not is_fortran
+        }
+
     def range_limits(self, group: int) -> RangeLimits:
         layouts = (layout for _, layout in self._columns.values())
         reads = sum(math.prod(each.shape[1:]) if each.is_fortran else 1 for each in layouts)
@@ -181,11 +189,7 @@ class _Arrays(MappableShard):
 
 def _to_arrow(values: NDArray[Any]) -> Any:
     """Numbers are not copied, unless they are in another order."""
-    array = _flat(np.ascontiguousarray(values).reshape(-1))
-    for depth in reversed(range(1, values.ndim)):
-        kind, count = pa.list_(array.type, values.shape[depth]), math.prod(values.shape[:depth])
-        array = pa.Array.from_buffers(kind, count, [None], children=[array])
-    return array
+    return nested(_flat(np.ascontiguousarray(values).reshape(-1)), values.shape)
 
 
 def _flat(values: NDArray[Any]) -> Any:

@@ -9,6 +9,7 @@ import abc
 import functools
 import hashlib
 import itertools
+import math
 import re
 import sys
 import threading
@@ -113,6 +114,40 @@ class GroupIndex(NamedTuple):
     cost_bytes: int
 
 
+class PlainColumn(NamedTuple):
+    """Numbers with no nulls, which lie in a `part` of the file as they would in an array.
+
+    The rows from each of `first_rows` on adjoin, from its entry of `offsets`. If the file's
+    `values` do not fill the last rows, those are short.
+    """
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    values: int
+    first_rows: Integers
+    offsets: Integers
+    part: int = 0
+
+    @classmethod
+    def in_one_run(
+        cls, dtype: np.dtype[Any], shape: tuple[int, ...], values: int, offset: int, part: int = 0
+    ) -> "PlainColumn":
+        return cls(dtype, shape, values, np.zeros(1, np.int64), np.array([offset]), part)
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def runs(self, start: int, stop: int) -> tuple[Integers, Integers]:
+        """The offsets and sizes of these rows' bytes."""
+        edges = np.append(self.first_rows, stop).clip(start, stop)
+        counts, offsets = (
+            np.diff(edges),
+            self.offsets + (edges[:-1] - self.first_rows) * self.row_bytes,
+        )
+        return offsets[counts > 0], counts[counts > 0] * self.row_bytes
+
+
 class Shard(abc.ABC):
     """A data file's metadata. It holds no open file, so it can be cached. Only `open` is required.
 
@@ -164,6 +199,11 @@ class Shard(abc.ABC):
     def list_values(self, group: int, path: FieldPath) -> int | None:
         """How many values a column of lists holds, if it is known to have no null or empty list."""
         return None
+
+    @property
+    def plain_columns(self) -> dict[str, PlainColumn]:
+        """Those from which long rows can be copied straight to a batch."""
+        return {}
 
     def group_index(self) -> GroupIndex | None:
         """For formats whose metadata is large. It must hold no reference to this shard."""

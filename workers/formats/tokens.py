@@ -18,7 +18,7 @@ from shmloader.order.indices import Integers
 from ..schema.arrays import from_numpy, lists_of
 from ..storage.handle import Corruption, Handle
 from . import npy
-from .shard import Columns, FileEnds, MappableShard, Shard, Spans, Unsupported, digest
+from .shard import Columns, FileEnds, MappableShard, PlainColumn, Shard, Spans, Unsupported, digest
 from .sniff import LFS_POINTER, is_compressed_name
 
 #: llm.c's header is 256 int32, which start with a magic number, a version and the count of ids.
@@ -80,6 +80,13 @@ class _Pieces(MappableShard):
         schema = pa.schema([("tokens", pa.large_list(pa.type_for_alias(dtype.name)))])
         own = digest(f"{dtype.str} {self.piece_length} {rows}".encode(), ends.head, ends.tail)
         super().__init__(schema, rows, count * dtype.itemsize, own)
+
+    @property
+    def plain_columns(self) -> dict[str, PlainColumn]:
+        column = PlainColumn.in_one_run(
+            self._dtype, (self.piece_length,), self._count, self._offset
+        )
+        return {"tokens": column} if self._dtype.isnative else {}
 
     def measures(self, handle: Handle) -> list[int]:
         edges = np.minimum(np.cumsum([0, *self.rows]) * self.piece_length, self._count)

@@ -25,6 +25,7 @@ static PyMethodDef methods[] = {
     {"take_runs", take_runs, METH_VARARGS, NULL},
     {"shuffle", shuffle, METH_VARARGS, NULL},
     {"place_runs", place_runs, METH_VARARGS, NULL},
+    {"read_runs", read_runs, METH_VARARGS, NULL},
     {"find_byte", find_byte, METH_VARARGS, NULL},
     {"sum_lines", sum_lines, METH_VARARGS, NULL},
     {"permute", permute, METH_VARARGS, NULL},

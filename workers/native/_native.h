@@ -67,6 +67,7 @@ PyObject *find_spans(PyObject *module, PyObject *args);
 PyObject *take_runs(PyObject *module, PyObject *args);
 PyObject *shuffle(PyObject *module, PyObject *args);
 PyObject *place_runs(PyObject *module, PyObject *args);
+PyObject *read_runs(PyObject *module, PyObject *args);
 PyObject *interleave(PyObject *module, PyObject *args);
 PyObject *gather(PyObject *module, PyObject *args);
 PyObject *copy_runs(PyObject *module, PyObject *args);

@@ -35,6 +35,9 @@ def copy_runs(
 def take_runs(
     source: _Buffer, addresses: _Buffer, sizes: _Buffer, sums: _Buffer, /
 ) -> bytearray | int: ...
+def read_runs(
+    fds: _Buffer, offsets: _Buffer, sizes: _Buffer, out: _Buffer, places: _Buffer, /
+) -> bool: ...
 def shuffle(state: _Buffer, values: _Buffer, /) -> None: ...
 def place_runs(
     source: _Buffer, addresses: _Buffer, sizes: _Buffer, out: _Buffer, starts: _Buffer, /

@@ -1,7 +1,9 @@
-/* The loops that move rows into blocks. */
+/* The loops that move rows into blocks, and out of files. */
 #include "_copies.h"
 
-enum { TILE_BYTES = 16 << 10 };
+#include <unistd.h>
+
+enum { TILE_BYTES = 16 << 10, NEAR_BYTES = 1 << 10, SHARED_BYTES = 32 << 10 };
 
 INLINE void spread(char *to, int64_t stride, const char *from, int64_t width, int64_t rows) {
     for (int64_t row = 0; row < rows; row++) copy(to + row * stride, from + row * width, width);
@@ -85,4 +87,34 @@ PyObject *place_runs(PyObject *module, PyObject *args) {
     }
     fence();
     return finish(NULL, b, 5);
+}
+
+static int read_exactly(int64_t fd, char *to, int64_t size, int64_t offset) {
+    for (ssize_t count; size; to += count, size -= count, offset += count)
+        if ((count = pread(fd, to, size, offset)) <= 0) return 0;
+    return 1;
+}
+
+/* A system call costs as much as copying a kilobyte, so short runs that lie close share one. */
+PyObject *read_runs(PyObject *module, PyObject *args) {
+    Py_buffer b[5];
+    if (!PyArg_ParseTuple(args, "y*y*y*w*y*", &b[0], &b[1], &b[2], &b[3], &b[4])) return NULL;
+    const int64_t *fds = b[0].buf, *offsets = b[1].buf, *sizes = b[2].buf, *places = b[4].buf, count = b[0].len / 8;
+    if (b[0].len != b[1].len || b[0].len != b[2].len || b[0].len != b[4].len) return finish(OUTSIDE, b, 5);
+    for (int64_t run = 0; run < count; run++)
+        if (!within(places[run], sizes[run], 1, b[3].len) || !within(offsets[run], sizes[run], 1, INT64_MAX))
+            return finish(OUTSIDE, b, 5);
+    char *out = b[3].buf, shared[SHARED_BYTES];
+    int ok = 1;
+    for (int64_t first = 0, end; ok && first < count; first = end) {
+        int64_t start = offsets[first], stop = start + sizes[first], is_short = sizes[first] < NEAR_BYTES;
+        for (end = first + 1; end < count && fds[end] == fds[first] && offsets[end] >= stop; stop = offsets[end] + sizes[end], end++)
+            if (is_short ? offsets[end] - stop > NEAR_BYTES || offsets[end] + sizes[end] - start > SHARED_BYTES
+                         : offsets[end] != stop || places[end] - places[first] != stop - start)
+                break;
+        ok = read_exactly(fds[first], is_short ? shared : out + places[first], stop - start, start);
+        for (int64_t run = first; ok && is_short && run < end; run++) copy(out + places[run], shared + (offsets[run] - start), sizes[run]);
+    }
+    Py_DECREF(finish(NULL, b, 5));
+    return PyBool_FromLong(ok);
 }

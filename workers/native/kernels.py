@@ -138,6 +138,21 @@ def place_runs(
         _move(source, np.cumsum(sizes) - sizes if starts is None else starts, out, addresses, sizes)
 
 
+def read_runs(
+    fds: Integers, offsets: Integers, sizes: Integers, out: Bytes, places: Integers
+) -> bool:
+    """Copy runs of open files to their places. False if any could not be read whole."""
+    if native is not None:
+        return native.read_runs(fds, offsets, sizes, out, places)
+    if len(places) and not 0 <= places.min() <= (places + sizes).max() <= len(out):
+        raise IndexError("a run lies outside its buffer")
+    runs, memory = np.stack([fds, offsets, sizes, places], axis=1).tolist(), out.data
+    try:
+        return all(os.preadv(fd, [memory[to : to + n]], at) == n for fd, at, n, to in runs)
+    except OSError:
+        return False
+
+
 def sum_lines(memory: Bytes) -> Sums:
     """The CRC-32C of each of some whole lines."""
     sums = np.empty(len(memory) // LINE_BYTES, np.uint32)

@@ -5,6 +5,7 @@ may differ from file to file. Values never change.
 """
 
 import json
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -187,6 +188,14 @@ def from_numpy(values: NDArray[Any]) -> Any:
     values = np.ascontiguousarray(values)
     kind = pa.type_for_alias(values.dtype.name)
     return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
+
+
+def nested(values: Any, shape: tuple[int, ...]) -> Any:
+    """Flat values as rows of lists of fixed sizes. `shape` starts with the rows."""
+    for depth in reversed(range(1, len(shape))):
+        kind, count = pa.list_(values.type, shape[depth]), math.prod(shape[:depth])
+        values = pa.Array.from_buffers(kind, count, [None], children=[values])
+    return values
 
 
 def lists_of(values: Any, lengths: Integers) -> Any:

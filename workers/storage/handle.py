@@ -12,20 +12,23 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from shmloader.errors import DataError, ShmloaderError
-from shmloader.order.indices import Integers
+from shmloader.order.indices import Integers, starts_of
 from shmloader.protocol.recipe import File
-from shmloader.system.memory import disk_reads
+from shmloader.system.memory import disk_reads, will_need
 from shmloader.text import shown
 
 from ..monitor import stage
+from ..native import kernels
+from ..native.kernels import Bytes
 
 #: So much of a file's end is in its digest, which thus covers all of a file that is no larger.
 TAIL_BYTES = 64 << 10
-_GATHERED_AT_ONCE = 4096
-_GATHERED_ALONE = 16
+_READ_AT_ONCE = 1024
+_READ_ALONE = 16
 
 
 class Corruption(DataError):
@@ -78,6 +81,11 @@ class Handle:
         return 0
 
     @property
+    def descriptor(self) -> int:
+        """That of a file whose bytes may be taken from it as they are, and otherwise -1."""
+        return -1
+
+    @property
     def reads_are_cheap(self) -> bool:
         """Whether one more read within the ranges last given to `fetch` costs less than a copy."""
         return True
@@ -99,14 +107,17 @@ class Handle:
         """Like `read`, but with no copy where that is possible. Valid until `close`."""
         return self.read(offset, size)
 
-    def gather(self, offsets: Integers, sizes: Integers) -> bytes:
-        """Many ranges, joined."""
+    def gather(self, offsets: Integers, sizes: Integers) -> Any:
+        """Many ranges, joined, as `read` gives one."""
         ranges = list(zip(offsets.tolist(), sizes.tolist(), strict=True))
         self.fetch(ranges)
         return b"".join(itertools.starmap(self.read, ranges))
 
     def fetch(self, ranges: Sequence[tuple[int, int]]) -> None:
         """A hint that these (offset, size) ranges are about to be read."""
+
+    def advise(self, offsets: Integers, sizes: Integers) -> None:
+        """Have the system bring these ranges of a local file into the page cache."""
 
     def without_read_ahead(self) -> contextlib.AbstractContextManager[None]:
         """Within this, a read fetches only its own bytes, and may come from any thread."""
@@ -130,6 +141,31 @@ class Handle:
 
     def _read(self, offset: int, size: int) -> Any:
         raise AssertionError("a subclass reads")
+
+
+def read_runs(
+    handles: Sequence[Handle],
+    owners: Integers,
+    offsets: Integers,
+    sizes: Integers,
+    out: Bytes,
+    places: Integers,
+) -> None:
+    """Copy runs of bytes to their places. `owners` says which of the `handles` has each."""
+    fds = np.array([handle.descriptor for handle in handles], np.int64)[owners]
+    is_left = (fds < 0) | (offsets < 0)
+    runs, before, is_advised = np.flatnonzero(~is_left), disk_reads(), False
+    for part in np.split(runs, range(_READ_ALONE, len(runs), _READ_AT_ONCE)):
+        # Once reads wait for the disk, it is told of the rest, so that their waits overlap.
+        if len(part) and not is_advised and (is_advised := disk_reads() > before):
+            for run in runs[runs >= part[0]].tolist():
+                will_need(int(fds[run]), int(offsets[run]), int(sizes[run]))
+        if not kernels.read_runs(fds[part], offsets[part], sizes[part], out, places[part]):
+            is_left[part] = True
+    # Whatever went wrong, the plain way gets past it or explains it.
+    for run in np.flatnonzero(is_left).tolist():
+        content = handles[owners[run]].read(int(offsets[run]), int(sizes[run]))
+        out[places[run] :][: len(content)] = np.frombuffer(content, np.uint8)
 
 
 def stamp_of(status: os.stat_result) -> str:
@@ -175,27 +211,19 @@ class LocalHandle(Handle):
                 return self.read(offset, size)  # Some file systems cannot map.
         return memoryview(self._mapping)[offset : offset + size]
 
-    def gather(self, offsets: Integers, sizes: Integers) -> bytes:
+    def gather(self, offsets: Integers, sizes: Integers) -> Any:
         """Not through the mapping, where each range would keep the pages around it resident too."""
-        if self._content is not None:
-            return super().gather(offsets, sizes)
-        found: list[bytes] = []
-        fds, is_cold = itertools.repeat(self._fd), False
-        edges = [0, *range(_GATHERED_ALONE, len(offsets), _GATHERED_AT_ONCE), len(offsets)]
-        try:
-            for first, end in itertools.pairwise(edges):
-                starts, counts = offsets[first:end].tolist(), sizes[first:end].tolist()
-                before = disk_reads()
-                # Once reads wait for the disk, it is told of many, so that their waits overlap.
-                for start, count in zip(starts, counts, strict=True) if is_cold else ():
-                    os.posix_fadvise(self._fd, start, count or 1, os.POSIX_FADV_WILLNEED)
-                found.append(b"".join(map(os.pread, fds, counts, starts)))
-                is_cold = disk_reads() > before
-        except OSError:
-            found = []
-        # Whatever went wrong, the plain way gets past it or explains it.
-        is_whole = sum(map(len, found)) == sizes.sum()
-        return b"".join(found) if is_whole else super().gather(offsets, sizes)
+        out = np.empty(int(sizes.sum()), np.uint8)
+        read_runs([self], np.zeros_like(sizes), offsets, sizes, out, starts_of(sizes)[:-1])
+        return out.data
+
+    def advise(self, offsets: Integers, sizes: Integers) -> None:
+        for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
+            will_need(self._fd, offset, size)
+
+    @property
+    def descriptor(self) -> int:
+        return self._fd if self._content is None else -1
 
     def verify(self) -> None:
         try:

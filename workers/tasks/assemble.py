@@ -31,6 +31,7 @@ from shmloader.protocol.blocks import ALIGNMENT
 from shmloader.protocol.recipe import Outputs, Recipe
 
 from ..blocks.access import ArenaBlocks, Blocks
+from ..blocks.direct import DirectBlocks
 from ..blocks.inplace import InPlaceBlocks
 from ..blocks.kind import Rows
 from ..blocks.sampling import RowRequest, WindowView, WindowViews
@@ -56,6 +57,8 @@ class Assembler:
         self._blocks: Blocks
         if config.stored is None:
             self._blocks = ArenaBlocks(arena, config.blocks)
+        elif config.stored.is_direct:
+            self._blocks = DirectBlocks(recipe, config.blocks)
         else:
             kind = InPlaceBlocks if config.stored.is_in_place else StoredBlocks
             self._blocks = kind(recipe, config.stored, config.blocks)
@@ -224,7 +227,7 @@ class RunBatches:
     def _locate(self, selection: Selection) -> Rows:
         maker = self.maker
         request = RowRequest(self.run, maker.config, selection)
-        if isinstance(maker.blocks, InPlaceBlocks):
+        if isinstance(maker.blocks, InPlaceBlocks | DirectBlocks):
             return maker.blocks.locate(self._views, request)
         return maker.kind.locate(maker.blocks, self._views, request)
 
