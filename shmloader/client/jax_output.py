@@ -22,7 +22,7 @@ from shmloader.order.indices import Integers, starts_of
 from shmloader.protocol.recipe import VARIES
 from shmloader.text import quoted, suggest
 
-from .outputs import ArraySpec, Batch, NumpyOutput, Split, open_shape
+from .outputs import EARLY_BYTES, ArraySpec, Batch, NumpyOutput, Split, open_shape
 
 _MOST_DIMENSIONS = 8
 _OFFSETS = "_offsets"
@@ -45,6 +45,10 @@ class JaxOutput(NumpyOutput):
         self._global: dict[int, tuple[int, Integers]] = {}
         self._split = Split((), 0, 1)
         self._has_put = False
+
+    @property
+    def early_bytes(self) -> int:
+        return EARLY_BYTES  # On a CPU too, where the call costs as much, and nothing is copied.
 
     def start(self) -> None:
         jax.local_devices()
@@ -102,17 +106,27 @@ class JaxOutput(NumpyOutput):
                 ) from None
 
     def convert(self, batch: Batch) -> Batch:
-        marked, batch = batch, super().convert(batch)
-        names = [name for name, value in batch.items() if type(value) is np.ndarray]
+        return self.convert_all([batch])[0]
+
+    def convert_all(self, batches: list[Batch]) -> list[Batch]:
+        marked, batches = batches, [NumpyOutput.convert(self, batch) for batch in batches]
+        names = [[n for n, value in each.items() if type(value) is np.ndarray] for each in batches]
+        places = [(batch, name) for batch, own in zip(batches, names, strict=True) for name in own]
         if self._is_plain:
-            arrays = jax.device_put([batch[name] for name in names], self._device)
+            arrays = jax.device_put([batch[name] for batch, name in places], self._device)
         else:
-            arrays = self._put_each(batch, {name: _shape_of(marked[name]) for name in names})
+            arrays = []
+            for batch, given, own in zip(batches, marked, names, strict=True):
+                arrays += self._put_each(batch, {name: _shape_of(given[name]) for name in own})
         if not self._has_put and arrays:
             self._has_put = True
             self.transfers = any(d.platform != "cpu" for array in arrays for d in array.devices())
-        batch.update(zip(names, arrays, strict=True))
-        return batch
+        for (batch, name), array in zip(places, arrays, strict=True):
+            batch[name] = array
+        return batches
+
+    def default_place(self) -> object:
+        return jax.config.jax_default_device  # type: ignore[attr-defined]
 
     def describe(self, name: str, shape: Any, dtype: np.dtype[Any]) -> Any:
         target, whole = self._place(name, shape)

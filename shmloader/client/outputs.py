@@ -18,6 +18,9 @@ from shmloader.text import counted, quoted
 
 Batch = dict[str, Any]
 
+#: What batches that are not yet due may take of an accelerator's memory, if one takes less.
+EARLY_BYTES = 16 << 20
+
 
 class ArraySpec(NamedTuple):
     """The shape and dtype of a NumPy or torch output. A size that varies is None."""
@@ -77,6 +80,11 @@ class NumpyOutput:
         if device is not None:
             raise SpecError(f'device={device!r} has no meaning with output="numpy"; leave it out')
 
+    @property
+    def early_bytes(self) -> int:
+        """How much is worth converting before it is due."""
+        return EARLY_BYTES if self.transfers else 0
+
     def start(self) -> None:
         """Have the framework find its devices, and with them its other processes."""
 
@@ -94,6 +102,13 @@ class NumpyOutput:
 
     def convert(self, batch: Batch) -> Batch:
         return {k: v.array if isinstance(v, Unbatched) else v for k, v in batch.items()}
+
+    def convert_all(self, batches: list[Batch]) -> list[Batch]:
+        return list(map(self.convert, batches))
+
+    def default_place(self) -> object:
+        """Changes when the framework would put batches elsewhere."""
+        return None
 
     def dtype(self, name: str, dtype: np.dtype[Any]) -> Any:
         """The framework's dtype for an output. Raises if it has none."""
@@ -145,12 +160,15 @@ class TorchOutput(NumpyOutput):
             ) from None
         self.transfers = self._device is not None and self._device.type == "cuda"
         self._side_streams: dict[Any, Any] = {}
-        self._copies: list[tuple[Any, Batch]] = []
+        self._copies: list[tuple[Any, list[Batch]]] = []
 
     def convert(self, batch: Batch) -> Batch:
-        batch = super().convert(batch)
+        return self.convert_all([batch])[0]
+
+    def convert_all(self, batches: list[Batch]) -> list[Batch]:
+        batches = [NumpyOutput.convert(self, batch) for batch in batches]
         if not self.transfers:
-            return self._tensors(batch)
+            return list(map(self._tensors, batches))
         cuda = self._torch.cuda
         # "cuda" is whichever device is current, which may be set after the client is made.
         device = cuda.current_stream(self._device).device
@@ -158,9 +176,9 @@ class TorchOutput(NumpyOutput):
             self._side_streams[device] = cuda.Stream(device)
         with cuda.stream(side := self._side_streams[device]):
             try:
-                return self._tensors(batch)
+                return list(map(self._tensors, batches))
             finally:
-                self._copies.append((side.record_event(), batch))
+                self._copies.append((side.record_event(), batches))
 
     def hand_over(self, batch: Batch) -> None:
         if not self.transfers:

@@ -28,8 +28,7 @@ from .ring import Reader, Ring
 
 _MOST_FILES = 32
 _MOST_ROWS = 256
-
-
+_MOST_READY = 32
 _TASK_SECONDS = 0.005
 _TIMED_RUNS = 8
 #: The trainer waits for all of the first run, so that is shorter.
@@ -116,13 +115,18 @@ class Prefetcher:
         if ring is not None:
             ring.retire()
 
-    def is_ready(self, connection: Connection, index: int) -> bool:
-        """Whether `take(index)` would return at once."""
+    def take_ready(self, connection: Connection, index: int, size: int) -> list[dict[str, Any]]:
+        """Batch `index` if that takes no wait, and more of its run, up to `size` bytes in all."""
         if index != self._head or not self._queue:
-            return False
+            return []
         while self._queue[0].returned is None and (returned := connection.poll(messages.Returned)):
             self._note_return(returned)
-        return bool(self._batches) or self._unpack(connection, self._queue[0])
+        if not (self._batches or self._unpack(connection, self._queue[0])):
+            return []
+        fitting = size // max(self._batches[0][1].layout.size, 1)
+        count = max(1, min(len(self._batches), fitting, _MOST_READY))
+        self._counters.leases = self.ring.leases if self.ring else 0
+        return [self.take(connection, index + number) for number in range(count)]
 
     def peek(self, connection: Connection, index: int) -> BatchLayout:
         self._wait_for(connection, index)

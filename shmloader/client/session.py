@@ -66,8 +66,9 @@ class Session:
         self._prefetcher: Prefetcher | None = None
         # The serial of the connection that the prefetcher's requests went out on.
         self._serial = 0
-        # The index of a batch that was moved to the device ahead of its time, and that batch.
-        self._early: tuple[int, Batch] | None = None
+        # The batches that were moved to the device ahead of their time, by index; and where to.
+        self._early: dict[int, Batch] = {}
+        self._early_place: object = None
         _disconnect_others(self, keep=RECENT_CLIENTS - 1)
         with _lock:
             _sessions.add(self)
@@ -77,7 +78,7 @@ class Session:
         if self._job is not None:
             self._disconnect()
         earlier = self._job, self._batch_bytes
-        self._job, self._batch_bytes, self._early = job, job.batch_bytes, None
+        self._job, self._batch_bytes, self._early = job, job.batch_bytes, {}
         try:
             # A job that barely fits would be left with a ring too small to keep its workers busy.
             is_tight = (
@@ -95,21 +96,16 @@ class Session:
             raise
 
     def take(self, index: int) -> Batch:
-        early, self._early = self._early, None
-        if early is not None and early[0] == index:
-            batch = early[1]
+        output, batch = self.output, self._early.pop(index, None)
+        if batch is None or self._early_place != output.default_place():
+            self._early = {}
+            batch = output.convert(self._wait(Prefetcher.take, index))
         else:
-            batch = self.output.convert(self._wait(Prefetcher.take, index))
-        self.output.hand_over(batch)
-        if not self.output.transfers:
-            return batch
-        if self.output.pins and self._prefetcher and self._prefetcher.ring:
-            self._prefetcher.ring.pin_for_cuda()
-        # The transfer is asynchronous, so it runs beside the trainer's step with no thread.
-        if (following := self._take_if_ready(index + 1)) is not None:
-            # An error is raised again when its own batch is due.
-            with contextlib.suppress(SpecError, DataError):
-                self._early = (index + 1, self.output.convert(following))
+            self.used_at = time.perf_counter()
+            self.store.renew()
+        output.hand_over(batch)
+        if output.early_bytes and index + 1 not in self._early:
+            self._convert_early(index + 1)
         return batch
 
     def peek(self, index: int) -> BatchLayout:
@@ -120,9 +116,9 @@ class Session:
         self.counters.batches, self.counters.rows = batches, rows
 
     def let_go(self, keep_index: int | None = None) -> None:
-        """Drop a batch that was moved to the device early, unless it is still the next."""
-        if self._early is not None and self._early[0] != keep_index:
-            self._early = None
+        """Drop the batches that were moved to the device early, unless the next is among them."""
+        if keep_index not in self._early:
+            self._early = {}
         self.output.collect()
 
     def status(self) -> tuple[messages.PoolStatus, messages.ClientStatus]:
@@ -197,13 +193,22 @@ class Session:
         assert self._job is not None
         self._job.index.restore()
 
-    def _take_if_ready(self, index: int) -> Batch | None:
-        prefetcher = self._prefetcher
-        if prefetcher is None or self._serial != self._link.serial:
-            return None
-        return self._link.attempt(
-            lambda c: prefetcher.take(c, index) if prefetcher.is_ready(c, index) else None
-        )
+    def _convert_early(self, index: int) -> None:
+        """A transfer is asynchronous, so it runs beside the trainer's step with no thread.
+
+        Each step leaves the processor's caches cold, and starting a transfer then takes several
+        times as long. So those of many small batches are started together.
+        """
+        prefetcher, output = self._prefetcher, self.output
+        if prefetcher is None or prefetcher.ring is None or self._serial != self._link.serial:
+            return
+        if output.transfers and output.pins:
+            prefetcher.ring.pin_for_cuda()
+        ready = self._link.attempt(lambda c: prefetcher.take_ready(c, index, output.early_bytes))
+        self._early, self._early_place = {}, output.default_place()
+        # An error is raised again when its own batch is due.
+        with contextlib.suppress(SpecError, DataError):
+            self._early = dict(enumerate(output.convert_all(ready), index)) if ready else {}
 
     def _wait(self, action: Callable[[Prefetcher, Connection, int], _T], index: int) -> _T:
         def run(connection: Connection) -> _T:

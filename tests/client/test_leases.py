@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shmloader import Client, Column, Mix, Source, Spec
+from shmloader.client.outputs import EARLY_BYTES
 from shmloader.client.session import RECENT_CLIENTS
 from support.data import assert_whole, ids, table
 from support.processes import is_alive, wait_until
@@ -224,14 +225,12 @@ def test_held_batches_survive_the_growth_of_the_ring(shards):
 
 
 def transferring(spec, **options):
-    """A JAX client that starts transfers early: by itself on a GPU, and by force on a CPU."""
     import jax
 
     client = Client(spec, **options)
     next(iter(client))
     output = client._session.output
     assert output.transfers == (jax.default_backend() != "cpu")
-    output.transfers = True
     client.reset(0)
     return client
 
@@ -248,7 +247,7 @@ def test_early_transfers_give_the_same_stream(shards):
     client, batches, early = transferring(spec), [], 0
     for batch in itertools.islice(client.repeat(), 150):
         batches.append(batch)
-        early += client._session._early is not None
+        early += bool(client._session._early)
     assert early
     for _ in trials(client):
         assert ids([{"id": batch["id"] + 0} for batch in batches]) == wanted
@@ -264,6 +263,27 @@ def test_an_early_transfer_is_not_delivered_after_a_reset_nor_counted_in_the_sta
         assert ids([next(iter(client))])[0] == (step + 5) % 50 * 20
         client.load_state_dict(state)
         assert ids(client) == list(range(step * 20, 1000))
+
+
+def test_early_transfers_follow_the_default_device(shards):
+    import jax
+
+    other = jax.devices("cpu")[1]
+    with transferring(Spec(shards, 20)) as client:
+        batches = client.repeat()
+        wait_until(lambda: next(batches) and client._session._early)
+        step = client.step
+        with jax.default_device(other):
+            batch = next(batches)
+    assert batch["id"].devices() == {other}
+    assert ids([batch])[0] == step * 20
+
+
+def test_early_transfers_are_bounded_in_bytes(tmp_path):
+    np.save(tmp_path / "rows.npy", np.ones((100, 1 << 20), np.uint8))
+    with transferring(Spec(tmp_path / "rows.npy", 5)) as client:
+        counts = [len(client._session._early) for _ in itertools.islice(client.repeat(), 200)]
+    assert 0 < max(counts) * (5 << 20) <= EARLY_BYTES
 
 
 def test_a_failed_batch_is_raised_when_it_is_due_not_when_its_transfer_would_start(shards):
@@ -284,7 +304,7 @@ def test_a_failed_batch_is_raised_when_it_is_due_not_when_its_transfer_would_sta
 def test_an_early_transfer_is_dropped_with_its_client(shards, ending):
     with transferring(Spec(shards, 20)) as client:
         take_until_one_is_early(client)
-        early = weakref.ref(client._session._early[1]["id"])
+        early = weakref.ref(next(iter(client._session._early.values()))["id"])
         if ending == "closed":
             client.close()
         else:
