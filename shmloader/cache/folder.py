@@ -277,11 +277,12 @@ class Folder:
         try:
             is_stuck = os.pread(fd, _HOLDER_BYTES, _TOTAL_BYTES) in _stuck
             deadline = time.monotonic() + (0 if is_stuck else _LOCK_SECONDS)
+            pause = _PAUSE_SECONDS / 64  # The lock is mostly held for microseconds.
             while (is_locked := lock(fd)) is False:
                 if time.monotonic() > deadline:
                     _stuck.append(os.pread(fd, _HOLDER_BYTES, _TOTAL_BYTES))
                     break
-                time.sleep(_PAUSE_SECONDS)
+                time.sleep(pause := min(2 * pause, _PAUSE_SECONDS))
                 pulse()
             if is_locked:
                 with contextlib.suppress(OSError):  # A full disk must keep nobody from evicting.
