@@ -26,7 +26,7 @@ VERSIONS = {
     "keys": 1,
     "probe": 1,
     "convert": 5,
-    "starts": 1,
+    "starts": 2,
     "block": 2,
     "permutation": 1,
 }

@@ -90,8 +90,9 @@ def cut_ranges(
     spec: Spec,
     memory_bytes: int,
     is_released: bool,
+    least_bytes: int = 0,
 ) -> SourceRanges:
-    """Estimate each row group's decoded size, and cut the large ones."""
+    """Estimate each row group's decoded size, and cut those over `least_bytes` that are large."""
     rows = metadata.group_rows
     window = window_bytes(spec, is_released=is_released)
     limit: int | Integers
@@ -106,6 +107,7 @@ def cut_ranges(
         row_bytes = sum(each.row_bytes for each in recipe.dense if each.sources not in unsized)
         size = group_bytes(rows, row_bytes, loose)
         limit = largest_range_bytes(spec, recipe, memory_bytes)
+    limit = np.maximum(limit, least_bytes)
     if recipe.fitting:
         parts, owners = cut_bundles(metadata.group_first_row, rows, size, limit)
         return _merged(SourceRanges(metadata, parts, loose), owners)

@@ -87,6 +87,11 @@ class PrepareStep(StoredStep[PrepareInput, Prepared]):
         self.reads_json = False
         self.version: bytes | None = None
 
+    @property
+    def _is_sample(self) -> bool:
+        """Whether these are the first rows of a stream that is about to be read."""
+        return self._is_partial and self.version is None and self.context.background is not None
+
     def label(self, input: PrepareInput) -> str:
         return input.place
 
@@ -223,7 +228,7 @@ class PrepareStep(StoredStep[PrepareInput, Prepared]):
         hold([])
         with estimating_disk_need(store, label, keys, [each.size for each in planned]):
             is_unknown = self.request.is_traced and self.version is None
-            first = self.run(inputs[: self.context.workers.count]) if is_unknown else []
+            first = self._run_first(inputs) if is_unknown or self._is_sample else []
             hold(first)
             responses = first + self.run(inputs[len(first) :])
             for _ in range(_MOST_ATTEMPTS):
@@ -237,6 +242,14 @@ class PrepareStep(StoredStep[PrepareInput, Prepared]):
             "The files that the prepare function reads keep changing while it runs. If they do not "
             'decide its rows, name those with Prepare(f, key="v1")'
         )
+
+    def _run_first(self, inputs: list[PrepareInput]) -> list[Prepared | requests.Corrupt]:
+        """One for each worker. Those that a stream's sample would leave idle are asked for it too.
+
+        They find it being made, and load the function meanwhile.
+        """
+        count = self.context.workers.count
+        return self.run((inputs * count if self._is_sample else inputs)[:count])[: len(inputs)]
 
     def _entries(self, file_numbers: list[int]) -> tuple[list[File], list[requests.Footer]]:
         """What was made, as files with footers in their own right."""

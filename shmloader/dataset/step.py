@@ -70,11 +70,15 @@ class Context:
     #: Without it, a streamed source can be described and prepared, but gives no batches.
     background: Background | None = None
 
-    def with_own_holds(self) -> "Context":
-        """What is held through it may be evicted again once it has been collected."""
+    def with_own_holds(self, *, keeps_responses: bool = True) -> "Context":
+        """What is held through it may be evicted again once it has been collected.
+
+        The footers and counts of short prepared ranges are quicker to read again than to keep.
+        """
         assert isinstance(self.workers, CachingWorkers)
-        store = self.store.scoped()
-        return dataclasses.replace(self, workers=self.workers.for_segment(store), store=store)
+        store, plain = self.store.scoped(), self.workers.plain
+        workers = CachingWorkers(plain, store, are_local=True) if keeps_responses else plain
+        return dataclasses.replace(self, workers=workers, store=store)
 
 
 class Step(Protocol[_Rows]):
@@ -195,21 +199,18 @@ class CachingWorkers:
     """
 
     def __init__(self, workers: Workers, store: Store, *, are_local: bool = False) -> None:
-        self._workers, self._store, self._are_local = workers, store, are_local
-
-    def for_segment(self, store: Store) -> "CachingWorkers":
-        return CachingWorkers(self._workers, store, are_local=True)
+        self.plain, self._store, self._are_local = workers, store, are_local
 
     @property
     def count(self) -> int:
-        return self._workers.count
+        return self.plain.count
 
     @property
     def memory_bytes(self) -> int:
-        return self._workers.memory_bytes
+        return self.plain.memory_bytes
 
     def warn(self, text: str) -> None:
-        self._workers.warn(text)
+        self.plain.warn(text)
 
     def ask(
         self,
@@ -222,7 +223,7 @@ class CachingWorkers:
         if_aborted: Callable[[Any], Any] | None = None,
     ) -> list[Any]:
         if not self._store.is_open or type(request) not in _CACHED:
-            return self._workers.ask(
+            return self.plain.ask(
                 request,
                 tasks,
                 response_type,
@@ -246,7 +247,7 @@ class CachingWorkers:
         if self._are_local or are_footers:
             settings = replace(settings, bucket=None)
         responses = ask_cached(
-            self._workers,
+            self.plain,
             storing.Cached(settings, messages.encode(request)),
             [(label, [next(named) for _ in task]) for label, task in tasks],
             storing.CachedResponse,

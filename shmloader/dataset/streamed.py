@@ -71,6 +71,7 @@ _LEAST_CONVERTED_BYTES = 256 << 20
 _LEAST_FILES_IN_PLACE = 256
 #: A window this small is taken to mean that a keyed function's input ranges must be short too.
 _SMALL_WINDOW_BYTES = 16 << 20
+_PREPARED_RANGE_BYTES = 3 << 19
 #: Each input range's documents are fitted into rows by themselves, so it must fill many.
 _RANGE_BYTES_A_ROW_TOKEN = 128
 #: Rows that are prepared early take this part of the store, if they are at least so large to their
@@ -575,9 +576,9 @@ class StreamedSource:
             step = PrepareStep(context, self._prepare, convert, is_partial=True)
             step.version = self._first_step.version
             files = with_subset(files, None) if is_sample else files
-            planned = step.plan(
-                files, is_checked=True, cutting=self._cutting, sampled=self._sampled_path
-            )
+            # No run begins with a later round.
+            cutting = self._cutting and self._cutting._replace(has_heads=not number)
+            planned = step.plan(files, is_checked=True, cutting=cutting, sampled=self._sampled_path)
             sizes = np.array([max(each.size, 1) for each in planned], np.int64)
             return _Section(files, convert, sizes, step, planned)
         if isinstance(self._input, Unconverted):
@@ -588,7 +589,7 @@ class StreamedSource:
 
     def _make(self, section: _Section, indexes: Integers) -> SegmentRanges:
         """Prepare and count some of a section's input ranges."""
-        context = self._context.with_own_holds()
+        context = self._context.with_own_holds(keeps_responses=section.prepare is None)
         step = None
         if section.ranges is not None:
             ranges, other_tables = only_ranges(section.ranges, indexes), section.other_tables
@@ -645,7 +646,9 @@ class StreamedSource:
         if casts := tuple(dict.fromkeys(c for schema in schemas for c in self._schemas[schema][1])):
             files = dataclasses.replace(files, files=[replace(f, casts=casts) for f in files.files])
         loose = loose_bytes_of(files, sizings)
-        return cut_ranges(files, loose, self._recipe, context.spec, 0, is_released=False)
+        # Prepared rows come from enough places as they are, unless a window is to have only some.
+        least = _PREPARED_RANGE_BYTES if self._prepare and not context.spec.shuffle_window else 0
+        return cut_ranges(files, loose, self._recipe, context.spec, 0, False, least)
 
     def _resolve(self, context: Context, files: FileMetadata, schemas: list[Any]) -> None:
         """Check files of a new schema, as those of a mix's later source are checked."""

@@ -13,9 +13,10 @@ A pass is laid out on the source's *input*, which the listing and the footers de
 A segment is prepared and counted in one go. It is then a small source of known counts, which
 `windows.py` shuffles. A lane's position is the running total of its segments' items.
 
-The trainer waits for a lane's first segment, so that has only the *heads* of input ranges: their
-first few rows, which are always prepared by themselves. Which ranges have one does not depend on
-the lanes, so any run can use the rows that another has prepared.
+The trainer waits for a lane's first segments, so those have only the *heads* of input ranges: their
+first few rows, then eight times as many, and so on. The places stay the same as the segments grow.
+Heads are always prepared by themselves. Which ranges have them does not depend on the lanes, so any
+run can use the rows that another has prepared.
 """
 
 import math
@@ -25,7 +26,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .indices import Integers, Words, derive, starts_of
+from .indices import Integers, Words, derive, ramps, starts_of
 from .manifest import Manifest, cut_inputs
 from .sampler import Demand, Sampler, Settings, Slice, Window, WindowId
 from .windows import WindowSampler, lane_places, pass_key, spread
@@ -34,17 +35,23 @@ from .windows import WindowSampler, lane_places, pass_key, spread
 _UNEVEN_PERCENT = 15
 _LEAST_SECTION_BYTES = 64 << 20
 _LEAST_SEGMENT_BYTES = 4 << 20
-#: A first segment that is over three times as long to prepare is cut down to this.
-_FIRST_SEGMENT_BYTES = 4 << 20
+#: A first segment that is over three times as long to prepare is cut down to this, if it is also
+#: over so many times its heads.
+_FIRST_SEGMENT_BYTES, _MOST_GROWTH = 4 << 20, 24
 #: The last round begins at so small a part of a file. Each reads the earlier ones' bytes again.
 _LAST_ROUND_SHIFT, _ROUND_SHIFT = 4, 3
 #: The starts of fewer files are no fair sample, and a smaller source is quickly converted whole.
-_LEAST_FILES_IN_ROUNDS, _LEAST_BYTES_IN_ROUNDS = 8, 16 << 20
+_LEAST_FILES_IN_ROUNDS, _LEAST_BYTES_IN_ROUNDS = 8, 32 << 20
+_LEAST_ROUND_BYTES = 32 << 10
 _FILE_END = 1 << 62
-_HEAD_BYTES, _SAMPLE_BYTES = 32 << 10, 128 << 10
-#: One input range in so many has a head. Its first page is read twice, if it is read in place.
+_SAMPLE_BYTES = 128 << 10
+#: Where a range's heads end. A file that is read in place reads a page again for each head.
+_HEAD_ENDS, _PAGED_HEAD_ENDS = (4 << 10, 32 << 10, 256 << 10), (32 << 10,)
+#: One input range in so many has heads.
 _HEADS_APART, _PAGED_HEADS_APART, _HEADS_A_SOURCE = 16, 8, 512
-_RANGE_BYTES, _RANGES_A_SOURCE = (64 << 10, 1 << 20), 2048
+#: An input range costs a few milliseconds beside the function, which a short one does not repay.
+_RANGE_BYTES, _RANGES_A_SOURCE = (256 << 10, 1 << 20), 2048
+_SHORTEST_RANGE_BYTES = 64 << 10
 #: Under a given window, reading a page several times is preferred to a longer range than this.
 _BOUNDED_RANGE_BYTES = 160 << 10
 _EARLY_SEGMENTS = 8
@@ -110,7 +117,7 @@ class Rounds(NamedTuple):
     def of(cls, sizes: Integers, shard_bytes: int, *, whole_shards: bool) -> "Rounds":
         if len(sizes) < _LEAST_FILES_IN_ROUNDS or sizes.sum() < _LEAST_BYTES_IN_ROUNDS:
             return cls()
-        least = shard_bytes if whole_shards else _HEAD_BYTES
+        least = shard_bytes if whole_shards else _LEAST_ROUND_BYTES
         most_shift = (int(np.median(sizes)) // least).bit_length() - 1
         shifts = range(_LAST_ROUND_SHIFT, most_shift + 1, _ROUND_SHIFT)
         return cls(tuple(reversed(shifts)), shard_bytes, whole_shards)
@@ -131,15 +138,16 @@ class Cutting(NamedTuple):
     source_bytes: int
     range_bytes: int
     most_bytes: int
+    has_heads: bool = True
 
     @classmethod
     def of(cls, source_bytes: int, window_bytes: int | None, least_bytes: int) -> "Cutting":
         least, most = _RANGE_BYTES
-        wanted, longest = min(source_bytes // _RANGES_A_SOURCE, most), _FILE_END
+        wanted, longest = min(max(source_bytes // _RANGES_A_SOURCE, least), most), _FILE_END
         if window_bytes is not None:
             wanted = min(wanted, window_bytes // lane_places(1))
             longest = max(window_bytes // 8, _BOUNDED_RANGE_BYTES)
-        wanted = max(wanted, least, min(least_bytes, most))
+        wanted = max(wanted, _SHORTEST_RANGE_BYTES, min(least_bytes, most))
         return cls(source_bytes, wanted, max(wanted, longest))
 
     def cut(
@@ -153,7 +161,7 @@ class Cutting(NamedTuple):
     ) -> list[tuple[list[tuple[int, int, int]], bool]]:
         """A file's ranges, as `cut_inputs` gives them, each with whether it is a head.
 
-        Only a file that is read in place has `cheap_rows`, one for each row group. The first head
+        Only a file that is read in place has `cheap_rows`, one for each row group. The first range
         of the file that `is_sampled` is the source's sample.
         """
         cheap = zip(sizes, cheap_rows or [0] * len(rows), rows, strict=True)
@@ -167,16 +175,22 @@ class Cutting(NamedTuple):
             apart = min(self.source_bytes // (limits[group] * _HEADS_A_SOURCE), _HEADS_APART)
             apart = max(apart, 1 if cheap_rows is None else _PAGED_HEADS_APART)
             # A converted shard may be all that a round has of its file.
-            is_first = not number and (cheap_rows is None or is_sampled)
-            has_head = is_first or not (zlib.crc32(digest) + number) % apart
-            head_bytes = _SAMPLE_BYTES if is_first and is_sampled else _HEAD_BYTES
-            is_long = sum(sizes[g] * (b - a) // rows[g] for g, a, b in spans) > 3 * head_bytes
-            middle = min(start + max(2, rows[group] * head_bytes // max(sizes[group], 1)), stop)
-            rest = [(group, middle, stop), *spans[1:]] if middle < stop else spans[1:]
-            if has_head and is_long and rest:
-                found += [([(group, start, middle)], True), (rest, False)]
-            else:
-                found.append((spans, False))
+            is_first = not number and cheap_rows is None
+            has_heads = self.has_heads and (is_first or not (zlib.crc32(digest) + number) % apart)
+            ends: tuple[int, ...] = _HEAD_ENDS if cheap_rows is None else _PAGED_HEAD_ENDS
+            if is_sample := is_sampled and not number:
+                ends = (_SAMPLE_BYTES,)
+            elif not has_heads:
+                ends = ()
+            size = sum(sizes[g] * (b - a) // rows[g] for g, a, b in spans)
+            # The sample is too long for a head, beside those of the other places.
+            least_ratio, first = 1.5 if is_sample else 3, start
+            for end in (end for end in ends if size > least_ratio * end):
+                middle = min(first + max(2, rows[group] * end // max(sizes[group], 1)), stop)
+                if start < middle and (middle < stop or spans[1:]):
+                    found.append(([(group, start, middle)], not is_sample))
+                    start = middle
+            found.append(([(group, start, stop), *spans[1:]] if start < stop else spans[1:], False))
         return found
 
 
@@ -190,31 +204,35 @@ def segments_of(
 ) -> Dealt:
     """A lane's input ranges, of these `sizes`, in the section of its `files` at `cursor`.
 
-    `is_head` is given if they are to be prepared. A head is followed by the rest of its range.
+    `is_head` is given if they are to be prepared. Heads are followed by the rest of their range.
     """
     key = derive(pass_key(settings, source, cursor.pass_number), np.array([3]))
     key = derive(derive(key, np.array([files.team])), np.array([cursor.section]))
     heads = np.zeros(len(sizes), bool) if is_head is None else is_head.astype(bool)
-    heads[:-1] &= ~heads[1:]  # A split by row group may have left out the rest.
+    # A split by row group may have left out the rest. Heads then count to the next range.
     heads[-1:] = False
-    firsts = np.flatnonzero(~np.append(False, heads)[:-1])
-    whole_sizes = np.diff(starts_of(sizes)[np.append(firsts, len(sizes))])
+    edges = np.append(0, np.flatnonzero(~heads) + 1)
+    head_counts, whole_sizes = np.diff(edges) - 1, np.diff(starts_of(sizes)[edges])
+
+    def with_heads(ranges: Integers) -> Integers:
+        return ramps(edges[ranges], head_counts[ranges] + 1)
+
     team_lanes, team, own = _deal(whole_sizes, files.lanes, files.member, key, 1)
     places, size = lane_places(settings.lanes) * team_lanes, int(whole_sizes[own].sum())
     count = min(len(own) // places, size // (_LEAST_SEGMENT_BYTES * team_lanes))
     key = derive(key, np.array([1 + team]))
-    lists = [
-        np.union1d(each, each[heads[each]] + 1) for each in _spread_out(firsts[own], count, key)
-    ]
-    parts = int(sizes[lists[0]].sum()) // _FIRST_SEGMENT_BYTES
+    lists, early = _spread_out(own, count, key), list[Integers]()
+    first_bytes = int(whole_sizes[lists[0]].sum())
+    parts = first_bytes // _FIRST_SEGMENT_BYTES
     if is_head is not None and not (cursor.pass_number or cursor.section) and parts:
-        if parts > 2:
-            whole = lists[0][np.isin(lists[0], firsts)]
-            growing = _growing(_spread_out(whole, parts, key))
-            lists[:1] = (np.union1d(each, each[heads[each]] + 1) for each in growing)
-        if len(own_heads := firsts[own][heads[firsts[own]]]) >= (2 if parts > 2 else places // 2):
-            first = own_heads[np.unique(np.arange(places) * len(own_heads) // places)]
-            lists = [first, *(np.setdiff1d(each, first) for each in lists)]
+        if len(headed := own[head_counts[own] > 0]) >= (2 if parts > 2 else places // 2):
+            headed = headed[np.unique(np.arange(places) * len(headed) // places)]
+            counts = head_counts[headed]
+            early = [edges[headed[counts > n]] + n for n in range(int(np.median(counts)))]
+        if parts > 2 and first_bytes > _MOST_GROWTH * sum(sizes[each].sum() for each in early):
+            lists[:1] = _growing(_spread_out(lists[0], parts, key))
+    taken = np.concatenate([np.zeros(0, np.int64), *early])
+    lists = [*early, *(np.setdiff1d(with_heads(each), taken) for each in lists)]
     return Dealt(team, team_lanes, files.member % team_lanes, lists)
 
 

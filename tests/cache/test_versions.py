@@ -31,7 +31,7 @@ RECORDED = {
     "keys": (1, "bcf629b32067dc07"),
     "probe": (1, "26c0aeea969c38b2"),
     "convert": (5, "4d7da2d6c3a69612"),
-    "starts": (1, "5d0e60467b8bacc7"),
+    "starts": (2, "5d0e60467b8bacc7"),
     "block": (2, "584fa68cb5f5a1a9"),
     "permutation": (1, "c854541aecdc0159"),
 }

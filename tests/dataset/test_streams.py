@@ -7,6 +7,7 @@ import gzip
 import json
 import os
 import threading
+import time
 from collections import Counter
 
 import numpy as np
@@ -160,6 +161,31 @@ def test_a_rank_prepares_little_before_its_first_batch_and_a_resume_little_more(
         assert [ids([batch])[2:] for batch in take(made, 30)] == [ids([b]) for b in expected]
 
 
+class NotesLoads:
+    """Notes each process that loads it. Its first call lasts until two have."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __setstate__(self, state):
+        self.folder = state["folder"]
+        (self.folder / str(os.getpid())).touch()
+
+    def __call__(self, table):
+        deadline = time.monotonic() + 30
+        while len(os.listdir(self.folder)) < 2 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return table
+
+
+def test_other_workers_load_the_function_while_one_prepares_the_sample(tmp_path):
+    (loads := tmp_path / "loads").mkdir()
+    spec = endless(corpus(tmp_path / "data", "jsonl"), prepare=Prepare(NotesLoads(loads), key="1"))
+    for expected in (2, 0):  # The second client finds the sample, and so runs nothing.
+        with client(spec, tmp_path / "store", workers=2):
+            assert len([path.unlink() for path in list(loads.iterdir())]) == expected
+
+
 def test_lanes_that_outnumber_the_input_share_its_rows(tmp_path):
     source = write(tmp_path / "a.parquet", {"id": range(1, 101)})
     spec = endless(source, 6, lanes=6, filter=[("id", "<=", 96)])
@@ -261,7 +287,8 @@ def test_a_state_is_refused_under_another_prepare_unless_the_user_vouches_for_it
 
 
 @pytest.mark.parametrize("early", [{}, {"lang": None}])
-def test_a_key_that_the_first_lines_lack_is_a_column_all_the_same(early, tmp_path):
+def test_a_key_that_the_first_lines_lack_is_a_column_all_the_same(early, tmp_path, monkeypatch):
+    monkeypatch.setattr(order, "_LEAST_BYTES_IN_ROUNDS", 0)
     (tmp_path / "data").mkdir()
     for file in range(8):
         rows = ({"id": file * 2400 + n, "pad": "x" * 900} for n in range(2400))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from shmloader.order.sampler import Settings
-from shmloader.order.streamed import Cursor, sections_of, segments_of
+from shmloader.order.streamed import Cursor, Cutting, sections_of, segments_of
 
 MIB = 1 << 20
 
@@ -43,6 +43,52 @@ def test_a_section_and_its_segments_come_from_all_over_the_source():
     assert sorted(np.concatenate(inputs.lists)) == list(range(4000))
     for segment in inputs.lists:
         assert len(set(segment // 100)) == len(segment) == 40
+
+
+def cut_shards(count, shard_bytes, *, has_heads=True):
+    """Of converted files with rows of 1 KiB: each input's place in KiB, its bytes, and its kind."""
+    cutting = Cutting.of(count * shard_bytes // 3, None, 0)._replace(has_heads=has_heads)
+    rows, found = shard_bytes >> 10, []
+    for file in range(count):
+        cuts = cutting.cut([rows], [shard_bytes], None, b"%d" % file, is_sampled=not file)
+        found += [(file * rows + a, (b - a) << 10, is_head) for [(_, a, b)], is_head in cuts]
+    return np.array(found).T
+
+
+@pytest.mark.parametrize(("lanes", "places"), [(1, 128), (4, 32)])
+@pytest.mark.parametrize(("count", "shard_bytes"), [(16, 4 * MIB), (640, MIB // 8), (900, 8 * MIB)])
+def test_the_first_segments_grow_on_all_their_places(count, shard_bytes, lanes, places):
+    starts, sizes, is_head = cut_shards(count, shard_bytes)
+    assert (starts << 10).tolist() == [0, *np.cumsum(sizes)[:-1]]
+    files = sections_of(np.full(1, MIB), settings(lanes), 0, 0, 0, 1)
+    dealt = [
+        segments_of(sizes, settings(lanes), 0, Cursor(), files._replace(member=lane), is_head)
+        for lane in range(lanes)
+    ]
+    taken = np.concatenate([each for own in dealt for each in own.lists])
+    assert sorted(taken) == list(range(len(sizes)))
+    for own in dealt:
+        segment_bytes = np.array([sizes[each].sum() for each in own.lists])
+        assert segment_bytes[0] < MIB
+        assert (segment_bytes[1:] < 16 * segment_bytes[:-1]).all()
+        for each in own.lists:
+            assert len(each) >= places
+            assert len(set(starts[each] * 8 // (starts[-1] + 1))) == 8
+
+
+def test_files_that_no_run_begins_with_have_no_heads():
+    assert not cut_shards(4, 8 * MIB, has_heads=False)[2].any()
+
+
+def test_the_first_segments_are_a_stored_format():
+    starts, sizes, is_head = cut_shards(16, 4 * MIB)
+    files = sections_of(np.full(16, MIB), settings(1), 0, 0, 0, 1)
+    lists = segments_of(sizes, settings(1), 0, Cursor(), files, is_head).lists
+    assert [(len(each), starts[each[:3]].tolist()) for each in lists] == [
+        (160, [256, 512, 1024]),
+        (160, [260, 516, 1028]),
+        (447, [0, 128, 288]),
+    ]
 
 
 def test_the_layout_is_a_stored_format():

@@ -88,6 +88,8 @@ class _Preparer:
             read,
             waits=waits,
         )
+        if None in responses:
+            self._loaded()  # While another process prepares those, since more are sure to come.
         return [Busy() if response is None else response for response in responses]
 
     def close(self) -> None:
@@ -125,15 +127,19 @@ class _Preparer:
         others = [names for names in _input_lists(cache.get(input.key)) if names != list(read)]
         return Made(messages.encode([list(read), *others][:_MOST_LISTS]), value=prepared)
 
-    def _run(self, input: PrepareInput, table: Any) -> Any:
-        first, request = input.ranges[0], self.request
+    def _loaded(self) -> PrepareCall:
+        request = self.request
         self._call = self._call or PrepareCall(request.code, "prepare", is_traced=request.is_traced)
+        return self._call
+
+    def _run(self, input: PrepareInput, table: Any) -> Any:
+        first, call = input.ranges[0], self._loaded()
         # By the file's content, so that moving the data does not change what is drawn.
         seed = key_of(first.digest, first.first_row + first.start)
         if (rule := first.file.subset) is not None:
             seed = key_of(seed, rule.start, rule.stop)  # Each part of a split draws other numbers.
         if len(table):
-            table = self._call(table, seed, input.place, keeps_objects=first.file.is_json)
+            table = call(table, seed, input.place, keeps_objects=first.file.is_json)
         check_by_is_kept(rule, table, input.place)
         return table
 
