@@ -51,7 +51,8 @@ from .select import SplitStep, select_rows
 from .series import with_series
 from .source import FileMetadata, in_pieces, label_of, list_source, metadata
 from .step import Background, CachingWorkers, CapturedPrepare, Context, StoredStep
-from .streamed import StreamedSource, Unconverted, is_worth_streaming, may_stream
+from .stream_input import Unconverted
+from .streamed import StreamedSource, is_worth_streaming, may_stream
 
 
 def build_dataset(
