@@ -117,7 +117,7 @@ IMAGES = Workload("images", "images", 512, 128, 64)
 FLAT = Workload("flat", "flat", 16_384, 16_384, 64)
 AUDIO = Workload("audio", "audio", 64, 64, 32)
 VIDEO = Workload("video", "video", 16, 16, 8)
-SERIES = Workload("series", "series", 16_384, 65_536, 256)
+SERIES = Workload("series", "series", 8192, 65_536, 256)
 # Documents average half a sequence, so shards and row groups hold as many tokens as in TOKENS.
 DOCUMENTS = Workload("documents", "documents", 16_384, 2048, 64)
 CONVERSATIONS = Workload("conversations", "documents", 32_768, 4000, 64, short=True)

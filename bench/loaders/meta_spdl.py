@@ -4,9 +4,9 @@ It has no reader or shuffle for tables, so those stages are the hand-written loa
 Pillow decodes its JPEGs, as that is faster than `load_image_batch`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -47,32 +47,37 @@ def _decode_video(clips: list[dict[str, Any]]) -> Arrays:
     }
 
 
-def _of_clips(workload: Workload, clips: list[Any], rng: np.random.Generator) -> PipelineBuilder:
-    decode = _decode_audio if workload.kind == "audio" else _decode_video
-    source = PipelineBuilder().add_source(clips[row] for row in rng.permutation(len(clips)))
-    return source.aggregate(workload.batch_size).pipe(decode, concurrency=WORKERS)
+class _Shuffled:
+    """In a new order each time that it is iterated."""
+
+    def __init__(self, items: list[Any]) -> None:
+        self._items, self._rng = items, np.random.default_rng(0)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self._items[index] for index in self._rng.permutation(len(self._items)))
 
 
-def _of_tables(workload: Workload, groups: RowGroups, rng: np.random.Generator) -> PipelineBuilder:
-    order = [groups.groups[index] for index in rng.permutation(len(groups.groups))]
-    windows = PipelineBuilder().add_source(order).aggregate(GROUPS_A_WINDOW)
-    batches = windows.pipe(partial(groups.window_batches, rng=rng), concurrency=WORKERS)
-    if workload.kind == "images":
-        return batches.pipe(decoded, concurrency=WORKERS)
-    return batches
+def _stage(items: list[Any], together: int, function: Callable[..., Any]) -> PipelineBuilder:
+    source = PipelineBuilder().add_source(_Shuffled(items), continuous=True)
+    return source.aggregate(together).pipe(function, concurrency=WORKERS)
 
 
 @contextmanager
 def start(workload: Workload) -> Iterator[Epochs]:
+    # A table's batches go a window at a time, which is a third faster than one by one.
+    by_window = workload.kind not in (*CLIPS, "images")
     if workload.kind in CLIPS:
-        stages = partial(_of_clips, workload, clips_of(workload))
+        decode = _decode_audio if workload.kind == "audio" else _decode_video
+        builder = _stage(clips_of(workload), workload.batch_size, decode)
     else:
-        stages = partial(_of_tables, workload, RowGroups(workload))
-
-    def epoch(number: int) -> Iterator[dict[str, Any]]:
-        builder = stages(np.random.default_rng(number)).add_sink(QUEUED_BATCHES)
-        pipeline = builder.build(num_threads=WORKERS, max_failures=0)
-        with pipeline.auto_stop():
-            yield from map(put, pipeline)
-
-    yield epoch
+        groups, rng = RowGroups(workload), np.random.default_rng(0)
+        builder = _stage(
+            groups.groups, GROUPS_A_WINDOW, lambda some: list(groups.window_batches(some, rng))
+        )
+    if workload.kind == "images":
+        builder = builder.disaggregate().pipe(decoded, concurrency=WORKERS)
+    pipeline = builder.add_sink(WORKERS if by_window else QUEUED_BATCHES).build(
+        num_threads=WORKERS, max_failures=0, use_thread_output_queue=True
+    )
+    with pipeline.auto_stop():
+        yield lambda _: map(put, chain.from_iterable(pipeline) if by_window else pipeline)
