@@ -1,6 +1,5 @@
 """Measures what the store saves: bytes read at a start and in later epochs, time, and memory."""
 
-import argparse
 import contextlib
 import dataclasses
 import itertools
@@ -21,6 +20,7 @@ from bench.audit import WrongDataError
 from bench.delayed import Served, serve_delayed
 from bench.generate import prepare
 from bench.isolation import Child, call
+from bench.limit import TimedParser
 from bench.loaders.ours import make_spec
 from bench.report import Target, progress, publish, table
 from bench.rounds import median_ratio
@@ -221,7 +221,7 @@ def resumed_memory(workload: Workload) -> dict[str, int]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = TimedParser(__doc__, minutes=15)
     parser.add_argument("--scale", type=float, default=0.5, help="times the usual shards")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokenizer", help="a tokenizer.json; by default, a WordPiece is made")

@@ -13,7 +13,6 @@ import importlib
 import itertools
 import os
 import re
-import signal
 import socket
 import socketserver
 import statistics
@@ -36,6 +35,7 @@ import shmloader
 from bench.audit import WrongDataError
 from bench.footprint import MIB, process_tree, unreclaimable_bytes
 from bench.isolation import call
+from bench.limit import TimedParser
 from bench.report import Target, progress, publish, table
 from bench.rounds import median_ratio
 from bench.serving import wait_until
@@ -414,17 +414,14 @@ PARTS = {part.__name__: part for part in (shares, bounded, first, resume)}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = TimedParser(__doc__, minutes=25)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--file-mib", type=int, default=4, help="of text in a file")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--at-once", type=int, default=2, help="ranks that run at once in `shares`")
     parser.add_argument("--tokenizer", help="a tokenizer.json; by default, a WordPiece is made")
-    parser.add_argument("--minutes", type=int, default=25)
     arguments = parser.parse_args()
     os.environ.pop("SHMLOADER_STORE", None)
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    signal.alarm(60 * arguments.minutes)
     corpus = Corpus(DATA_FOLDER / f"streams-{arguments.file_mib}", arguments.file_mib * MIB)
     corpus.write(1 if arguments.only == ["shares"] else TIMES)
     sections, targets, figures = [], [], {}
