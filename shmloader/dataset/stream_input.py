@@ -86,7 +86,7 @@ class StreamInput:
         window, pack = window_bytes(context.spec, is_released=False), context.spec.pack
         is_free = not prepare or prepare.is_traced or 0 < (window or 0) < _SMALL_WINDOW_BYTES
         least = _RANGE_BYTES_A_ROW_TOKEN * pack.length if pack and not pack.split else 0
-        self.cutting = Cutting.of(int(self.weights.sum()), window, least) if is_free else None
+        self.cutting = Cutting.of(self.weights, window, least) if is_free else None
         self.rounds = Rounds()
         if isinstance(files, Unconverted) and FORMATS[files.format].has_lines:
             self.rounds = Rounds.of(self.weights, SHARD_BYTES, whole_shards=not is_free)

@@ -48,9 +48,10 @@ _SAMPLE_BYTES = 128 << 10
 #: Where a range's heads end. A file that is read in place reads a page again for each head.
 _HEAD_ENDS, _PAGED_HEAD_ENDS = (4 << 10, 32 << 10, 256 << 10), (32 << 10,)
 #: One input range in so many has heads.
-_HEADS_APART, _PAGED_HEADS_APART, _HEADS_A_SOURCE = 16, 8, 512
-#: An input range costs a few milliseconds beside the function, which a short one does not repay.
-_RANGE_BYTES, _RANGES_A_SOURCE = (256 << 10, 1 << 20), 2048
+_HEADS_APART, _PAGED_HEADS_APART = 16, 8
+_HEADS_A_SOURCE, _LEAST_HEADS = 512, 144
+#: An input range costs a few milliseconds beside the function, but longer ones need a larger store.
+_RANGE_BYTES, _RANGES_A_SOURCE = (128 << 10, 1 << 20), 2048
 _SHORTEST_RANGE_BYTES = 64 << 10
 #: Under a given window, reading a page several times is preferred to a longer range than this.
 _BOUNDED_RANGE_BYTES = 160 << 10
@@ -135,20 +136,21 @@ class Cutting(NamedTuple):
     They have `range_bytes`, or more where that is cheaper to read, but at most `most_bytes`.
     """
 
+    files: int
     source_bytes: int
     range_bytes: int
     most_bytes: int
     has_heads: bool = True
 
     @classmethod
-    def of(cls, source_bytes: int, window_bytes: int | None, least_bytes: int) -> "Cutting":
-        least, most = _RANGE_BYTES
+    def of(cls, sizes: Integers, window_bytes: int | None, least_bytes: int) -> "Cutting":
+        (least, most), source_bytes = _RANGE_BYTES, int(sizes.sum())
         wanted, longest = min(max(source_bytes // _RANGES_A_SOURCE, least), most), _FILE_END
         if window_bytes is not None:
             wanted = min(wanted, window_bytes // lane_places(1))
             longest = max(window_bytes // 8, _BOUNDED_RANGE_BYTES)
         wanted = max(wanted, _SHORTEST_RANGE_BYTES, min(least_bytes, most))
-        return cls(source_bytes, wanted, max(wanted, longest))
+        return cls(len(sizes), source_bytes, wanted, max(wanted, longest))
 
     def cut(
         self,
@@ -169,11 +171,13 @@ class Cutting(NamedTuple):
             min(max(self.range_bytes, size * part // max(count, 1)), self.most_bytes)
             for size, part, count in cheap
         ]
-        found = []
-        for number, spans in enumerate(cut_inputs(rows, sizes, limits)):
+        found, cuts = [], list(cut_inputs(rows, sizes, limits))
+        # Heads that no lane begins with only cost time, which shows in a small source.
+        least_apart = 2 if len(cuts) * self.files >= 2 * _LEAST_HEADS else 1
+        for number, spans in enumerate(cuts):
             group, start, stop = spans[0]
             apart = min(self.source_bytes // (limits[group] * _HEADS_A_SOURCE), _HEADS_APART)
-            apart = max(apart, 1 if cheap_rows is None else _PAGED_HEADS_APART)
+            apart = max(apart, least_apart if cheap_rows is None else _PAGED_HEADS_APART)
             # A converted shard may be all that a round has of its file.
             is_first = not number and cheap_rows is None
             has_heads = self.has_heads and (is_first or not (zlib.crc32(digest) + number) % apart)

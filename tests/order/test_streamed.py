@@ -47,7 +47,7 @@ def test_a_section_and_its_segments_come_from_all_over_the_source():
 
 def cut_shards(count, shard_bytes, *, has_heads=True):
     """Of converted files with rows of 1 KiB: each input's place in KiB, its bytes, and its kind."""
-    cutting = Cutting.of(count * shard_bytes // 3, None, 0)._replace(has_heads=has_heads)
+    cutting = Cutting.of(np.full(count, shard_bytes // 3), None, 0)._replace(has_heads=has_heads)
     rows, found = shard_bytes >> 10, []
     for file in range(count):
         cuts = cutting.cut([rows], [shard_bytes], None, b"%d" % file, is_sampled=not file)
@@ -85,9 +85,11 @@ def test_the_first_segments_are_a_stored_format():
     files = sections_of(np.full(16, MIB), settings(1), 0, 0, 0, 1)
     lists = segments_of(sizes, settings(1), 0, Cursor(), files, is_head).lists
     assert [(len(each), starts[each[:3]].tolist()) for each in lists] == [
-        (160, [256, 512, 1024]),
-        (160, [260, 516, 1028]),
-        (447, [0, 128, 288]),
+        (160, [128, 384, 896]),
+        (160, [132, 388, 900]),
+        (253, [256, 416, 1024]),
+        (240, [160, 640, 644]),
+        (229, [0, 512, 768]),
     ]
 
 
