@@ -1,9 +1,6 @@
 """A benchmark ends at its stated time, and leaves neither processes nor temporary data."""
 
-import subprocess
-import sys
-
-from support.processes import ROOT
+from support.processes import ROOT, run_python
 
 ENDLESS = """
 import subprocess, sys, tempfile
@@ -17,8 +14,7 @@ with tempfile.TemporaryDirectory(dir=sys.argv[1]):
 
 def test_a_benchmark_and_its_processes_end_at_the_limit(tmp_path):
     # The pipes stay open while any of its descendants lives.
-    command = [sys.executable, "-c", ENDLESS, tmp_path]
-    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=50)
+    ended = run_python("-c", ENDLESS, tmp_path, check=False, timeout=50, cwd=ROOT)
     assert ended.returncode == 124
     assert "ends within 0.02 minutes" in ended.stderr and "stopped at the limit" in ended.stderr
     assert not list(tmp_path.iterdir())
