@@ -19,7 +19,7 @@ from shmloader.protocol.tables import Deletes
 
 #: Raise a step's version whenever its output changes for any input, a fix in C included.
 VERSIONS = {
-    "footers": 4,
+    "footers": 5,
     "describe": 1,
     "resolve": 4,
     "count": 1,

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.in_process
 
 #: Each step's version, and the digest of what it makes of the files below.
 RECORDED = {
-    "footers": (4, "efdfa05f95484b11"),
+    "footers": (5, "efdfa05f95484b11"),
     "describe": (1, "57015813bf48bdd7"),
     "resolve": (4, "6506ce29937673b3"),
     "count": (1, "284b456bc12dcbce"),

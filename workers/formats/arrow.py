@@ -58,6 +58,7 @@ from .shard import (
 
 FEATHER_V1_MAGIC = b"FEA1"
 _NODE_BYTES = 300
+_BUFFER_ALIGNMENT = 8
 #: What a request for part of a buffer is taken to cost.
 _REQUEST_BYTES = 8 << 10
 
@@ -133,8 +134,10 @@ class ArrowShard(Shard):
         # Most tables have no long column, and are spared a look at each batch.
         if not any(d.itemsize * math.prod(shape) >= LONG_ROW_BYTES for d, shape in shapes.values()):
             return {}
-        messages = [self._messages[index] for group in self._groups for index in group]
-        messages = [message for message in messages if message.header.rows]
+        # A record batch with a damaged mark passes for a dictionary, until pyarrow reads it.
+        if any(message.header.kind == DICTIONARY for message in self._messages.values()):
+            return {}
+        messages = [message for message in self._messages.values() if message.header.rows]
         offsets: dict[str, list[int]] = {name: [] for name in shapes}
         for message in messages:
             if message.header.compressed:
@@ -144,7 +147,7 @@ class ArrowShard(Shard):
                 if nulls:
                     offsets.pop(node.path[0], None)
                 elif node.is_leaf and node.path[0] in offsets:
-                    if not 0 <= buffers[1][0] <= sum(buffers[1]) <= message.header.body_bytes:
+                    if len(buffers) < 2 or buffers[1][0] % _BUFFER_ALIGNMENT:
                         return {}  # pyarrow says what is wrong with it.
                     offsets[node.path[0]].append(message.body + buffers[1][0])
         edges = starts_of(np.array([message.header.rows for message in messages], np.int64))
@@ -245,7 +248,8 @@ class ArrowShard(Shard):
                 return
             batch = batch.select(fields) if is_mapped else batch
             batch.validate()
-            yield dict(zip(names, batch.columns, strict=True))
+            if batch.num_rows:
+                yield dict(zip(names, batch.columns, strict=True))
 
     def group_index(self) -> GroupIndex:
         bare = copy.copy(self)

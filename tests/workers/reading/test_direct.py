@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import struct
 
 import numpy as np
 import pyarrow as pa
@@ -131,6 +132,39 @@ def test_what_is_not_plain_goes_through_blocks(folder, kind):
         fields["shuffle_window"] = None
     for batch in batches(Spec(folder, 16, **fields), is_direct=False, epochs=1):
         assert (batch["vector"] == wanted[batch["id"]]).all()
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_empty_record_batches_are_passed_over(tmp_path, new):
+    ids = np.arange(500)
+    vector = pa.FixedSizeListArray.from_arrays(vectors(ids).ravel(), WIDTH)
+    table = pa.table({"id": ids, "vector": vector})
+    with new(tmp_path / "rows.arrow", table.schema) as writer:
+        for batch in table.to_batches(13):
+            writer.write_batch(batch[:0])
+            writer.write_batch(batch)
+    rows = as_from_blocks(Spec(tmp_path, 10, **WINDOW))
+    assert (rows["vector"] == vectors(rows["id"])).all()
+    assert set(rows["id"]) == set(ids)
+
+
+@pytest.mark.parametrize("damage", ["offset", "kind"])
+def test_a_damaged_header_gives_no_shifted_or_missing_rows(tmp_path, damage):
+    write_arrow(path := tmp_path / "rows.arrow", 0, 300, is_stream=True)
+    content = bytearray(path.read_bytes())
+    with pa.BufferReader(bytes(content)) as reader:
+        pa.ipc.read_message(reader), pa.ipc.read_message(reader)
+        start = reader.tell() + 8
+    if damage == "offset":  # Of the second batch's ids.
+        content[content.index(struct.pack("<4q", 0, 0, 0, 37 * 8), start) + 16] = 1
+    else:  # From a record batch to a dictionary.
+        table = start + struct.unpack_from("<I", content, start)[0]
+        slots = table - struct.unpack_from("<i", content, table)[0]
+        content[table + struct.unpack_from("<H", content, slots + 6)[0]] = 2
+    path.write_bytes(content)
+    spec = Spec(path, 10, columns=["id", "vector"], **WINDOW)
+    with pytest.raises(DataError, match="is corrupt"), Client(spec, output="numpy") as client:
+        list(client)
 
 
 def test_a_value_that_does_not_fit_is_named_by_its_own_file_and_row(folder):
