@@ -2,8 +2,9 @@
 
 Each loader runs in a fresh process with an empty store, and has two workers. The clock includes
 importing it, loading the tokenizer and any conversion, but not importing NumPy or torch, which a
-trainer has anyway. The tokens are checked against a count of every id. It takes about three
-minutes with tokenizers 0.23, and one with 1.0.
+trainer has anyway. The tokens are checked against a count of every id. Rivals run in the first
+round only. It takes about three minutes with tokenizers 0.23, and one with 1.0; the first run also
+writes the files.
 """
 
 import functools
@@ -23,10 +24,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bench import raw_loaders
 from bench.audit import WrongDataError
 from bench.isolation import Child, ChildError, loopback_only_prefix
-from bench.loaders import raw_text
-from bench.loaders.raw_text import EOS, LENGTH, ROWS, WORKERS, zstd
+from bench.raw_loaders import EOS, LENGTH, ROWS, WORKERS, zstd
 from bench.report import Target, progress, publish, table
 from bench.rounds import make_parser, median_ratio
 from bench.workloads import DATA_FOLDER
@@ -37,7 +38,7 @@ FILES, FILE_BYTES, TIMES = 16, 2_500_000, 10
 MOST_DROPPED = 0.02
 
 OURS, LARGER, BY_HAND = "shmloader", f"shmloader-{TIMES}x", "hand-written"
-#: Each loader's function in `raw_text`, and the packages that it needs.
+#: Each loader's function in `raw_loaders`, and the packages that it needs.
 LOADERS = {
     OURS: ("with_shmloader", ()),
     LARGER: ("with_shmloader", ()),
@@ -116,8 +117,8 @@ def timed(name: str, files: list[str], tokenizer: str, steps: int) -> tuple[floa
         importlib.import_module("torch")
     with tempfile.TemporaryDirectory(dir=DATA_FOLDER, ignore_cleanup_errors=True) as folder:
         started, batches, seconds = time.perf_counter(), [], []
-        loader = getattr(raw_text, function)
-        for batch in loader(files, raw_text.load_tokenizer(tokenizer), folder, steps):
+        loader = getattr(raw_loaders, function)
+        for batch in loader(files, raw_loaders.load_tokenizer(tokenizer), folder, steps):
             batches.append(np.asarray(batch).astype(np.uint16))
             seconds.append(time.perf_counter() - started)
             if name == LARGER:
@@ -166,7 +167,7 @@ def targets_of(trials: dict[str, list[Trial]]) -> list[Target]:
 
 
 def main() -> int:
-    parser = make_parser(__doc__, repeats=2, minutes=8)
+    parser = make_parser(__doc__, repeats=3, minutes=8)
     parser.add_argument("--only", nargs="+", choices=LOADERS, default=list(LOADERS), metavar="NAME")
     parser.add_argument("--tokenizer", help=f"GPT-2's tokenizer.json; by default from {MODEL}")
     arguments = parser.parse_args()
@@ -177,7 +178,7 @@ def main() -> int:
     tokenizer, count = os.path.abspath(tokenizer), max(WORKERS, round(FILES * arguments.scale))
     files = write_corpus(count * (TIMES if LARGER in arguments.only else 1), tokenizer)
     with ThreadPoolExecutor(WORKERS) as pool:
-        counting = functools.partial(counts_of, raw_text.load_tokenizer(tokenizer))
+        counting = functools.partial(counts_of, raw_loaders.load_tokenizer(tokenizer))
         expected = sum(pool.map(counting, files[:count]))
 
     notes = {name: f"Skipped {name}: {why}." for name in arguments.only if (why := obstacle(name))}

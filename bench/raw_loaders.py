@@ -1,7 +1,8 @@
 """Loaders that turn `.jsonl.zst` files into shuffled batches of packed tokens, for `bench.raw`.
 
 Each takes the files, a tokenizer and an empty folder, and gives one pass of `[ROWS, LENGTH]` ids.
-Each imports its own libraries, so that the clock sees that. Workers import this module too.
+Each imports its own libraries, so that the clock sees that. Workers import this module too,
+which is why it lies outside `loaders`, whose imports would be charged to them.
 """
 
 import functools
