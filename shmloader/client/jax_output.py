@@ -112,12 +112,14 @@ class JaxOutput(NumpyOutput):
         marked, batches = batches, [NumpyOutput.convert(self, batch) for batch in batches]
         names = [[n for n, value in each.items() if type(value) is np.ndarray] for each in batches]
         places = [(batch, name) for batch, own in zip(batches, names, strict=True) for name in own]
-        if self._is_plain:
-            arrays = jax.device_put([batch[name] for batch, name in places], self._device)
-        else:
-            arrays = []
-            for batch, given, own in zip(batches, marked, names, strict=True):
-                arrays += self._put_each(batch, {name: _shape_of(given[name]) for name in own})
+        # Within `eval_shape` or `jit` these would be tracers, which early batches would outlive.
+        with jax.ensure_compile_time_eval():
+            if self._is_plain:
+                arrays = jax.device_put([batch[name] for batch, name in places], self._device)
+            else:
+                arrays = []
+                for batch, given, own in zip(batches, marked, names, strict=True):
+                    arrays += self._put_each(batch, {name: _shape_of(given[name]) for name in own})
         if not self._has_put and arrays:
             self._has_put = True
             self.transfers = any(d.platform != "cpu" for array in arrays for d in array.devices())

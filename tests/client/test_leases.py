@@ -279,6 +279,17 @@ def test_early_transfers_follow_the_default_device(shards):
     assert ids([batch])[0] == step * 20
 
 
+def test_early_transfers_that_start_within_a_trace_are_real_arrays(shards):
+    import jax
+
+    with transferring(Spec(shards, 20, columns=["id"])) as client:
+        batches = client.repeat()
+        client._session.let_go()
+        wait_until(lambda: jax.eval_shape(lambda: next(batches)) and client._session._early)
+        step = client.step
+        assert ids([next(batches)])[0] == step * 20
+
+
 def test_early_transfers_are_bounded_in_bytes(tmp_path):
     np.save(tmp_path / "rows.npy", np.ones((100, 1 << 20), np.uint8))
     with transferring(Spec(tmp_path / "rows.npy", 5)) as client:
