@@ -490,9 +490,9 @@ def why_empty(spec: Spec) -> str:
     source = read_sources(spec)[0]
     steps = {
         "the Source's filter": source.filter is not None,
+        f"the split {spec.subset!r}": spec.subset is not None,
         "prepare": (source.prepare or spec.prepare) is not None,
         "the filter": spec.filter is not None,
-        repr(spec.subset): spec.subset is not None,
         'overlong="drop"': any(p and p.overlong == "drop" for p in (spec.pack, spec.buckets)),
         repr(spec.series): spec.series is not None,
     }

@@ -70,6 +70,9 @@ class Subset(Value):
         self._keep("seed", checks.integer("Subset's seed", self.seed, 0, 2**64 - 1))
         self._keep("legacy", checks.flag("Subset's legacy", self.legacy))
 
+    def __repr__(self) -> str:
+        return super().__repr__().replace("stop=", "", 1)  # The two ends read as a pair.
+
 
 def divide(whole: Subset | None, fractions: Any, by: str | None, seed: int) -> list[Subset]:
     """Consecutive parts of `whole`, which leave no hash out."""

@@ -20,6 +20,10 @@ def test_an_image_in_a_list_of_columns_is_answered_with_a_dict():
     [
         ({"filter": [("id", "<", 0)]}, "no row passes the filter"),
         ({"subset": Subset(0, 1e-12)}, "; give the subset a larger part"),
+        (
+            {"subset": Subset(0.5, 0.5, "id"), "prepare": lambda table: table},
+            "no row passes the split Subset(0.5, 0.5, by='id') and prepare;",
+        ),
         ({"remainder": "drop"}, "the source's rows do not fill one"),
         ({"remainder": "drop", "filter": [("id", "<", 9)]}, "the rows that pass the filter do not"),
     ],
