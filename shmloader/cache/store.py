@@ -41,6 +41,8 @@ _USES_BYTES = 64 << 10
 
 _T = TypeVar("_T")
 
+_announced: set[bytes] = set()
+
 
 class Store:
     """A folder, or a bucket with this host's default folder in front of it.
@@ -94,9 +96,10 @@ class Store:
             self.settings = replace(self.settings, folder=folder, bucket=bucket)
 
     def open(self, reason: str) -> None:
-        """`reason` names what needs it."""
-        if not self.is_open:
-            self.is_open = True
+        """`reason` names what needs it. A process tells of each default folder once."""
+        was_open, self.is_open = self.is_open, True
+        if not was_open and self.settings.folder not in _announced:
+            _announced.add(self.settings.folder)
             log.warning(
                 "Keeping %s in %s; give store= or set %s to choose another folder.",
                 reason,

@@ -211,6 +211,8 @@ def test_without_a_store_the_users_cache_folder_is_used_and_named(
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     read(data, prepare=lambda table: table.filter(pc.field("id") < 3))
     assert f"Keeping prepared rows in {tmp_path / 'shmloader'}" in caplog.text
+    read(data, prepare=lambda table: table.filter(pc.field("id") < 4))
+    assert caplog.text.count("Keeping") == 1
     monkeypatch.setenv("SHMLOADER_STORE", str(tmp_path / "given"))
     with Client(Spec(data, 8), output="numpy") as client:
         assert client.stats()["store"]["path"] == str(tmp_path / "given")
