@@ -46,6 +46,7 @@ from .columns import (
 from .convert import ConvertStep
 from .count import CountStep, cut_ranges, first_readable, loose_bytes_of
 from .dataset import Dataset, Living, Origin, SourceRanges
+from .part_files import files_to_convert
 from .prepare import PrepareStep, capture_prepares
 from .select import SplitStep, select_rows
 from .series import with_series
@@ -271,7 +272,7 @@ class _Builder:
         def convert_or_postpone(*arguments: Any) -> FileMetadata:
             files = Unconverted(*arguments)
             if not (may and is_worth_streaming(spec, source, prepare, files)):
-                return convert.apply(*files)
+                return convert.apply(*files_to_convert(context, source, prepare, files))
             postponed.append(files)
             return FileMetadata(files.label, [], [], {}, [])
 

@@ -76,6 +76,16 @@ class SplitStep:
         files = [replace(f, subset=own) for f, own in zip(metadata.files, rules, strict=True)]
         return dataclasses.replace(metadata, files=files)
 
+    def keeps_file(self, file: File) -> bool:
+        """Under `by="_file"`, which needs only the file's name."""
+        subset = self.subset
+        return SubsetRule(subset.start, subset.stop, subset.seed, file=self._word(file)).keeps_row(
+            0
+        )
+
+    def _word(self, file: File) -> int:
+        return file_word(file, b"" if self.subset.legacy else self.folders.get(file.path, b""))
+
     def _by_column(self, metadata: FileMetadata, rule: SubsetRule) -> list[SubsetRule]:
         stored = self._stored_columns(metadata)
         column = _column(self.context.spec, metadata, {*stored, *metadata.partitions})
@@ -88,11 +98,10 @@ class SplitStep:
         return [_ALL_ROWS if resolved.keeps_value(value) else NO_ROWS for value in values]
 
     def _by_position(self, metadata: FileMetadata, rule: SubsetRule) -> list[SubsetRule]:
-        folders = {} if self.subset.legacy else self.folders
-        rule = replace(rule, by_group=self.subset.by == GROUP and not metadata.loose)
-        rules = [replace(rule, file=file_word(f, folders.get(f.path, b""))) for f in metadata.files]
         if self.subset.by == FILE:
-            return [_ALL_ROWS if own.keeps_row(0) else NO_ROWS for own in rules]
+            return [_ALL_ROWS if self.keeps_file(file) else NO_ROWS for file in metadata.files]
+        rule = replace(rule, by_group=self.subset.by == GROUP and not metadata.loose)
+        rules = [replace(rule, file=self._word(file)) for file in metadata.files]
         return [
             replace(own, by_group=False, pieces=sum(footer.rows))
             if FORMATS[footer.format].has_pieces

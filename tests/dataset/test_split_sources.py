@@ -2,13 +2,16 @@
 
 import io
 import json
+import re
 import shutil
 import tarfile
 
 import pyarrow as pa
 import pytest
 
-from shmloader import Client, Mix, Pack, Prepare, Source, Spec, SpecError, Subset
+from shmloader import Client, DataError, Mix, Pack, Prepare, Source, Spec, SpecError, Subset
+from shmloader.dataset import build
+from shmloader.dataset.convert import ConvertStep
 from support.reading import spoil, write, write_ipc
 
 FRACTIONS = [0.5, 0.3, 0.2]
@@ -99,6 +102,69 @@ def test_a_row_is_in_the_part_that_it_has_without_prepare_and_stays_there(
     after = parts(moved, prepare)
     assert [part & old for part in after] == before
     assert after == parts(moved, None)
+
+
+@pytest.mark.parametrize("format", ["jsonl", "webdataset"])
+def test_a_part_by_file_that_prepares_named_columns_converts_only_its_files(
+    tmp_path, monkeypatch, format
+):
+    for number in range(12):
+        add_file(format, tmp_path / "data", number)
+    converted, run = set(), ConvertStep.run
+
+    def noting(step, inputs):
+        converted.update(int(re.findall(rb"run(\d+)", each.file.path)[-1]) for each in inputs)
+        return run(step, inputs)
+
+    def loaded(part):
+        converted.clear()
+        with Client(part, output="numpy") as client:
+            return [n for batch in client for n in batch["id"].tolist()], client.state_dict()
+
+    monkeypatch.setattr(ConvertStep, "run", noting)
+    spec = Spec(tmp_path / "data", 8, prepare=Prepare(chunked, columns=["txt"]), shuffle=True)
+    for part in spec.split([0.7, 0.3], "_file"):
+        rows, state = loaded(part)
+        assert rows and converted == {n // FILE_ROWS for n in rows}
+        with monkeypatch.context() as patch:
+            patch.setattr(build, "files_to_convert", lambda *arguments: arguments[-1])
+            assert loaded(part) == (rows, state)
+            assert len(converted) == 12
+
+
+@pytest.mark.parametrize("own", [{}, {"Note": "a"}])
+def test_a_part_by_file_gets_a_column_that_only_other_parts_have_or_spell_so(tmp_path, own):
+    (folder := tmp_path / "data").mkdir()
+    for n in range(8):
+        (folder / f"{n}.jsonl").write_text(json.dumps({"id": n} | ({} if n else {"note": "a"})))
+
+    def noted(table):
+        return {"id": [row["id"] for row in table.to_pylist() if row["note"] == own.get("Note")]}
+
+    plain = Spec(folder, 8, columns=["id"]).split([0.5, 0.5], "_file")
+    part, wanted = next((each, rows) for each in plain if 0 not in (rows := rows_of(each)))
+    for n in wanted:
+        (folder / f"{n}.jsonl").write_text(json.dumps({"id": n} | own))
+    prepare = Prepare(noted, columns=["id", "note"])
+    assert rows_of(Spec(folder, 8, prepare=prepare, subset=part.subset)) == wanted != []
+
+
+def test_equal_files_in_two_parts_are_refused_though_one_is_not_converted(tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    for n in range(8):
+        (folder / f"{n}.jsonl").write_text(json.dumps({"txt": str(n)}))
+    spec = Spec(folder, 8, prepare=Prepare(reordered, columns=["txt"]))
+    parts = spec.split([0.5, 0.5], "_file")
+    for n in [rows_of(part)[0] for part in parts]:
+        (folder / f"{n}.jsonl").write_text('{"txt": "1"}\n' * 100_000)
+    with pytest.raises(DataError, match="are equal"):
+        rows_of(parts[1])
+
+
+def test_a_part_with_no_file_is_empty(tmp_path):
+    add_file("jsonl", tmp_path / "data", 0)
+    prepare, subset = Prepare(chunked, columns=["txt"]), Subset(0, 1e-9, "_file")
+    assert rows_of(Spec(tmp_path / "data", 8, prepare=prepare, subset=subset)) == []
 
 
 @pytest.fixture
