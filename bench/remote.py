@@ -1,6 +1,5 @@
 """Compares an epoch over HTTP, with a delay before each answer, with one from the local disk."""
 
-import argparse
 import dataclasses
 import statistics
 import time
@@ -11,7 +10,8 @@ import pyarrow.parquet as pq
 
 from bench.delayed import Served, serve_delayed
 from bench.generate import prepare
-from bench.loaders.ours import make_client, make_spec
+from bench.limit import TimedParser
+from bench.loaders.ours import SHUFFLE_WINDOW, make_client, make_spec
 from bench.report import Target, progress, publish, table
 from bench.rounds import median_ratio
 from bench.workloads import DATA_FOLDER, DENSE_COLUMNS, OUTPUTS, TABULAR, TOKENS, Workload
@@ -51,7 +51,7 @@ def fetched_share(workload: Workload, served: Served, columns: list[str]) -> flo
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = TimedParser(__doc__, minutes=5)
     parser.add_argument("--scale", type=float, default=1.0, help="times the usual shards")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--delay-ms", type=float, default=50.0)
@@ -60,8 +60,9 @@ def main() -> None:
     prepare(tokens)
     prepare(tabular)
 
-    rates: dict[str, list[float]] = {"local": [], "remote": []}
-    later: dict[str, list[float]] = {"local": [], "remote": []}
+    # The default window holds all of these files, so there only a first epoch reads them.
+    cases = {"the default window": (None, 1), f"a window of {SHUFFLE_WINDOW}": (SHUFFLE_WINDOW, 3)}
+    rates: dict[str, dict[str, list[float]]] = {name: {"local": [], "remote": []} for name in cases}
     with serve_delayed(DATA_FOLDER, arguments.delay_ms / 1000) as served:
         shares = {
             "tokens": fetched_share(tokens, served, list(OUTPUTS["tokens"])),
@@ -69,26 +70,20 @@ def main() -> None:
         }
         for number in range(arguments.rounds):
             progress(f"round {number + 1} of {arguments.rounds}")
-            for place, server in (("local", None), ("remote", served)):
-                seconds = epochs(tokens, server, 3)
-                rates[place].append(3 * tokens.rows / sum(seconds))
-                later[place].append(2 * tokens.rows / sum(seconds[1:]))
-    ratio = median_ratio(rates["remote"], rates["local"])
+            for name, (window, count) in cases.items():
+                for place, server in (("local", None), ("remote", served)):
+                    seconds = epochs(tokens, server, count, shuffle_window=window)
+                    rates[name][place].append(count * tokens.rows / sum(seconds))
     targets = [
-        *(
-            Target(f"bytes fetched to wanted, {name}", v, "at most", 1.1)
-            for name, v in shares.items()
-        ),
-        Target("remote rate to local, tokens", ratio, "at least", 0.7),
+        Target(f"bytes fetched to wanted, {name}", share, "at most", 1.1)
+        for name, share in shares.items()
     ]
-    medians = [(each, *map(statistics.median, (rates[each], later[each]))) for each in rates]
-    sections = [
-        table(
-            (f"tokens, {arguments.delay_ms:g} ms a request", "rows/s", "after the first epoch"),
-            medians,
-        )
-    ]
-    publish("remote", sections, targets, {"rates": rates, "later": later, "shares": shares})
+    for name, each in rates.items():
+        ratio = median_ratio(each["remote"], each["local"])
+        targets.append(Target(f"remote rate to local, {name}", ratio, "at least", 0.9))
+    header = (f"tokens, {arguments.delay_ms:g} ms a request", "local rows/s", "remote rows/s")
+    medians = [(name, *map(statistics.median, each.values())) for name, each in rates.items()]
+    publish("remote", [table(header, medians)], targets, {"rates": rates, "shares": shares})
 
 
 if __name__ == "__main__":

@@ -50,6 +50,8 @@ from shmloader.spec import Spec
 from .stored import EarlyWindows, StoredWindows, WindowBlocks, decode_all_blocks, hold_all_blocks
 
 _RUN_BYTES = 24 << 20
+#: Where blocks take memory too, and a run only gathers from them.
+_SHORT_RUN_BYTES = 8 << 20
 _RUN_BATCHES = 256
 _RUN_PASSES = 32
 _RUNS_A_STREAMED_WINDOW = 16
@@ -163,7 +165,7 @@ def geometry(
     ahead, held = max(4, workers + 2), _HELD_SLOTS
     room_bytes, share = memory_bytes - need_bytes, memory_bytes // (8 if need_bytes else 4)
     ring_bytes = min(room_bytes, share - (ahead + held) * PAGE_BYTES)
-    run_bytes = min(_RUN_BYTES, ring_bytes // (ahead + held))
+    run_bytes = min(_SHORT_RUN_BYTES if need_bytes else _RUN_BYTES, ring_bytes // (ahead + held))
     run = max(1, min(run_bytes // batch_bytes, _RUN_BATCHES, steps))
     if prefetch is not None:
         run = max(1, min(run, prefetch // (workers + 1)))
@@ -419,14 +421,19 @@ class Job:
         indexes = [block - first_block for block in window.blocks]
         # Unless a given window makes them shorter, a shuffle's ranges are cheap by themselves.
         reads_on = not self.recipe.seeks or self.order.settings.window_bytes is not None
+        following = self.order.sources[name.source].next_ranges(name) if reads_on else None
+        soon = None if following is None else {*following.tolist(), *indexes}
         block_requests = []
         for index, row_range, size in zip(indexes, ranges, sizes, strict=True):
             groups, after = source.manifest.group, b""
             if reads_on and row_range.start and index and groups[index - 1] == groups[index]:
                 after = messages.encode(source.ranges(slice(index - 1, index))[0])
             label = f"the decoding of {range_label(row_range)}"
+            is_last = soon is not None and index + 1 not in soon
             block_requests.append(
-                messages.BlockRequest(messages.encode(row_range), size, label, after)
+                messages.BlockRequest(
+                    messages.encode(row_range), size, label, after, is_last=is_last
+                )
             )
         if window.key and window.count > SHARED_PERMUTATION_ROWS:
             size = WORD_BYTES * window.count

@@ -170,6 +170,10 @@ class Sampler(abc.ABC):
         """The windows to decode ahead of these positions, soonest first."""
         return [each.window for each in self.slices(lane, start, stop, first_pass)]
 
+    def next_ranges(self, name: WindowId) -> Integers | None:
+        """Those of the window that follows this one in its pass, if that is known."""
+        return None
+
     def is_ready(self, lane: int, start: int, stop: int) -> bool:
         """Whether `slices` would answer without waiting for counts."""
         return True

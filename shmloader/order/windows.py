@@ -12,6 +12,7 @@ run is cut into windows. Rows are shuffled within a window. These orders are sto
 """
 
 import abc
+import itertools
 import math
 from typing import NamedTuple
 
@@ -49,7 +50,7 @@ _LEAST_WINDOW_BYTES = 256 << 20
 #: So small a source costs a rank little to read whole, and then gets a uniform shuffle.
 _SMALL_SOURCE_BYTES = 4 << 20
 #: A given window may make ranges shorter than is cheap. So much is then read in file order.
-_CHEAP_READ_BYTES = 6 << 20
+_CHEAP_READ_BYTES = 16 << 20
 #: Over a window, so that workers go on to the next while one finishes this.
 _AHEAD_WINDOWS = 1.25
 _AHEAD_RANGES = 256
@@ -244,6 +245,22 @@ class SpreadShuffle(_Shuffle):
         edges = edges[first] + starts_of(self.manifest.items[own])
         firsts = 1 + np.cumsum(np.bincount(numbers))[:-1]
         return Pass(own, edges, np.unique(np.append(edges[firsts[firsts > 1]], [start, stop])))
+
+    def next_ranges(self, name: WindowId) -> Integers:
+        is_last = name.number + 2 == len(self._arranged(name.pass_number, name.lane).window_edges)
+        following = name._replace(number=name.number + 1)
+        return np.empty(0, np.int64) if is_last else self.window(following).ranges
+
+    def upcoming(self, lane: int, start: int, stop: int, first_pass: int = 0) -> list[WindowId]:
+        """Counted from the start of the present window, so that no more are held near its end."""
+        found = self.slices(lane, start, stop, first_pass)
+        reach = stop - start - (found[0].start if found else 0)
+        begins = itertools.accumulate((each.stop - each.start for each in found), initial=0)
+        return [
+            each.window
+            for number, (each, begin) in enumerate(zip(found, begins, strict=False))
+            if number < 2 or begin < reach
+        ]
 
     def _sort_by_lane(self, pass_number: int) -> tuple[Integers, Integers]:
         """The lanes are not quite equal, so each passes a few ranges, at random, to a neighbour."""

@@ -15,6 +15,8 @@ MAX_SLOTS = 1024
 MAX_WINDOWS = 1 << 18
 MAX_BLOCKS = 1 << 20
 MAX_ITEMS = 1 << 20
+#: The blocks that are assigned to a worker at once, and so the row groups that it opens at once.
+MAX_ASSIGNED = 64
 
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Positive: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=2**62)]
@@ -111,13 +113,17 @@ class Attach(Message, frozen=True):
 
 
 class BlockRequest(Record, frozen=True):
-    """A block to decode. `after` is the block whose reader stops where this one starts."""
+    """A block to decode. `after` is the block whose reader stops where this one starts.
+
+    If it `is_last`, no block will soon want the reader that stops where it ends.
+    """
 
     payload: bytes
     size: Positive
     label: Label
     after: bytes = b""
     is_permutation: bool = False
+    is_last: bool = False
 
 
 class Declare(Message, frozen=True):
@@ -290,6 +296,7 @@ class Allocation(Record, frozen=True):
     is_permutation: bool
     offset: int
     size: int
+    is_last: bool = False
 
 
 class Decode(Message, frozen=True):

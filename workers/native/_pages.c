@@ -155,7 +155,7 @@ static int is_boolean(const Leaf *leaf) { return !leaf->stored_size && leaf->con
 /* Each entry is converted once, however many rows have it. */
 static int read_dictionary(Decoder *decoder, Leaf *leaf, const Header *header, Held stored) {
     int64_t count = header->details.values[1], encoding = header->details.values[2];
-    if (leaf->dictionary.view || is_boolean(leaf) || (encoding != PLAIN && encoding != PLAIN_DICTIONARY)) return 0;
+    if (leaf->had_dictionary++ || is_boolean(leaf) || (encoding != PLAIN && encoding != PLAIN_DICTIONARY)) return 0;
     if (leaf->conversion != TO_SPANS && header->size != count * leaf->stored_size) return 0;
     int ok = inflate(decoder, leaf->chunk.codec, stored, header->size, &leaf->dictionary_source) &&
              convert(leaf, leaf->dictionary_source, count, &leaf->dictionary);
@@ -227,7 +227,11 @@ static int start_values(Leaf *leaf, int64_t encoding, int64_t count) {
         leaf->indexes = (Indexes){runs_of(body, 1, 0), {count, body.at}};
         return encoding == PLAIN && count <= 8 * body.size;
     }
-    if (encoding == PLAIN) return convert(leaf, body, count, &leaf->plain);
+    if (encoding == PLAIN) {
+        /* Once they have used a dictionary, writers give it up for good. An idle reader would keep it. */
+        if (leaf->indexes.runs.at && leaf->conversion != TO_SPANS) release(&leaf->dictionary);
+        return convert(leaf, body, count, &leaf->plain);
+    }
     if ((encoding != PLAIN_DICTIONARY && encoding != RLE_DICTIONARY) || !leaf->dictionary.view || !body.size) return 0;
     int bits = *cut_off(&body, 1).at;
     leaf->indexes = (Indexes){runs_of(body, bits, count)};

@@ -89,6 +89,7 @@ typedef struct {
     Chunk chunk;
     Held stored;
     Held dictionary, dictionary_source;
+    int had_dictionary;
 
     /* The page. Its values are `plain`, or else `indexes` into the dictionary. */
     Held page, plain;

@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
+from shmloader.protocol.messages import MAX_ASSIGNED
 from shmloader.protocol.recipe import File, RowRange
 from shmloader.protocol.requests import NotData
 from shmloader.system.limits import allowed_descriptors
@@ -35,7 +36,6 @@ _INDEXES_BYTES = 32 << 20
 _IDLE_BYTES = 256 << 20
 _LEAST_IDLE_BYTES = 32 << 20
 _MOST_IDLE = 1024
-_MOST_OPENING = 64
 
 _FIRST_ROOM = 16
 _READER_BYTES = 16 << 10
@@ -243,14 +243,14 @@ class ReaderCache:
         self, ranges: Sequence[RowRange], open: Callable[[RowRange], RowGroupReader]
     ) -> None:
         """Open readers in threads. That starts their requests, after any wait for a footer."""
-        self._room = max(self._room, _MOST_OPENING + self._extra_room)
+        self._room = max(self._room, MAX_ASSIGNED + self._extra_room)
         _keep_the_opened()
         ends = set[tuple[_Group, int]]()
         for row_range in ranges:
             group = (row_range.file, row_range.group)
             if (reader := self._nearest(row_range)) is not None:
                 reader.extend(row_range.stop)
-            elif (group, row_range.start) not in ends and len(_openings) < _MOST_OPENING:
+            elif (group, row_range.start) not in ends and len(_openings) < MAX_ASSIGNED:
                 self._count_miss(row_range)
                 _openings[_threads().submit(open, row_range)] = (self, row_range)
             ends.add((group, row_range.stop))
@@ -292,6 +292,12 @@ class ReaderCache:
         while len(_idle) > 1 and (_idle_bytes > most_bytes or len(_idle) > most):
             other = _random.choice(list(_idle)[:-1])
             _idle[other].cache._remove(other).close()
+
+    def drop(self, row_range: RowRange) -> None:
+        """Close any reader that stands where this range ends."""
+        for reader in list(self._by_group.get((row_range.file, row_range.group), ())):
+            if reader.position == row_range.stop:
+                self._remove(reader).close()
 
     def close(self) -> None:
         for future in [future for future, (cache, _) in _openings.items() if cache is self]:
@@ -344,4 +350,4 @@ def _opened(future: Future[RowGroupReader]) -> RowGroupReader | None:
 
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_MOST_OPENING, "shmloader-opening")
+    return ThreadPoolExecutor(MAX_ASSIGNED, "shmloader-opening")

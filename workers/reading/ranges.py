@@ -197,6 +197,10 @@ class RangeReader:
             and keeps_whole(row_range) is True
         )
 
+    def stop_after(self, row_range: RowRange) -> None:
+        """The rows that follow this range will not be asked for soon."""
+        self._cache.drop(row_range)
+
     def close(self) -> None:
         self._cache.close()
 

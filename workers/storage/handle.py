@@ -27,7 +27,7 @@ from ..native.kernels import Bytes
 
 #: So much of a file's end is in its digest, which thus covers all of a file that is no larger.
 TAIL_BYTES = 64 << 10
-_READ_AT_ONCE = 1024
+_READ_AT_ONCE = 4096
 _READ_ALONE = 16
 
 

@@ -54,6 +54,8 @@ class Decoder:
             decoded = self._oversized.pop(allocation.payload)
         else:
             decoded = self._writer.write(row_range, block, self._most_bytes)
+        if allocation.is_last:
+            self._writer.reader.stop_after(row_range)
         size, content, is_masked = decoded
         if size <= len(block):
             assert content is not None

@@ -6,11 +6,12 @@ whose blocks are ready, then decodes in the order in which they are needed.
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from shmloader.protocol import messages
 
 from .blocks import BlockTable
+from .prefetch import PrefetchAssignments
 from .state import (
     Block,
     BlockKey,
@@ -36,9 +37,6 @@ STUCK_SECONDS = 5.0
 _SURPLUS_SECONDS = 30.0
 _FAILED_STARTS_PER_WORKER = 3
 
-#: Limits on the blocks assigned to a worker, running ones included. It keeps no more groups open.
-_BLOCKS_PER_WORKER = 64
-_BYTES_PER_WORKER = 136 << 20
 _SLOW_SECONDS = 0.05
 _ACTIVE_SECONDS = 5.0
 _CREDIT_SECONDS = 0.5
@@ -167,76 +165,6 @@ def _is_orphan(work: Work) -> bool:
     )
 
 
-class PrefetchAssignments:
-    """Remote blocks that are assigned to one worker early, so that it can fetch their bytes ahead.
-
-    A worker does one task at a time, and would otherwise sit out a round trip before each block.
-    `may_start` says whether a worker could decode a block now, and no other has its reader.
-    """
-
-    def __init__(self, may_start: Callable[[Block, Worker], bool]) -> None:
-        self._may_start = may_start
-        self._workers: dict[Block, Worker] = {}
-        # Blocks that a worker has passed over, and the last that did.
-        self._passed_over: dict[Block, Worker] = {}
-
-    def worker_for(self, block: Block) -> Worker | None:
-        return self._workers.get(block)
-
-    def add(
-        self, worker: Worker, client: ClientRecord, task: list[Block], workers: int
-    ) -> list[Block]:
-        """Assign the worker its share of the blocks that are needed next. Returns the new ones."""
-        self._workers = {
-            block: other
-            for block, other in self._workers.items()
-            if block.state is BlockState.RESERVED and other.state is not WorkerState.DYING
-        }
-        # A worker that reaches a block which it left to the others shows that they are too busy.
-        if any(self._passed_over.get(block) is worker for block in task):
-            workers = max(1, workers // 2)
-        self._passed_over = {
-            b: w for b, w in self._passed_over.items() if b.state is BlockState.RESERVED
-        }
-        if client.job is None or not client.job.is_remote:
-            return []
-        held = [*task, *(block for block, other in self._workers.items() if other is worker)]
-        missing_count = sum(len(window.missing) for window in client.decoding)
-        count = min(_BLOCKS_PER_WORKER, -(-missing_count // workers)) - len(held)
-        room = _BYTES_PER_WORKER - sum(block.size for block in held)
-        new, left, own = dict[Block, Worker](), dict[Block, Worker](), 0
-        needed = (block for window in client.decoding for block in window.missing)
-        for place, block in enumerate(needed):
-            if len(new) >= count:
-                break
-            if block in held:
-                own += 1
-            elif block not in self._workers and block not in new and _may_be_assigned(block):
-                if not self._may_start(block, worker):
-                    continue
-                if block.size > room:
-                    break
-                # Workers take turns, so that the window that is needed first is ready first.
-                if own * workers > place and not block.declared.after:
-                    left[block] = worker
-                else:
-                    new[block] = worker
-                    own, room = own + 1, room - block.size
-        if len(new) < 2:
-            return []  # A worker opens row groups ahead only if it is given several.
-        self._workers |= new
-        self._passed_over = {
-            block: w for block, w in self._passed_over.items() if block not in new
-        } | left
-        return list(new)
-
-
-def _may_be_assigned(block: Block) -> bool:
-    return block.state is BlockState.RESERVED and not (
-        block.declared.is_permutation or block.deaths.weight
-    )
-
-
 class Dispatcher:
     def __init__(self, table: BlockTable, pool: WorkerTable, out: list[Instruction]) -> None:
         self._table = table
@@ -245,11 +173,7 @@ class Dispatcher:
         self._most_used_seconds = 0.0
         # Which worker has a reader that stands at the end of a block.
         self._readers: OrderedDict[BlockKey, Worker] = OrderedDict()
-        self._assignments = PrefetchAssignments(
-            lambda block, worker: (
-                not self._must_wait(block) and self._reader_for(block) in (None, worker)
-            )
-        )
+        self._assignments = PrefetchAssignments(self._may_fetch)
 
     def run(self, clients: Collection[ClientRecord], now: float) -> None:
         waiting = [c for c in clients if c.pending_requests or c.pending_slots or c.decoding]
@@ -288,7 +212,9 @@ class Dispatcher:
             for block in work.blocks:
                 block.state = BlockState.DECODING
                 self._readers.pop(block.key, None)
-                self._readers[block.key] = worker
+                self._readers.pop((block.key[0], block.declared.after), None)  # It moves on.
+                if not block.declared.is_last:
+                    self._readers[block.key] = worker
             while len(self._readers) > _READERS_KEPT:
                 self._readers.popitem(last=False)
             ahead = self._assignments.add(worker, client, work.blocks, self._pool.size)
@@ -389,6 +315,9 @@ class Dispatcher:
             return idle_worker
         return reader if reader.state is WorkerState.IDLE else None
 
+    def _may_fetch(self, block: Block, worker: Worker) -> bool:
+        return self._reader_for(block) in (None, worker) and not self._must_wait(block)
+
     def _must_wait(self, block: Block) -> bool:
         """Whether a reader has yet to reach the block."""
         before = self._table.blocks.get((block.key[0], block.declared.after))
@@ -417,4 +346,6 @@ def _is_slow(client: ClientRecord) -> bool:
 
 def _allocation(block: Block) -> messages.Allocation:
     declared = block.declared
-    return messages.Allocation(declared.payload, declared.is_permutation, block.offset, block.size)
+    return messages.Allocation(
+        declared.payload, declared.is_permutation, block.offset, block.size, declared.is_last
+    )

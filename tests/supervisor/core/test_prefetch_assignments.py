@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from shmloader.protocol.messages import BlockRequest
-from shmloader.supervisor.core.dispatch import PrefetchAssignments
+from shmloader.supervisor.core.prefetch import PrefetchAssignments
 from shmloader.supervisor.core.state import Block, BlockState, Worker
 
 FIRST, SECOND = Worker(0, 0.0), Worker(1, 0.0)
