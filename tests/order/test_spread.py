@@ -88,3 +88,15 @@ def test_the_windows_of_groups_name_every_range_that_their_rows_lie_in(seed):
         firsts = rows.items(lane, 0, *rows.groups(lane, start, stop))
         spans = rows.starts.searchsorted([firsts, rows.ends(firsts) - 1], "right") - 1
         assert np.isin(rows.codes[spans] >> BLOCK_SHIFT, sampler.window(name).ranges).all()
+
+
+def test_the_next_window_is_decoded_ahead_and_no_later_one():
+    sizes = np.full(2000, MIB // 4)
+    settings = Settings(1, shuffle=True, window_bytes=32 * MIB)
+    source = window_sampler(cut_groups(sizes >> 10, sizes, 1 << 40), settings, 0)
+    reach = int(source.ahead_part(2, MIB) * source.items)
+    for start in range(0, source.items - 2 * reach, 5000):
+        present, following = source.upcoming(0, start, start + reach)
+        assert present == source.slices(0, start, start + 1)[0].window
+        assert following.number == present.number + 1
+        assert (source.next_ranges(present) == source.window(following).ranges).all()

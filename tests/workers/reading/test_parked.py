@@ -5,7 +5,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shmloader import Column
+from shmloader import Client, Column, Spec
+from shmloader.workers.reading import cache
 from support.reading import read, write
 
 ROWS = 20_000
@@ -51,3 +52,24 @@ def test_every_row_before_the_damage_arrives_once_with_its_own_values(tmp_path, 
     assert 0.6 * ROWS < masked[0] < 0.8 * ROWS
     # A shuffle enters the row group at each range, and so reads on after the damaged page.
     assert len(masked) < 0.1 * ROWS if seed % 2 else masked[-1] == len(kept) - 1
+
+
+@pytest.mark.in_process
+def test_a_reader_waits_only_for_a_range_that_comes_and_keeps_its_decoder(tmp_path, monkeypatch):
+    values = np.random.default_rng(0).integers(5000, size=4000 * 256, dtype=np.int32)
+    columns = {"tokens": pa.FixedSizeListArray.from_arrays(values, 256)}
+    path = write(tmp_path / "a.parquet", columns, row_group_size=2000, data_page_size=100_000)
+    taken, placed = [], []
+    take, place = cache.ReaderCache.take, cache.RowGroupReader.place
+    monkeypatch.setattr(cache.ReaderCache, "take", lambda *a: taken.append(r := take(*a)) or r)
+    monkeypatch.setattr(
+        cache.RowGroupReader, "place", lambda *a: placed.append(r := place(*a)) or r
+    )
+    spec, before = Spec(path, 100, shuffle=True, shuffle_window="1MiB"), len(cache._idle)
+    with Client(spec, output="numpy", prefetch=0) as client:
+        batches = iter(client)
+        assert sum(int(next(batches)["tokens"].sum()) for _ in range(40)) == values.sum()
+        # Those of the next epoch's first window may wait by now.
+        assert len(cache._idle) - before <= 136
+    assert sum(reader is not None for reader in taken) > len(taken) / 3
+    assert all(placed)
