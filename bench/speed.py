@@ -10,6 +10,7 @@ from bench.loaders import (
     CACHED,
     DATALOADER,
     DECOMPRESSION,
+    EQUAL_WINDOW,
     FLOOR,
     GLOBAL,
     HAND_WRITTEN,
@@ -88,9 +89,10 @@ def _targets(rounds: Rounds, workload: str) -> Iterator[Target]:
             name = f"{workload}: rows/s, {ours.name} to {theirs.name}"
             name += ", the fastest rival" if theirs.rival else ""
             yield Target(name, ratio(ours, theirs, "rows_per_second"), "at least", limits[workload])
+    equal = by_hand and EQUAL_WINDOW[by_hand.name]
     for what, theirs, metric in (
         ("first batch", soonest, "first_batch_seconds"),
-        ("peak PSS", by_hand, "peak_pss_mib"),
+        ("peak PSS", equal if equal in ran else by_hand, "peak_pss_mib"),
     ):
         if SHMLOADER in ran and theirs in ran:
             name = f"{workload}: {what}, shmloader to {theirs.name}"

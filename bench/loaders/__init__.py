@@ -6,7 +6,7 @@ number to that epoch's shuffled batches, as dicts of JAX arrays.
 
 from collections.abc import Callable, Iterator
 from ctypes.util import find_library
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,6 +14,7 @@ from bench.isolation import loopback_only_prefix
 from bench.workloads import CLIPS, Kind
 
 WORKERS = 2
+WINDOW_BYTES = 96 << 20
 
 _FIRST_KINDS: tuple[Kind, ...] = ("tabular", "tokens", "embeddings", "images")
 _PARQUET_KINDS: tuple[Kind, ...] = ("tabular", "clicks", "tokens", "floats", "text")
@@ -65,6 +66,17 @@ DECOMPRESSION = Loader("decompression", "decompression", kinds=_PARQUET_KINDS, d
 FLOOR = Loader("floor", "floor", delivers=False)
 HAND_WRITTEN = Loader("hand-written", "hand_written")
 POLARS = Loader("polars", "with_polars", needs=("polars",), kinds=_PARQUET_KINDS)
+#: For memory. Where eight row groups are not about shmloader's window, these hold as many rows.
+EQUAL_WINDOW = {
+    loader.name: replace(
+        loader,
+        name=f"{loader.name}-equal-window",
+        kinds=("clicks", "tokens", "text"),
+        options={"window_bytes": WINDOW_BYTES},
+        repeated=(),
+    )
+    for loader in (HAND_WRITTEN, POLARS)
+}
 DATALOADER = Loader(
     "dataloader",
     "torch_dataloader",
@@ -101,5 +113,6 @@ LOADERS = {
     for loader in (
         *(SHMLOADER, CACHED, GLOBAL, DECOMPRESSION, FLOOR),
         *(HAND_WRITTEN, POLARS, DATALOADER, MEMMAP, GRAIN, HUGGING_FACE, LITDATA, SPDL, RAY),
+        *EQUAL_WINDOW.values(),
     )
 }

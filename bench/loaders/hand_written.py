@@ -23,9 +23,9 @@ def put(batch: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def start(
-    workload: Workload, seed: int = 0, reader: type[RowGroups] = RowGroups
+    workload: Workload, seed: int = 0, reader: type[RowGroups] = RowGroups, window_bytes: int = 0
 ) -> Iterator[Epochs]:
-    groups = reader(workload, seed)
+    groups = reader(workload, seed, window_bytes)
 
     def fill(ready: queue.Queue, number: int, worker: int) -> None:
         try:

@@ -7,7 +7,7 @@ from typing import Any
 
 import shmloader
 from bench import images
-from bench.loaders import WORKERS, Epochs
+from bench.loaders import WINDOW_BYTES, WORKERS, Epochs
 from bench.workloads import (
     AUDIO_RATE,
     AUDIO_SAMPLES,
@@ -23,8 +23,7 @@ from bench.workloads import (
     Workload,
 )
 
-# Mixes about as many rows as the hand-written loader's eight row groups.
-SHUFFLE_WINDOW = "96MiB"
+SHUFFLE_WINDOW = f"{WINDOW_BYTES >> 20}MiB"
 
 
 def make_spec(workload: Workload, **overrides: Any) -> "shmloader.Spec":

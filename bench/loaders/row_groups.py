@@ -19,7 +19,8 @@ Group = tuple[str, int]
 class RowGroups:
     """A workload's row groups, with each footer read once. Safe to share between threads."""
 
-    def __init__(self, workload: Workload, seed: int = 0) -> None:
+    def __init__(self, workload: Workload, seed: int = 0, window_bytes: int = 0) -> None:
+        """With `window_bytes`, a window has the row groups that decode to about so much."""
         self._workload = workload
         self._seed = seed
         if workload.is_parquet:
@@ -28,6 +29,9 @@ class RowGroups:
         else:
             counts = {path: _open_arrow(path).num_record_batches for path in workload.files}
         self.groups = [(path, index) for path, count in counts.items() for index in range(count)]
+        self._step = GROUPS_A_WINDOW
+        if window_bytes:
+            self._step = max(1, round(window_bytes / RowGroups.read(self, self.groups[0]).nbytes))
 
     def read(self, group: Group) -> pa.Table:
         """Decoded Parquet, or a view of the mapped Arrow file that lasts as long as the table."""
@@ -54,10 +58,8 @@ class RowGroups:
         order = np.random.default_rng([self._seed, epoch]).permutation(len(self.groups))
         share = [self.groups[index] for index in order[worker::WORKERS]]
         rng = np.random.default_rng([self._seed, epoch, worker + 1])
-        for first in range(0, len(share), GROUPS_A_WINDOW):
-            yield from map(
-                decoded, self.window_batches(share[first : first + GROUPS_A_WINDOW], rng)
-            )
+        for first in range(0, len(share), self._step):
+            yield from map(decoded, self.window_batches(share[first : first + self._step], rng))
 
     def window_batches(self, groups: list[Group], rng: np.random.Generator) -> Iterator[Arrays]:
         """Images stay encoded."""

@@ -13,8 +13,8 @@ from bench.workloads import CATEGORY_COLUMNS, DENSE_COLUMNS, OUTPUTS, TABLES, Wo
 
 
 class PolarsGroups(RowGroups):
-    def __init__(self, workload: Workload, seed: int = 0) -> None:
-        super().__init__(workload, seed)
+    def __init__(self, workload: Workload, seed: int = 0, window_bytes: int = 0) -> None:
+        super().__init__(workload, seed, window_bytes)
         # Each of the two threads has its own row group, so sharing one out only costs more.
         self._scans = {path: pl.scan_parquet(path, parallel="none") for path in workload.files}
         if workload.kind == "clicks":
@@ -49,5 +49,5 @@ class PolarsGroups(RowGroups):
         return values.gather(rows).to_arrow() if is_text else super().take(values, rows)
 
 
-def start(workload: Workload) -> AbstractContextManager[Epochs]:
-    return hand_written.start(workload, reader=PolarsGroups)
+def start(workload: Workload, window_bytes: int = 0) -> AbstractContextManager[Epochs]:
+    return hand_written.start(workload, reader=PolarsGroups, window_bytes=window_bytes)
