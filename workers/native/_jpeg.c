@@ -1,5 +1,5 @@
 /* Copies a rectangle of units out of a baseline JPEG's scan, without decoding their values.
- * `images/jpeg.py` explains the format, and why this is worth doing. */
+ * `collate/pillow.py` explains the format, and why this is worth doing. */
 #include "_native.h"
 
 enum {

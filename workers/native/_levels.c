@@ -102,7 +102,7 @@ int look_up(Indexes *indexes, int64_t count, const char *dictionary, uint32_t en
     }
 }
 
-/* See `scan_runs` in `runs.py`. Unlike `next_run`, it lets the last group of eight lack its padding. */
+/* See `scan_runs` in `pages.py`. Unlike `next_run`, it lets the last group of eight lack its padding. */
 static int scan(Runs runs, uint32_t wanted, uint32_t *largest, int64_t *found, uint8_t *out) {
     const int bits = runs.bits;
     for (uint64_t header; runs.left > 0;) {

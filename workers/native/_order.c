@@ -1,4 +1,4 @@
-/* The global order, and the fitting of documents. `shmloader/order/indices.py` and `fitting.py`
+/* The global order, and the fitting of documents. `shmloader/order/indices.py` and `binpacking.py`
  * define them, and say how they work. */
 #include "_native.h"
 

@@ -1,4 +1,4 @@
-/* Resizing of images whose pixels have four bytes, into pixels of three. See `images/resize.py`. */
+/* Resizing of images whose pixels have four bytes, into pixels of three. See `collate/pixels.py`. */
 #include "_native.h"
 
 #include <math.h>

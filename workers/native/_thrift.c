@@ -1,5 +1,5 @@
 /* Parquet's page headers and footer, which are Thrift structs in the compact protocol.
- * Any input gives a result or a ValueError, in time linear in its size. `thrift.py` describes the
+ * Any input gives a result or a ValueError, in time linear in its size. `footer.py` describes the
  * result, and has the same parser in Python. */
 #include "_parquet.h"
 

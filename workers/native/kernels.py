@@ -182,7 +182,7 @@ def find_byte(memory: Bytes, byte: int) -> Integers:
 
 
 def permute(ordinals: Integers, sizes: Integers, words: Words) -> Integers:
-    """See `plan.permutation.permute`."""
+    """See `indices.permute`."""
     if native is None:
         return indices.permute(ordinals, sizes, words)
     native.permute(ordinals, sizes, words, out := np.empty_like(ordinals))
@@ -190,7 +190,7 @@ def permute(ordinals: Integers, sizes: Integers, words: Words) -> Integers:
 
 
 def best_rows(sizes: Integers, length: int) -> Integers:
-    """See `plan.fitting.best_rows`."""
+    """See `binpacking.best_rows`."""
     if native is None:
         return binpacking.best_rows(sizes, length)
     native.best_rows(sizes, length, np.empty_like(sizes), out := np.empty_like(sizes))
@@ -198,7 +198,7 @@ def best_rows(sizes: Integers, length: int) -> Integers:
 
 
 def shuffle(key: bytes, values: Integers) -> None:
-    """See `plan.keys.shuffle`."""
+    """See `indices.shuffle`."""
     if native is None or not _LONG_SHUFFLE <= len(values) < 1 << 32:
         indices.shuffle(key, values)
     else:
