@@ -15,16 +15,13 @@ from shmloader.order.indices import Integers
 from shmloader.order.manifest import Manifest
 from shmloader.order.streamed import Estimate, estimate_from
 from shmloader.protocol.storing import Prepared, PrepareInput
-from shmloader.spec.formats import COMPRESSED_SUFFIX
+from shmloader.spec.formats import COMPRESSED_SUFFIX, USUAL_COMPRESSION
 
 from .columns import Columns
 from .convert import ConvertStep
 from .prepare import PrepareStep, with_subset
 from .source import FileMetadata
 from .stream_input import StreamInput, doubling
-
-#: Of text, for estimates alone.
-_USUAL_COMPRESSION = 3
 
 
 class Sample(NamedTuple):
@@ -102,7 +99,7 @@ def estimate(
     if number is not None:
         start, stop = input.rounds.edges(files[0].size)[number : number + 2]
         is_packed = re.search(f"{COMPRESSED_SUFFIX}$", os.fsdecode(files[0].path))
-        listed_bytes = max(stop - start, 1) / (_USUAL_COMPRESSION if is_packed else 1)
+        listed_bytes = max(stop - start, 1) / (USUAL_COMPRESSION if is_packed else 1)
     input_bytes = int(sizes.sum()) / listed_bytes * int(input.weights.sum())
     subset = input.context.spec.subset
     if subset and is_split and input.weights.all():

@@ -15,6 +15,8 @@ from shmloader.errors import SpecError
 from shmloader.text import quoted, suggest
 
 COMPRESSED_SUFFIX = r"\.(gz|gzip|zstd?|bz2|xz|lzma|lz4|lzo|snappy|sz|br|brotli|deflate|z|zip|7z)"
+#: Of text, for estimates alone.
+USUAL_COMPRESSION = 3
 #: The names of sidecars, which lie beside the rows and describe them.
 _SIDECAR = re.compile(
     r"((data(set)?|files?|column|feature)[-_]?)?(meta|metadata|manifest|index|stats|statistics"

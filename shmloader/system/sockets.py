@@ -200,8 +200,8 @@ def frame(message: Message) -> bytes:
 class Parser(Generic[_M]):
     """Turns bytes into messages of the given kinds. It holds at most one partial message."""
 
-    def __init__(self, kinds: Any, limit_bytes: int = MAX_MESSAGE_BYTES) -> None:
-        self.limit_bytes = limit_bytes
+    def __init__(self, kinds: Any) -> None:
+        self.limit_bytes = MAX_MESSAGE_BYTES
         self._decode = _decoder(kinds).decode
         self._buffer = bytearray()
 

@@ -8,6 +8,7 @@ import abc
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -21,8 +22,11 @@ from ..native.kernels import Bytes, Sums
 
 ADDRESS_SHIFT = 38
 OFFSET_MASK = (1 << ADDRESS_SHIFT) - 1
+#: The filler with which `copy_runs` counts in bytes.
+BYTE = np.zeros((), np.uint8)
+
 _T = TypeVar("_T")
-_BYTE = np.zeros((), np.uint8)
+_ranges = msgspec.msgpack.Decoder(list[RowRange])
 
 #: Gives the codes of a window's rows from a first place up to an end.
 Permutation = Callable[[int, int], Integers]
@@ -107,7 +111,7 @@ class Blocks(abc.ABC):
         """These ranges, joined, in private memory."""
         out = np.empty(int(sizes.sum()), np.uint8)
         if len(out):
-            self.copy_runs(addresses, sizes, _BYTE, out)
+            self.copy_runs(addresses, sizes, BYTE, out)
         return out
 
     def shifts(self, addresses: Integers) -> Integers | None:
@@ -158,6 +162,11 @@ class ArenaBlocks(Blocks):
 
     def _bases(self, names: Integers, shift: int) -> Integers:
         return self._offsets
+
+
+def ranges_of(window: WindowRows) -> list[RowRange]:
+    """Those of its blocks, where they do not lie in the arena."""
+    return _ranges.decode(window.ranges)
 
 
 def write_permutation(window: WindowRows, out: Bytes) -> None:

@@ -11,7 +11,6 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 from msgspec.structs import replace
 
@@ -32,7 +31,7 @@ from ..reading.cache import open_shard
 from ..reading.ranges import Chunk
 from ..schema.arrays import from_numpy, nested
 from ..storage.handle import Handle, read_runs
-from .access import ADDRESS_SHIFT, OFFSET_MASK, ArenaBlocks, Blocks
+from .access import ADDRESS_SHIFT, OFFSET_MASK, ArenaBlocks, Blocks, ranges_of
 from .kind import BlockBuffer, Rows
 from .packed import OtherColumns, PackedRows, Segments
 from .records import RecordRows, Records
@@ -44,8 +43,6 @@ _NUMBER_MASK = (1 << _FILE_SHIFT) - 1
 _MOST_DESCRIPTORS = 512
 #: For so long after a read has waited for a disk, later windows are asked for ahead.
 _COLD_SECONDS = 60.0
-
-_ranges = msgspec.msgpack.Decoder(list[RowRange])
 
 
 class _OpenFile(NamedTuple):
@@ -84,7 +81,7 @@ class DirectBlocks(Blocks):
     def enter(self, window: WindowRows, blocks: Integers, allocations: bytes) -> None:
         if not self._first_keys[blocks].all():
             self.rows[blocks] = window.rows
-            self._first_keys[blocks] = list(map(self._first_key, _ranges.decode(window.ranges)))
+            self._first_keys[blocks] = list(map(self._first_key, ranges_of(window)))
 
     def shared_permutation(self, window: WindowRows, allocations: bytes) -> None:
         return None

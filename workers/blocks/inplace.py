@@ -11,7 +11,6 @@ import itertools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
@@ -26,7 +25,7 @@ from ..collate.pack import eos_of, length_targets, lengths_of, naming, token_val
 from ..native.kernels import Bytes
 from ..reading.ranges import RangeReader, count_changed_error
 from ..schema.arrays import from_numpy, list_parts, lists_of
-from .access import ADDRESS_SHIFT, OFFSET_MASK, ArenaBlocks, Blocks
+from .access import ADDRESS_SHIFT, OFFSET_MASK, ArenaBlocks, Blocks, ranges_of
 from .kind import BlockBuffer, Rows
 from .packed import OtherColumns, PackedRows, Segments, write_batches
 from .records import RecordRows, Records
@@ -35,7 +34,6 @@ from .variable import block_schema
 
 #: What an index takes beside its rows, counted in those.
 _INDEX_ROWS = 128
-_ranges = msgspec.msgpack.Decoder(list[RowRange])
 
 
 class _Index(NamedTuple):
@@ -74,7 +72,7 @@ class InPlaceBlocks(Blocks):
     def enter(self, window: WindowRows, blocks: Integers, allocations: bytes) -> None:
         if self._table is None:
             self.rows[blocks] = window.rows
-            self._ranges.update(zip(window.blocks, _ranges.decode(window.ranges), strict=True))
+            self._ranges.update(zip(window.blocks, ranges_of(window), strict=True))
 
     def shared_permutation(self, window: WindowRows, allocations: bytes) -> None:
         return None

@@ -21,12 +21,11 @@ from ..native.kernels import Bytes
 from ..reading.ranges import Chunk, count_changed_error
 from ..schema.arrays import NUMPY, conform, is_plain_bytes, is_spans, is_text, numbers
 from ..schema.dense import Target, TextTarget, dense_values
-from .access import ADDRESS_SHIFT, Blocks, Reader
+from .access import ADDRESS_SHIFT, BYTE, Blocks, Reader
 from .kind import BlockBuffer, BlockKind, naming_the_row, variable_data
 from .sampling import GroupsOfRange, RowRequest, WindowView, codes_of, select_rows
 from .variable import block_schema, read_column
 
-_BYTE = np.zeros((), np.uint8)
 _ARROW_IDS = {dtype.name: number for number, dtype in NUMPY.items()}
 
 
@@ -205,7 +204,7 @@ class Texts:
         if text.has_nulls:
             bits = np.packbits(self._present[rows], bitorder="little")
             out[bitmap : bitmap + len(bits)] = bits
-        self._blocks.copy_runs(self._addresses[rows], self._sizes[rows], _BYTE, out[content:])
+        self._blocks.copy_runs(self._addresses[rows], self._sizes[rows], BYTE, out[content:])
 
 
 def _for_block(

@@ -15,7 +15,6 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -37,7 +36,7 @@ from ..native.kernels import LINE_BYTES, Bytes, Damaged
 from ..reading.ranges import count_changed_error, where
 from ..storage.cache import Cache, Made
 from ..storage.entries import SUM_BYTES, Entry, InPlace, discard, traffic
-from .access import OFFSET_MASK, Blocks, Permutation, write_permutation
+from .access import OFFSET_MASK, Blocks, Permutation, ranges_of, write_permutation
 from .writer import BlockWriter, Decoded, masking_warning
 
 #: The note of a block whose rows are corrupt.
@@ -55,7 +54,6 @@ _MOST_SPAN_BYTES = 256 << 30
 _WARNINGS_KEPT = 64
 
 _T = TypeVar("_T")
-_ranges = msgspec.msgpack.Decoder(list[RowRange])
 _all: weakref.WeakSet["StoredBlocks"] = weakref.WeakSet()
 
 
@@ -292,7 +290,7 @@ class StoredBlocks(Blocks):
             return self._table.ranges(blocks)
         known: dict[int, RowRange] = {}
         for window in self._windows.values():
-            known.update(zip(window.blocks, _ranges.decode(window.ranges), strict=True))
+            known.update(zip(window.blocks, ranges_of(window), strict=True))
         return [known[block] for block in blocks.tolist()]
 
     def _place(self, entry: Entry, start: int, size: int) -> None:

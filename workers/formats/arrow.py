@@ -43,6 +43,7 @@ from .ipc import (
     true_size,
 )
 from .shard import (
+    READ_COST_BYTES,
     Columns,
     FileEnds,
     FlatSchema,
@@ -59,8 +60,6 @@ from .shard import (
 FEATHER_V1_MAGIC = b"FEA1"
 _NODE_BYTES = 300
 _BUFFER_ALIGNMENT = 8
-#: What a request for part of a buffer is taken to cost.
-_REQUEST_BYTES = 8 << 10
 
 _flat_schemas = SchemaCache[FlatSchema]()
 
@@ -118,7 +117,7 @@ class ArrowShard(Shard):
         headers = [self._messages[index].header for index in self._groups[group]]
         stored, largest = sum(h.body_bytes for h in headers), max(h.body_bytes for h in headers)
         if len(self._sliceable) == len(self.flat_schema.names) and not headers[0].compressed:
-            wasted, held = _REQUEST_BYTES * len(self.flat_schema.leaves), 0
+            wasted, held = READ_COST_BYTES * len(self.flat_schema.leaves), 0
         else:
             wasted, held = largest, largest if headers[0].compressed else 0
         return limits_of(self.rows[group], stored, wasted, held, is_wide=False)

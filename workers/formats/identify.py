@@ -19,7 +19,7 @@ from shmloader.protocol.steps import Likelihood
 from shmloader.spec.formats import FORMATS, Format, Kind, formats_of, has_extension
 from shmloader.text import redact
 
-from ..storage.files import open_file
+from ..storage.files import REMOTE_THREADS, open_file
 from ..storage.handle import Corruption, Handle, LocalHandle
 from .converter import Converter, Likeness, Unpacked
 from .jsonshard import with_header
@@ -27,7 +27,6 @@ from .shard import FileEnds, Shard, Unsupported, digest, reading
 from .sniff import describe, first_keys
 from .views import MappedShard, RenamedShard
 
-_REMOTE_THREADS = 16
 _SAMPLES = 16
 _SAMPLE_BYTES = 256 << 10
 _FIRST_KEYS_BYTES = 256
@@ -107,7 +106,7 @@ def read_footers(files: list[File], storage: bytes) -> list[FooterResponse]:
 
     if not any(file.is_remote for file in (files[0], files[-1])):
         return list(map(response, files))
-    with ThreadPoolExecutor(_REMOTE_THREADS) as threads:
+    with ThreadPoolExecutor(REMOTE_THREADS) as threads:
         return list(threads.map(response, files))
 
 

@@ -15,10 +15,10 @@ from ..native.kernels import Bytes
 from ..storage.handle import Corruption
 from .converter import BOM, Converter, Cut, Likeness, Part, Parts, Unpacked, unpacked
 from .jsonlines import JSON_LINES, check_long_line, parse_run
+from .shard import HEAD_BYTES
 from .sniff import first_keys
 from .text import Run, line_parts
 
-_HEAD_BYTES = 512
 _STEP_BYTES = 1 << 20
 _ARRAY = re.compile(rb"(?:%s)?\s*\[" % BOM)
 _ARRAY_OF_OBJECTS = re.compile(rb"(?:%s)?\s*\[\s*(\{|\]\s*$)" % BOM)
@@ -29,7 +29,7 @@ _IS_MARK = np.isin(np.arange(256), list(b'[]{},"\r\n'))
 
 
 def _recognise(name: str, content: Unpacked) -> Likeness | None:
-    if not _ARRAY_OF_OBJECTS.match(head := content.peek(_HEAD_BYTES)):
+    if not _ARRAY_OF_OBJECTS.match(head := content.peek(HEAD_BYTES)):
         return None
     return Likeness(first_keys=first_keys(head.replace(b"\n", b" ")))
 
@@ -83,7 +83,7 @@ class _AsLines:
 def _parts(input_range: InputRange, request: Convert) -> Parts:
     if input_range.start is None:
         with unpacked(input_range.file, request.storage) as content:
-            if _ARRAY.match(content.peek(_HEAD_BYTES)):
+            if _ARRAY.match(content.peek(HEAD_BYTES)):
                 lines = content.through(_AsLines(content).read)
                 parse = functools.partial(_part, request, content.name)
                 for part in line_parts(lines, None, parse, check_long_line):

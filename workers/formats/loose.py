@@ -20,10 +20,9 @@ from shmloader.protocol.steps import Convert, Fault, InputRange, LooseFile
 from shmloader.text import is_url, quoted
 
 from .. import monitor
-from ..storage.files import open_file
+from ..storage.files import REMOTE_THREADS, open_file
 from .converter import MOST_ROW_BYTES, Converter, Part, Parts, too_large
 
-_REMOTE_THREADS = 16
 #: Stamps are padded to one length, since the order depends on the sizes of rows.
 _STAMP_CHARACTERS = 112
 _reference_decoder = msgspec.msgpack.Decoder(tuple[bytes, int, str])
@@ -60,7 +59,7 @@ def _parts(input_range: InputRange, request: Convert) -> Parts:
         else:
             kept.append(loose)
     if is_url(os.fsdecode(input_range.file.path)):
-        with ThreadPoolExecutor(_REMOTE_THREADS) as threads:
+        with ThreadPoolExecutor(REMOTE_THREADS) as threads:
             contents = list(threads.map(content, kept))
     else:
         contents = list(map(content, kept))

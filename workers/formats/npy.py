@@ -20,13 +20,21 @@ from shmloader.text import printable, quoted
 
 from ..schema.arrays import from_numpy, list_parts, lists_of, nested, validity
 from ..storage.handle import Corruption, Handle
-from .shard import Columns, FileEnds, MappableShard, PlainColumn, Shard, Spans, Unsupported, digest
+from .shard import (
+    READ_COST_BYTES,
+    Columns,
+    FileEnds,
+    MappableShard,
+    PlainColumn,
+    Shard,
+    Spans,
+    Unsupported,
+    digest,
+)
 
 MAGIC = b"\x93NUMPY"
 _MOST_HEADER_BYTES = 64 << 10
 _SAMPLE_BYTES = 64 << 10
-#: What one more read is taken to cost.
-_REQUEST_BYTES = 8 << 10
 _ARROW_UNITS = ("s", "ms", "us", "ns")
 #: Times in other units are converted to the coarsest that Arrow has.
 _COARSE_UNITS = {"M": dict.fromkeys("YMWD", "D") | dict.fromkeys("hm", "s")}
@@ -162,7 +170,7 @@ class _Arrays(MappableShard):
         layouts = (layout for _, layout in self._columns.values())
         reads = sum(math.prod(each.shape[1:]) if each.is_fortran else 1 for each in layouts)
         rows = self.rows[group]
-        return limits_of(rows, rows * self.row_bytes, reads * _REQUEST_BYTES, 0, is_wide=False)
+        return limits_of(rows, rows * self.row_bytes, reads * READ_COST_BYTES, 0, is_wide=False)
 
     def read(self, handle: Handle, names: Collection[str], start: int, stop: int) -> Columns:
         return {

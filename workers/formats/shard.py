@@ -41,7 +41,10 @@ OVERFLOW_PREFIX = "\0overflow "
 
 _MOST_CHUNK_BYTES = 32 << 20
 _COLUMN_BYTES = 8 << 10
-_HEAD_BYTES = 512
+#: So much of a file's start shows its format.
+HEAD_BYTES = 512
+#: What one more read of a file is taken to cost. It decides where ranges are cut.
+READ_COST_BYTES = 8 << 10
 _SCHEMAS_KEPT = 8
 #: The row groups of a file that has none of its own. They are part of the stored order.
 _GROUP_BYTES, _MOST_GROUPS = 64 << 20, 1024
@@ -294,7 +297,7 @@ class FileEnds:
     def head(self) -> bytes:
         """Read only if it is asked for, since that is another request to remote storage."""
         is_whole = len(self.tail) == self._handle.size
-        return self.tail[:_HEAD_BYTES] if is_whole else bytes(self._handle.read(0, _HEAD_BYTES))
+        return self.tail[:HEAD_BYTES] if is_whole else bytes(self._handle.read(0, HEAD_BYTES))
 
 
 #: Gives a file's shard, or None if the file is in another format. It may raise `Corruption`.

@@ -14,19 +14,18 @@ import pyarrow as pa
 
 from shmloader.order.indices import Integers
 from shmloader.protocol.steps import SHARD_BYTES, Convert, Fault, InputRange
-from shmloader.spec.formats import has_extension
+from shmloader.spec.formats import USUAL_COMPRESSION, has_extension
 
 from ..native import kernels
 from ..native.kernels import Bytes
 from ..storage.handle import Corruption
 from .converter import BOM, Converter, Cut, Likeness, Part, Parts, Unpacked, unpacked
+from .shard import HEAD_BYTES
 from .sniff import describe, kind_by_mark
 
 MOST_LINE_BYTES = 64 << 20
 NOT_UTF8 = 'is not UTF-8; give its encoding, as in Source(..., options={"encoding": "cp1252"})'
 _STEP_BYTES = 64 << 10
-_HEAD_BYTES = 512
-_USUAL_COMPRESSION = 3
 _TOO_LONG = f"is over the limit of {MOST_LINE_BYTES >> 20} MiB for a line"
 
 
@@ -70,7 +69,7 @@ def line_parts(
 def bytes_of(input_range: InputRange) -> range | None:
     """What to read for the lines of an input range. The byte before shows if one starts there."""
     if input_range.span:  # Any more that it takes is read when it is needed.
-        return range(input_range.span[1] // _USUAL_COMPRESSION)
+        return range(input_range.span[1] // USUAL_COMPRESSION)
     if (start := input_range.start) is None:
         return None
     return range(max(start - 1, 0), start + SHARD_BYTES + _STEP_BYTES)
@@ -150,7 +149,7 @@ def lines_before(input_range: InputRange, storage: bytes) -> int:
 
 def refuse_binary(name: str, head: bytes, title: str) -> None:
     """Any bytes pass for lines, so a file in another format would give rows of nonsense."""
-    head = head[:_HEAD_BYTES]
+    head = head[:HEAD_BYTES]
     if head.startswith(b"version https://git-lfs") or (b"\0" in head and kind_by_mark(head)):
         raise Corruption(describe(name, "", head, wanted=title).message)
     if b"\0" in head:
@@ -163,7 +162,7 @@ def refuse_binary(name: str, head: bytes, title: str) -> None:
 def _parts(input_range: InputRange, request: Convert) -> Parts:
     with unpacked(input_range.file, request.storage, bytes_of(input_range)) as content:
         if not input_range.start:
-            refuse_binary(content.name, content.peek(_HEAD_BYTES), "text")
+            refuse_binary(content.name, content.peek(HEAD_BYTES), "text")
         yield from line_parts(content, input_range, _part)
 
 

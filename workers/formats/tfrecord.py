@@ -30,13 +30,13 @@ from .converter import (
     too_large,
     unpacked,
 )
+from .shard import HEAD_BYTES
 from .sniff import RECORD_HEADER, describe, masked_checksum, starts_with_record
 
 MOST_FEATURES = 10_000
 _CHECKSUM = struct.Struct("<I")
 #: A shard has a cell for each feature of each row, so many rare features make it end early.
 _MOST_CELLS = 16 << 20
-_HEAD_BYTES = 512
 #: For each kind of feature: its type in Arrow, and its code in `array`.
 _KINDS = {
     "bytes_list": (pa.binary(), ""),
@@ -74,7 +74,7 @@ def _parts(input_range: InputRange, request: Convert) -> Parts:
 def _shards(content: Unpacked, *, masks: bool) -> Iterator["_Shard"]:
     """Each has the records that start in about `SHARD_BYTES` of the file."""
     parse, checksum = _libraries()
-    head = content.peek(_HEAD_BYTES)
+    head = content.peek(HEAD_BYTES)
     if len(head) >= RECORD_HEADER.size and not starts_with_record(head):
         raise Corruption(describe(content.name, "", head, wanted="TFRecord").message)
     kinds: dict[str, str] = {}

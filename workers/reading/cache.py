@@ -117,10 +117,6 @@ def _shard(handle: Handle, file: File, storage: bytes, group: int | None) -> Sha
     return found
 
 
-def remember(*_: object) -> None:
-    pass
-
-
 class RowGroupReader:
     """An open row group, at row `position`. It joins the streams of its columns into rows."""
 

@@ -32,10 +32,9 @@ from ..schema.filters import (
     operands_of,
     passing_rows,
 )
-from ..storage.files import open_file
+from ..storage.files import REMOTE_THREADS, open_file
 from .ranges import RangeReader
 
-_REMOTE_THREADS = 16
 _ORDERED = ("is_integer", "is_floating", "is_string", "is_large_string", "is_timestamp", "is_date")
 
 
@@ -120,7 +119,7 @@ def _with_columns(files: list[File], names: set[str], storage: bytes) -> set[Fil
             remote.setdefault(os.path.dirname(file.path.partition(b"?")[0]), []).append(file)
         elif has_one(file):
             found.add(file)
-    with ThreadPoolExecutor(_REMOTE_THREADS) as threads:
+    with ThreadPoolExecutor(REMOTE_THREADS) as threads:
         return found.union(*threads.map(in_folder, remote.values()))
 
 

@@ -16,6 +16,8 @@ from shmloader.text import is_url, shown, size_text
 from .cache import StoredHandle
 from .handle import Handle, JoinedHandle, LocalHandle, stamp_of
 
+#: So many remote files does one task read at once, so that their waits overlap.
+REMOTE_THREADS = 16
 _SMALL_BYTES = 64 << 20
 
 
