@@ -191,7 +191,11 @@ def _counts_as_number(kind: Any) -> bool:
 def _remedy(element: Any) -> str:
     if _counts_as_number(element):
         return 'ask for numbers with a dtype, as in Column(..., dtype="float32")'
-    return "give it an output of its own with no options, and turn it into numbers in a transform"
+    return (
+        "give it an output of its own with no options, and turn it into numbers in a transform; "
+        'or, if it comes from CSV, name stray cells or its type with options={"nulls": [...]} or '
+        '{"types": {...}} in its Source'
+    )
 
 
 def _from_shape(dims: Dims, column: Column, kind: Any) -> Dims | None:

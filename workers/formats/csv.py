@@ -57,6 +57,7 @@ _READINGS = {
     ".": _number_pattern(".", ","),
     ",": _number_pattern(",", "."),
 }
+_SPACED_QUOTES = ' +"(?:[^"]|"")*"'
 _LOOKS_NUMERIC = re.compile(r"\s*[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?\s*")
 
 
@@ -170,6 +171,9 @@ def _dialect(content: Unpacked, options: Mapping[str, Any]) -> _Dialect | None:
     header = records[0] if "skip_lines" in options else _header(content.name, records)
     cells = header.cells
     is_spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+    if is_spaced and has_quotes:
+        is_quoted = re.compile(_SPACED_QUOTES).fullmatch
+        cells = [c.lstrip(" ")[1:-1].replace('""', '"') if is_quoted(c) else c for c in cells]
     quotes_text = (
         has_quotes
         and lines[header.start].startswith('"')
@@ -376,11 +380,20 @@ def _parsed(text: bytes, line: int, dialect: _Dialect, options: Mapping[str, Any
             quoted_strings_can_be_null="nulls" in options,
         ),
     ).read_all()
+    if dialect.is_spaced:
+        table = pa.table([_unspaced(each, dialect.has_quotes) for each in table.columns], names)
     for cells in ([""] * len(names), dialect.header) if len(names) > 1 else ():
         table = _without_rows(table, cells)
-    if dialect.is_spaced:
-        table = pa.table([pc.utf8_ltrim(column, " ") for column in table.columns], names)
     return Part(table if table.num_rows else None, faults)
+
+
+def _unspaced(cells: Any, has_quotes: bool) -> Any:
+    """pyarrow takes quotes for text if a space comes before them."""
+    trimmed = pc.utf8_ltrim(cells, " ")
+    if not has_quotes:
+        return trimmed
+    inner = pc.replace_substring(pc.utf8_slice_codeunits(trimmed, 1, -1), '""', '"')
+    return pc.if_else(pc.match_substring_regex(cells, f"^{_SPACED_QUOTES}$"), inner, trimmed)
 
 
 def _without_rows(table: Any, cells: list[str]) -> Any:

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import random
+import re
 
 import pyarrow as pa
 import pytest
@@ -57,6 +58,7 @@ SAVED = {
     "Excel's hint": "sep=;\n" + GERMAN,
     "all quoted": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()),
     "spaces": CLEAN.replace(",", ", "),
+    "spaces before quotes": re.sub(r"[^\W\d]+", r'"\g<0>"', CLEAN).replace(",", ", "),
     "blank rows": "\n" + CLEAN.replace("\n2", "\n\n,,,\n  \n2") + ",,,\n\n",
     "title": "Prices, 2024\n\n" + GERMAN,
     "padded title": "Prices,,,\n" + CLEAN,
