@@ -29,7 +29,7 @@ import numpy as np
 from .indices import Integers, Words, derive, ramps, starts_of
 from .manifest import Manifest, cut_inputs
 from .sampler import Demand, Sampler, Settings, Slice, Window, WindowId
-from .windows import WindowSampler, lane_places, pass_key, spread
+from .windows import AHEAD_WINDOWS, WindowSampler, lane_places, pass_key, spread
 
 #: Teams may get so many percent more or less than their share of a pass.
 _UNEVEN_PERCENT = 15
@@ -56,7 +56,6 @@ _SHORTEST_RANGE_BYTES = 64 << 10
 #: Under a given window, reading a page several times is preferred to a longer range than this.
 _BOUNDED_RANGE_BYTES = 160 << 10
 _EARLY_SEGMENTS = 8
-_AHEAD_WINDOWS = 1.25
 _UNKNOWN_ITEM_BYTES = 256
 
 
@@ -402,7 +401,7 @@ class StreamedSampler(Sampler):
         return min(items, self.items) * int(demand.block_bytes.sum()) // estimate.sample_items
 
     def ahead_part(self, workers: int, run_bytes: int) -> float:
-        return _AHEAD_WINDOWS * self.window_items / self.items
+        return AHEAD_WINDOWS * self.window_items / self.items
 
     @property
     def window_items(self) -> int:

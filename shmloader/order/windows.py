@@ -52,7 +52,7 @@ _SMALL_SOURCE_BYTES = 4 << 20
 #: A given window may make ranges shorter than is cheap. So much is then read in file order.
 _CHEAP_READ_BYTES = 16 << 20
 #: Over a window, so that workers go on to the next while one finishes this.
-_AHEAD_WINDOWS = 1.25
+AHEAD_WINDOWS = 1.25
 _AHEAD_RANGES = 256
 _PASSES_KEPT = 3
 
@@ -199,7 +199,7 @@ class _Shuffle(WindowSampler):
 
 
 def shuffle_ahead(windows: int, lanes: int) -> float:
-    return _AHEAD_WINDOWS / (windows * lanes)
+    return AHEAD_WINDOWS / (windows * lanes)
 
 
 def fingerprint_of(manifest: Manifest) -> list[bytes]:
@@ -295,9 +295,7 @@ def pass_key(settings: Settings, source: int, pass_number: int) -> Words:
     return key_of(Purpose.SPREAD, settings.seed, source, pass_number % 2**64)
 
 
-def window_count(
-    sizes: Integers, lanes: int, window_bytes: int | None, least_bytes: int = _LEAST_WINDOW_BYTES
-) -> int:
+def window_count(sizes: Integers, lanes: int, window_bytes: int | None) -> int:
     """The windows of each lane, for a source whose ranges have these `sizes`."""
     total = int(sizes.sum())
     if window_bytes is not None or not total:
@@ -306,7 +304,7 @@ def window_count(
     values, counts = (array.tolist() for array in np.unique(sizes, return_counts=True))
     ranges = total**2 // sum(n * size**2 for size, n in zip(values, counts, strict=True))
     places = lane_places(lanes) * lanes
-    return max(1, min(ranges // places, -(-total * _PLACES // (places * max(least_bytes, 1)))))
+    return max(1, min(ranges // places, -(-total * _PLACES // (places * _LEAST_WINDOW_BYTES))))
 
 
 def lanes_of(sizes: Integers, lanes: int, key: Words) -> Integers:

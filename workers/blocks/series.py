@@ -37,12 +37,11 @@ from ..schema.arrays import NUMPY, decoded, is_text, null_mask, numbers, unit_of
 from ..storage.cache import Cache, Made
 from ..storage.entries import Entry
 from ..storage.handle import Corruption, name_of
-from .access import ADDRESS_SHIFT, OFFSET_MASK, Blocks
+from .access import ADDRESS_SHIFT, BYTE, OFFSET_MASK, Blocks
 from .kind import BlockBuffer, variable_data
 from .sampling import RowRequest, WindowView, codes_of, select_rows
 from .variable import block_schema, read_column
 
-_BYTE = np.zeros((), np.uint8)
 #: A number as the bits of a float, which are changed to sort as it does, and what that leaves over.
 _NUMBER = np.dtype([("float", ">u8"), ("rest", ">u4")])
 _TIME = np.dtype(f"S{_NUMBER.itemsize}")
@@ -353,7 +352,7 @@ class ExampleRows:
                 if field.name == MASK and self._layout.masks:
                     target[:] = self._blocks.read(addresses, sizes).reshape(len(sizes), -1).all(1)
                 else:
-                    self._blocks.copy_runs(addresses, sizes, _BYTE, target)
+                    self._blocks.copy_runs(addresses, sizes, BYTE, target)
 
     def host(self, direct: Collection[str]) -> list[Any]:
         """Each as a list of `length` values for each example."""
