@@ -38,6 +38,8 @@ _LEAST_SEGMENT_BYTES = 4 << 20
 #: A first segment that is over three times as long to prepare is cut down to this, if it is also
 #: over so many times its heads.
 _FIRST_SEGMENT_BYTES, _MOST_GROWTH = 4 << 20, 24
+#: One that is no longer than this is not begun with its heads.
+_QUICK_SEGMENT_BYTES = 1 << 20
 #: The last round begins at so small a part of a file. Each reads the earlier ones' bytes again.
 _LAST_ROUND_SHIFT, _ROUND_SHIFT = 4, 3
 #: The starts of fewer files are no fair sample, and a smaller source is quickly converted whole.
@@ -45,8 +47,10 @@ _LEAST_FILES_IN_ROUNDS, _LEAST_BYTES_IN_ROUNDS = 8, 32 << 20
 _LEAST_ROUND_BYTES = 32 << 10
 _FILE_END = 1 << 62
 _SAMPLE_BYTES = 128 << 10
-#: Where a range's heads end. A file that is read in place reads a page again for each head.
-_HEAD_ENDS, _PAGED_HEAD_ENDS = (4 << 10, 32 << 10, 256 << 10), (32 << 10,)
+#: A large source is read by many lanes of few places, whose first heads must still fill a batch.
+_FIRST_HEAD_BYTES, _FIRST_HEAD_SHIFT = (4 << 10, 20 << 10), 15
+#: A file that is read in place has one head, since it reads a page again for each.
+_PAGED_HEAD_BYTES = 32 << 10
 #: One input range in so many has heads.
 _HEADS_APART, _PAGED_HEADS_APART = 16, 8
 _HEADS_A_SOURCE, _LEAST_HEADS = 512, 144
@@ -173,6 +177,7 @@ class Cutting(NamedTuple):
         found, cuts = [], list(cut_inputs(rows, sizes, limits))
         # Heads that no lane begins with only cost time, which shows in a small source.
         least_apart = 2 if len(cuts) * self.files >= 2 * _LEAST_HEADS else 1
+        head = int(np.clip(self.source_bytes >> _FIRST_HEAD_SHIFT, *_FIRST_HEAD_BYTES))
         for number, spans in enumerate(cuts):
             group, start, stop = spans[0]
             apart = min(self.source_bytes // (limits[group] * _HEADS_A_SOURCE), _HEADS_APART)
@@ -180,11 +185,11 @@ class Cutting(NamedTuple):
             # A converted shard may be all that a round has of its file.
             is_first = not number and cheap_rows is None
             has_heads = self.has_heads and (is_first or not (zlib.crc32(digest) + number) % apart)
-            ends: tuple[int, ...] = _HEAD_ENDS if cheap_rows is None else _PAGED_HEAD_ENDS
+            ends = [head, 8 * head, 64 * head] if cheap_rows is None else [_PAGED_HEAD_BYTES]
             if is_sample := is_sampled and not number:
-                ends = (_SAMPLE_BYTES,)
+                ends = [_SAMPLE_BYTES]
             elif not has_heads:
-                ends = ()
+                ends = []
             size = sum(sizes[g] * (b - a) // rows[g] for g, a, b in spans)
             # The sample is too long for a head, beside those of the other places.
             least_ratio, first = 1.5 if is_sample else 3, start
@@ -227,7 +232,8 @@ def segments_of(
     lists, early = _spread_out(own, count, key), list[Integers]()
     first_bytes = int(whole_sizes[lists[0]].sum())
     parts = first_bytes // _FIRST_SEGMENT_BYTES
-    if is_head is not None and not (cursor.pass_number or cursor.section) and parts:
+    is_first = is_head is not None and not (cursor.pass_number or cursor.section)
+    if is_first and first_bytes > _QUICK_SEGMENT_BYTES:
         if len(headed := own[head_counts[own] > 0]) >= (2 if parts > 2 else places // 2):
             headed = headed[np.unique(np.arange(places) * len(headed) // places)]
             counts = head_counts[headed]

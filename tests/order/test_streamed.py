@@ -69,11 +69,20 @@ def test_the_first_segments_grow_on_all_their_places(count, shard_bytes, lanes, 
     assert sorted(taken) == list(range(len(sizes)))
     for own in dealt:
         segment_bytes = np.array([sizes[each].sum() for each in own.lists])
-        assert segment_bytes[0] < MIB
+        assert segment_bytes[0] < (MIB if count * shard_bytes < 100 * MIB else 4 * MIB)
         assert (segment_bytes[1:] < 16 * segment_bytes[:-1]).all()
         for each in own.lists:
             assert len(each) >= places
             assert len(set(starts[each] * 8 // (starts[-1] + 1))) == 8
+
+
+def test_one_of_many_lanes_begins_with_the_heads_of_a_short_round():
+    cutting = Cutting.of(np.full(320, 4 * MIB), None, 0)
+    cuts = cutting.cut([80], [80 << 10], None, b"", is_sampled=False) * 40
+    sizes, is_head = np.array([((b - a) << 10, is_head) for [(_, a, b)], is_head in cuts]).T
+    files = sections_of(np.full(320, MIB), settings(8), 0, 0, 0, 1)
+    lists = segments_of(sizes, settings(8), 0, Cursor(), files, is_head).lists
+    assert [sizes[each].sum() >> 10 for each in lists] == [40 * 20, 40 * 60]
 
 
 def test_files_that_no_run_begins_with_have_no_heads():
