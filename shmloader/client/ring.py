@@ -90,6 +90,7 @@ class Ring:
         self._has_tried_pinning = False
         self._free = list(reversed(range(geometry.slots)))
         self._reading: int | None = None
+        self._last_read = -1
         self._leases: dict[int, _Lease] = {}
         self._counts: dict[int, int] = {}
         # A lease can end anywhere, in any thread, so its callback does no more than append here.
@@ -113,6 +114,10 @@ class Ring:
         self._collect()
         return len(self._counts)
 
+    def leases_besides(self, batches: int) -> int:
+        """The slots that are leased by others than the last so many batches, which share a slot."""
+        return self.leases - (0 < self._counts.get(self._last_read, 0) <= batches)
+
     def take_free(self) -> int | None:
         """A slot that no batch points into, if there is one."""
         self._collect()
@@ -127,7 +132,7 @@ class Ring:
 
     def read(self, slot: int, offset: int, size: int) -> Bytes:
         """The base array of a batch. Its bytes do not change for as long as it lives."""
-        self._reading = slot
+        self._reading = self._last_read = slot
         start = slot * self.geometry.slot_bytes + offset
         # From the mapping itself: NumPy would skip over a base that is a slice of another array.
         base = np.frombuffer(self._mapping.view, np.uint8, size, start)

@@ -127,12 +127,14 @@ class Session:
         return pool, next(c for c in pool.clients if c.id == self._link.welcome.client)
 
     def ring_use(self) -> tuple[int, int]:
-        """Leases and slots."""
+        """The slots that the trainer's batches hold, and all slots."""
         # An interrupt may have left the ring of a lost connection half updated.
         is_current = self._serial == self._link.serial
         ring = self._prefetcher.ring if self._prefetcher and is_current else None
+        if ring is None:
+            return 0, 0
         # Counting leases frees slots, so an interrupt in it must cost the connection too.
-        return self._link.run(lambda _: (ring.leases, ring.geometry.slots)) if ring else (0, 0)
+        return self._link.run(lambda _: ring.leases_besides(len(self._early))), ring.geometry.slots
 
     @property
     def is_connected(self) -> bool:
