@@ -54,6 +54,7 @@ conda-test:
 bench: .venv-bench/.peers $(NATIVE)
 	.venv-bench/bin/python -m compileall -q shmloader workers bench/*.py bench/loaders
 	.venv-bench/bin/python -m bench.speed $(BENCH_FLAGS)
+	.venv-bench/bin/python -m bench.raw
 
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info workers/native/*.so bench/data bench/results
