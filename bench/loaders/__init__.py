@@ -71,7 +71,7 @@ EQUAL_WINDOW = {
     loader.name: replace(
         loader,
         name=f"{loader.name}-equal-window",
-        kinds=("clicks", "tokens", "text"),
+        kinds=tuple(k for k in loader.kinds if k in ("clicks", "tokens", "text", "images")),
         options={"window_bytes": WINDOW_BYTES},
         repeated=(),
     )
