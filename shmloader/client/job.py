@@ -304,9 +304,15 @@ class Job:
         size = sum(int(cost.sum()) for cost in self._costs)
         if self.need_bytes >= size or any(each.table for each in self.order.sources):
             return False
+        return self._can_index_windows() and reads_directly(
+            self.index, self.recipe, self.order.row_items
+        )
+
+    def _can_index_windows(self) -> bool:
+        """With no blocks, each worker keeps the order of the windows in use."""
         rows = sum(int(source.manifest.rows.sum()) for source in self.index.sources)
-        fits = rows * self.need_bytes <= INDEXED_ROWS * size
-        return fits and reads_directly(self.index, self.recipe, self.order.row_items)
+        size = sum(int(cost.sum()) for cost in self._costs)
+        return rows * self.need_bytes <= INDEXED_ROWS * size
 
     def _can_read_in_place(self) -> bool:
         """See `workers/blocks/inplace.py`."""
@@ -318,10 +324,9 @@ class Job:
         # Damage shows only in rows of no fixed size, and is masked a range at a time.
         if recipe.masks and any(any(f.measures) for s in sources for f in s.metadata.footers):
             return False
+        if not self.needs_all_blocks:
+            return self._can_index_windows()
         rows = sum(int(source.manifest.rows.sum()) for source in sources)
-        if not self.needs_all_blocks:  # Each worker keeps the order of the windows in use.
-            size = sum(int(cost.sum()) for cost in self._costs)
-            return rows * self.need_bytes <= INDEXED_ROWS * size
         drops_rows = recipe.selects or any(source.metadata.drops_rows for source in sources)
         return rows <= INDEXED_ROWS or not (drops_rows or recipe.grouping)
 

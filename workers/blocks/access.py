@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from shmloader.order.indices import BLOCK_SHIFT, ROW_MASK, Integers, starts_of, write_row_codes
@@ -167,6 +168,12 @@ class ArenaBlocks(Blocks):
 def ranges_of(window: WindowRows) -> list[RowRange]:
     """Those of its blocks, where they do not lie in the arena."""
     return _ranges.decode(window.ranges)
+
+
+def range_of_rows(row_range: RowRange, numbers: Integers) -> RowRange:
+    """A range that stands for these single rows of the same file."""
+    start, stop = int(numbers.min()), int(numbers.max()) + 1
+    return replace(row_range, group=-1, first_row=0, start=start, stop=stop, rows=len(numbers))
 
 
 def write_permutation(window: WindowRows, out: Bytes) -> None:

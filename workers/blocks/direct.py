@@ -31,7 +31,7 @@ from ..reading.cache import open_shard
 from ..reading.ranges import Chunk
 from ..schema.arrays import from_numpy, nested
 from ..storage.handle import Handle, read_runs
-from .access import ADDRESS_SHIFT, OFFSET_MASK, ArenaBlocks, Blocks, ranges_of
+from .access import ADDRESS_SHIFT, OFFSET_MASK, ArenaBlocks, Blocks, range_of_rows, ranges_of
 from .kind import BlockBuffer, Rows
 from .packed import OtherColumns, PackedRows, Segments
 from .records import RecordRows, Records
@@ -114,7 +114,7 @@ class DirectBlocks(Blocks):
         return np.asarray(self._first_keys[codes >> BLOCK_SHIFT] + (codes & ROW_MASK))
 
     def file_of(self, key: int) -> RowRange:
-        """A range that stands for the whole file."""
+        """Some range of the file that has this row."""
         return self._files[key >> _FILE_SHIFT]
 
     def column(self, key: int, name: str) -> PlainColumn:
@@ -240,7 +240,7 @@ class _Rows:
     ) -> Bytes:
         def block_of(rows: Integers | slice) -> Bytes:
             numbers = keys[rows] & _NUMBER_MASK
-            whole = _whole(self._blocks.file_of(int(keys[rows][0])), numbers)
+            whole = range_of_rows(self._blocks.file_of(int(keys[rows][0])), numbers)
             chunk = Chunk(numbers, {(name,): _to_arrow(own[rows]) for name, own in values.items()})
             size = aligned(len(numbers) * layout.record_bytes)
             buffer = BlockBuffer(np.empty(size, np.uint8), OFFSET_MASK)
@@ -257,11 +257,6 @@ class _Rows:
 
 def _to_arrow(values: Any) -> Any:
     return nested(from_numpy(values.reshape(-1)), values.shape)
-
-
-def _whole(file: RowRange, numbers: Integers) -> RowRange:
-    start, stop = int(numbers.min()), int(numbers.max()) + 1
-    return replace(file, group=-1, first_row=0, start=start, stop=stop, rows=len(numbers))
 
 
 class _Pieces(PackedRows):
@@ -300,7 +295,7 @@ class _Pieces(PackedRows):
         blocks.copy(keys, [_Copy(name, values.view("u1"), starts * stored.itemsize, sizes, skips)])
 
         def cast(rows: Integers | slice, values: Any) -> Any:
-            whole = _whole(blocks.file_of(int(keys[rows][0])), keys[rows] & _NUMBER_MASK)
+            whole = range_of_rows(blocks.file_of(int(keys[rows][0])), keys[rows] & _NUMBER_MASK)
             return token_values(whole, column, from_numpy(values))
 
         try:

@@ -25,7 +25,7 @@ from ..collate.pack import eos_of, length_targets, lengths_of, naming, token_val
 from ..native.kernels import Bytes
 from ..reading.ranges import RangeReader, count_changed_error
 from ..schema.arrays import from_numpy, list_parts, lists_of
-from .access import ADDRESS_SHIFT, OFFSET_MASK, ArenaBlocks, Blocks, ranges_of
+from .access import ADDRESS_SHIFT, OFFSET_MASK, ArenaBlocks, Blocks, range_of_rows, ranges_of
 from .kind import BlockBuffer, Rows
 from .packed import OtherColumns, PackedRows, Segments, write_batches
 from .records import RecordRows, Records
@@ -118,9 +118,7 @@ class InPlaceBlocks(Blocks):
             files.setdefault(row_range.file, (row_range, []))[1].append(places)
         for first, parts in files.values():
             own = numbers[places := np.concatenate(parts)]
-            start, stop = int(own.min()), int(own.max()) + 1
-            whole = replace(first, group=-1, first_row=0, start=start, stop=stop, rows=len(own))
-            yield places, whole, own
+            yield places, range_of_rows(first, own), own
 
     def _bases(self, names: Integers, shift: int) -> Integers:
         raise AssertionError("no block exists")

@@ -214,14 +214,9 @@ class ArrowShard(Shard):
         found = {}
         for name in wanted:
             if isinstance(target := request.targets.get(name), Target) and target.is_plain_cast:
-                kind, length = (
-                    self.flat_schema.schema.field(self.flat_schema.places[name]).type,
-                    None,
-                )
-                if types.is_fixed_size_list(kind):
-                    kind, length = kind.value_type, kind.list_size
-                is_number = types.is_integer(kind) or types.is_floating(kind)
-                if is_number and (NUMPY[kind.id], length) == (target.dtype, target.length):
+                kind = self.flat_schema.schema.field(self.flat_schema.places[name]).type
+                shape = () if target.length is None else (target.length,)
+                if _numbers_in(kind) == (target.dtype, shape):
                     found[name] = target
         return found
 
